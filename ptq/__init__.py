@@ -1,0 +1,1 @@
+"""Post-training quantization for TFLite (LiteRT) models."""

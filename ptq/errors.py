@@ -1,0 +1,37 @@
+"""Everything that ptq raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Bad input. The message names the cause and the fix."""
+
+
+class ModelError(Error):
+    """The model cannot be read, or cannot be quantized."""
+
+
+class DataError(Error):
+    """The samples or statistics do not fit the model."""
+
+
+class RecipeError(Error):
+    """The recipe or target is wrong, or cannot be met."""
+
+
+class CheckError(Error):
+    """The input was fine, but the result failed a check."""
+
+
+def listing(heading: str, problems: Iterable[str]) -> str:
+    """One message that holds each distinct problem on a line of its own."""
+    return "\n  - ".join([f"{heading}:", *dict.fromkeys(problems)])
+
+
+def suggestion(word: object, valid: Iterable[str]) -> str:
+    """Names the valid word that is nearest to a wrong one."""
+    choices = list(valid)
+    if near := get_close_matches(str(word)[:100], choices, n=1, cutoff=0.5):
+        return f"did you mean {near[0]!r}?"
+    return f"choose from {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}"

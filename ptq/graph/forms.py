@@ -1,0 +1,110 @@
+"""How stored values stand for real ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from ptq.graph.dtypes import Array, DType
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A type and, if it is quantized, the parameters of `real = scale * (stored - zero_point)`.
+
+    There is one scale for the tensor, one for each index along `axis`, or one for each run of
+    `block_size` values along the last axis. Forms compare by value.
+    """
+
+    dtype: DType
+    scale: Array = field(default_factory=lambda: np.empty(0, np.float32))
+    zero_point: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    """One for each scale, or one for them all."""
+    axis: int | None = None
+    block_size: int | None = None
+
+    @classmethod
+    def per_tensor(cls, dtype: DType, scale: float, zero_point: int = 0) -> Form:
+        return cls(dtype, np.array([scale], np.float32), np.array([zero_point], np.int64))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale.size > 0
+
+    @property
+    def step(self) -> float:
+        """The scale of a per-tensor form."""
+        return float(self.scale.item())
+
+    @property
+    def zero(self) -> int:
+        """The zero point of a per-tensor form."""
+        return int(self.zero_point.item())
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The least and greatest real value of a per-tensor form."""
+        least, greatest = self.dtype.limits
+        return (least - self.zero) * self.step, (greatest - self.zero) * self.step
+
+    def blocked(self, values: Array) -> Array:
+        """`values` as [outer, scales, inner]: the middle axis runs over the scales."""
+        return blocked(values, self.axis, self.block_size)
+
+    def rows(self, rows: slice, shape: tuple[int, ...]) -> Form:
+        """The form of some rows (indices along axis 0) of a tensor of this shape."""
+        if self.axis != 0 and self.block_size is None:
+            return self
+        scale = self.scale.reshape(shape[0], -1)[rows].reshape(-1)
+        zero_point = self.zero_point if self.zero_point.size == 1 else self.zero_point[rows]
+        return Form(self.dtype, scale, zero_point, self.axis, self.block_size)
+
+    def encode(self, real: Array) -> Array:
+        """The nearest stored values; those out of range saturate."""
+        if not self.is_quantized:
+            return real.astype(self.dtype.numpy, copy=False)
+        exact = np.float64 if self.dtype.bits > 16 else np.float32
+        with np.errstate(over="ignore"):
+            steps = np.divide(self.blocked(real), self.scale[:, None], dtype=exact)
+        np.rint(steps, out=steps)
+        if self.zero_point.any():
+            steps += self.zero_point[:, None].astype(exact)
+        steps.clip(*self.dtype.limits, out=steps)
+        return np.asarray(steps.astype(self.dtype.numpy).reshape(real.shape))
+
+    def decode(self, stored: Array) -> Array:
+        """The real values: float32, unless the type is a plain integer or boolean one."""
+        if not self.is_quantized:
+            return stored.astype(np.float32) if self.dtype is DType.FLOAT16 else stored
+        steps = self.blocked(stored).astype(np.float32)
+        steps -= self.zero_point[:, None].astype(np.float32)
+        steps *= self.scale[:, None]
+        return steps.reshape(stored.shape)
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        zero_points = self.zero_point.tobytes() if self.zero_point.any() else b""
+        return self.dtype, self.scale.tobytes(), zero_points, self.axis, self.block_size
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Form) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def blocked(values: Array, axis: int | None, block_size: int | None = None) -> Array:
+    """One shape for all three granularities: [outer, scales, inner]."""
+    if block_size is not None:
+        return values.reshape(1, -1, block_size)
+    if axis is None:
+        return values.reshape(1, 1, values.size)
+    shape = values.shape
+    return values.reshape(prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :]))
+
+
+PLAIN = {dtype: Form(dtype) for dtype in DType}
+FLOAT = PLAIN[DType.FLOAT32]

@@ -1,0 +1,232 @@
+"""Streams a graph into a .tflite file: the tables first, then each buffer as it is made."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+
+from ptq.files import PathLike, atomic_output
+from ptq.graph import layouts
+from ptq.graph.archive import placed_at
+from ptq.graph.buffers import Buffer, Piece, Stored, results
+from ptq.graph.dtypes import Array
+from ptq.graph.flat import Builder
+from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
+from ptq.graph.options import standalone
+from ptq.graph.reader import OPERATOR_NAMES, UNKNOWN_OPERATOR
+from ptq.progress import announce
+
+INLINE_LIMIT = (1 << 31) - 1
+"""The most that a flatbuffer can span. The buffers of a larger model lie outside it."""
+_OUTSIDE_MARKER = "buffer_location"
+_CODES = {name: code for code, name in OPERATOR_NAMES.items()}
+
+
+def write_model(model: Model, file: BinaryIO) -> None:
+    layout = _File.of(model)
+    file.write(layout.tables)
+    written = len(layout.tables)
+    for piece in results(layout.pieces()):
+        written += file.write(piece.data)
+        announce("Writing", written, layout.end)
+    assert written == layout.end, "a buffer is not as long as it claims"
+    file.write(placed_at(model.archive, layout.end))
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    with atomic_output(path, [model.path]) as file:
+        write_model(model, file)
+
+
+def model_bytes(model: Model) -> bytes:
+    file = io.BytesIO()
+    write_model(model, file)
+    return file.getvalue()
+
+
+def model_size(model: Model) -> int:
+    """The size of the file, without making any buffer."""
+    end = _File.of(model).end
+    return end + len(placed_at(model.archive, end))
+
+
+class _File(Builder):
+    """The tables of a model, and the place of each buffer after them."""
+
+    @classmethod
+    def of(cls, model: Model) -> _File:
+        inline = cls(model, None)
+        if inline.end <= INLINE_LIMIT:
+            return inline
+        # Outside buffers are found from the start of the file, so the tables are measured first.
+        return cls(model, len(cls(model, Builder.ALIGNMENT).tables))
+
+    def __init__(self, model: Model, outside_from: int | None) -> None:
+        super().__init__()
+        self._outside_from = outside_from
+        self._buffers: dict[Buffer, int] = {}
+        self._codes: dict[tuple[str, str | None, int], int] = {}
+        self._shared: dict[Hashable, int] = {}
+        self._starts: dict[Buffer, int] = {}
+        self._data_bytes = 0
+        self.tables = self.finish(self._model(model), layouts.IDENTIFIER)
+        self.end = len(self.tables) + self._data_bytes
+
+    def pieces(self) -> Iterator[Piece[Array]]:
+        """What follows the tables: for each buffer, padding, its length and its bytes."""
+        position = 0
+        for buffer, start in self._starts.items():
+            length = (buffer.nbytes % (1 << 32)).to_bytes(4, "little")
+            header = length.rjust(start - position, b"\0")
+            yield Piece(0, partial(np.frombuffer, header, np.uint8))
+            yield from buffer.pieces()
+            position = start + buffer.nbytes
+
+    def _once(self, key: Hashable, build: Callable[[], int]) -> int:
+        if key not in self._shared:
+            self._shared[key] = build()
+        return self._shared[key]
+
+    def _list(self, tables: Iterable[int]) -> int:
+        return self.references(list(tables))
+
+    def _model(self, model: Model) -> int:
+        indices = {g: {tensor: i for i, tensor in enumerate(g.tensors)} for g in model.subgraphs}
+        subgraphs = self._list(self._subgraph(graph, indices[graph]) for graph in model.subgraphs)
+        signatures = [
+            self._signature(entry, model.subgraphs.index(entry.subgraph), indices[entry.subgraph])
+            for entry in model.signatures
+        ]
+        entries = [(name, buffer) for name, buffer in model.metadata if name != _OUTSIDE_MARKER]
+        if self._outside_from is not None:
+            entries.append((_OUTSIDE_MARKER, Stored(b"outside flatbuffers")))
+        metadata = [
+            self.table(layouts.METADATA, name=self.text(name), buffer=self._index(buffer))
+            for name, buffer in entries
+            if name is not None
+        ]
+        nameless = [self._index(buffer) for name, buffer in entries if name is None]
+        return self.table(
+            layouts.MODEL,
+            version=layouts.VERSION,
+            operator_codes=self._list(self._code(*key) for key in self._codes),
+            subgraphs=subgraphs,
+            description=self.text(model.description),
+            buffers=self._list([self.table(layouts.BUFFER), *map(self._buffer, self._buffers)]),
+            metadata_buffer=self.ints(nameless) if nameless else None,
+            metadata=self._list(metadata) if metadata else None,
+            signature_defs=self._list(signatures) if signatures else None,
+        )
+
+    def _index(self, buffer: Buffer | None) -> int:
+        if buffer is None or not buffer.nbytes:
+            return 0
+        return self._buffers.setdefault(buffer, len(self._buffers) + 1)
+
+    def _buffer(self, buffer: Buffer) -> int:
+        start = self._data_bytes + 4 + -(self._data_bytes + 4) % self.ALIGNMENT
+        self._starts[buffer], self._data_bytes = start, start + buffer.nbytes
+        if self._outside_from is not None:
+            return self.table(layouts.BUFFER, offset=self._outside_from + start, size=buffer.nbytes)
+        # While measuring a model that is too large for this form, the reference must still fit.
+        return self.table(layouts.BUFFER, data=4 - min(start, INLINE_LIMIT))
+
+    def _code(self, kind: str, custom_code: str | None, version: int) -> int:
+        code = _CODES[kind] if kind in _CODES else int(kind.removeprefix(UNKNOWN_OPERATOR))
+        return self.table(
+            layouts.OPERATOR_CODE,
+            deprecated_builtin_code=max(min(code, 127), 0),
+            custom_code=self.text(custom_code) if custom_code else None,
+            version=version,
+            builtin_code=code,
+        )
+
+    def _subgraph(self, graph: Subgraph, index: dict[Tensor, int]) -> int:
+        return self.table(
+            layouts.SUBGRAPH,
+            tensors=self._list(self._tensor(tensor, index) for tensor in graph.tensors),
+            inputs=self.ints([index[tensor] for tensor in graph.inputs]),
+            outputs=self.ints([index[tensor] for tensor in graph.outputs]),
+            operators=self._list(self._operator(op, index) for op in graph.operators),
+            name=self.text(graph.name),
+            debug_metadata_index=graph.debug_metadata_index,
+        )
+
+    def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
+        variants = [self.embedded(standalone(variant)) for variant in tensor.variant_tensors]
+        signature = tensor.shape_signature
+        return self.table(
+            layouts.TENSOR,
+            shape=self.ints(tensor.shape),
+            type=tensor.dtype.code,
+            buffer=0 if tensor.producer else self._index(tensor.buffer),
+            name=self.text(tensor.name),
+            quantization=self._quantization(tensor, index) if tensor.form.is_quantized else None,
+            is_variable=tensor.is_variable,
+            sparsity=tensor.sparsity and self.embedded(standalone(tensor.sparsity)),
+            shape_signature=None if signature is None else self.ints(signature),
+            has_rank=tensor.has_rank,
+            variant_tensors=self._list(variants) if variants else None,
+        )
+
+    def _quantization(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
+        form = tensor.form
+        if tensor.block_scales:
+            scales = index[tensor.block_scales]
+            return self.table(
+                layouts.QUANTIZATION,
+                details_type=layouts.BLOCKWISE_DETAILS,
+                details=self.table(
+                    layouts.BLOCKWISE, scales=scales, zero_points=-1, block_size=form.block_size
+                ),
+            )
+        # Zero points take twice the room of scales and are mostly alike, so tensors share them.
+        count = form.scale.size
+        zero_points = form.zero_point.tobytes() * (count // form.zero_point.size)
+        return self.table(
+            layouts.QUANTIZATION,
+            scale=self.array(form.scale),
+            zero_point=self._once(zero_points, lambda: self.raw(zero_points, count, alignment=8)),
+            quantized_dimension=form.axis,
+        )
+
+    def _operator(self, op: Operator, index: dict[Tensor, int]) -> int:
+        fields = {
+            key: self.raw(value, alignment=self.ALIGNMENT) if isinstance(value, bytes) else value
+            for key, value in op.opaque.items()
+        }
+        if (options := op.options) is not None:
+            union, code = options.union
+            key = layouts.OPTIONS_FIELDS[union]
+            fields[key] = self._once(options, lambda: self.embedded(options.pack()))
+            fields[f"{key}_type"] = code
+        if op.intermediates:
+            fields["intermediates"] = self.ints([index[tensor] for tensor in op.intermediates])
+        opcode = op.kind, op.custom_code, op.version
+        return self.table(
+            layouts.OPERATOR,
+            opcode_index=self._codes.setdefault(opcode, len(self._codes)),
+            inputs=self.ints([-1 if tensor is None else index[tensor] for tensor in op.inputs]),
+            outputs=self.ints([index[tensor] for tensor in op.outputs]),
+            **fields,
+        )
+
+    def _signature(self, signature: Signature, subgraph: int, index: dict[Tensor, int]) -> int:
+        inputs, outputs = (
+            self._list(
+                self.table(layouts.TENSOR_MAP, name=self.text(name), tensor_index=index[tensor])
+                for name, tensor in side.items()
+            )
+            for side in (signature.inputs, signature.outputs)
+        )
+        return self.table(
+            layouts.SIGNATURE,
+            inputs=inputs,
+            outputs=outputs,
+            signature_key=self.text(signature.key or ""),
+            subgraph_index=subgraph,
+        )
