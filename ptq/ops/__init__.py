@@ -1,0 +1,32 @@
+"""What ptq knows about each operator."""
+
+from ptq.ops.precision import FLOAT_PRECISION, Granularity, Mode, Precision, precision_of
+from ptq.ops.table import (
+    CONVERSIONS,
+    OPERATORS,
+    OpSpec,
+    Role,
+    Scale,
+    data_inputs,
+    data_outputs,
+    spec_of,
+)
+from ptq.ops.weights import Weights, weights_of
+
+__all__ = [
+    "CONVERSIONS",
+    "FLOAT_PRECISION",
+    "OPERATORS",
+    "Granularity",
+    "Mode",
+    "OpSpec",
+    "Precision",
+    "Role",
+    "Scale",
+    "Weights",
+    "data_inputs",
+    "data_outputs",
+    "precision_of",
+    "spec_of",
+    "weights_of",
+]

@@ -1,0 +1,234 @@
+"""One row for each operator that can be quantized. Any other stays float."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from functools import cached_property
+
+from ptq.graph import DType, Form, Operator, Tensor
+
+INT8, INT16 = DType.INT8, DType.INT16
+
+
+class Role(StrEnum):
+    DATA = "d"
+    WEIGHTS = "w"
+    BIAS = "b"
+    TABLE = "t"
+    """Weights if it is constant, and data otherwise."""
+    CARGO = "c"
+    """Data to the kernel, but a constant matrix here can be stored narrow like weights."""
+    SHAPE = "s"
+    """Only its shape is read, so any form will do."""
+    OTHER = "-"
+    """Indices, sizes, conditions and state, which stay as they are."""
+
+
+class Scale(Enum):
+    FREE = auto()
+    """Inputs and output each have their own scale and zero point."""
+    SAME = auto()
+    """The kernel works on stored values, so all data shares one scale and zero point."""
+    FIXED = auto()
+    """The kernel dictates the output's."""
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    operands: str
+    """A Role for each input. A final `*` repeats the one before it."""
+    int8: int | None = None
+    """The first version with a kernel for int8 activations, or None if there is no kernel."""
+    int16: int | None = None
+    scale: Scale = Scale.FREE
+    hybrid: int | None = None
+    """The first version with a kernel for float activations and integer weights."""
+    channel_axis: int = 0
+    """The axis of the weights that runs over output channels."""
+    fixed: Mapping[DType, Form] = field(default_factory=dict)
+    least_output_step: Callable[[Sequence[float]], float] | None = None
+    """From the scales of the inputs: below this output scale a kernel overflows or aborts."""
+    least_input_step: float = 0
+    symmetric: bool = False
+    """The kernel takes a stored 0 for a real 0."""
+    keeps: int = 0
+    """-1 or 1 if it keeps only the least or the greatest of the values that it compares."""
+    pole: int | None = None
+    """The input near whose 0 the result grows without bound."""
+
+    def role(self, position: int) -> Role:
+        if position < len(self._roles):
+            return self._roles[position]
+        return self._roles[-1] if self.operands.endswith("*") else Role.OTHER
+
+    def position(self, role: Role) -> int | None:
+        return self._roles.index(role) if role in self._roles else None
+
+    def version(self, activations: DType | None) -> int | None:
+        return self.int16 if activations is INT16 else self.int8
+
+    @cached_property
+    def takes_weights(self) -> bool:
+        return bool({Role.WEIGHTS, Role.TABLE, Role.CARGO} & {*self._roles})
+
+    @cached_property
+    def _roles(self) -> list[Role]:
+        return [Role(letter) for letter in self.operands.rstrip("*")]
+
+
+def _same(operands: str, int8: int | None, int16: int | None, keeps: int = 0) -> OpSpec:
+    return OpSpec(operands, int8, int16, Scale.SAME, keeps=keeps)
+
+
+def _fixed(int8: int, int16: int | None, step: float, zero: int, least: float = 0) -> OpSpec:
+    forms = {INT8: Form.per_tensor(INT8, step, zero), INT16: Form.per_tensor(INT16, 2**-15)}
+    return OpSpec("d", int8, int16, Scale.FIXED, fixed=forms, least_input_step=least)
+
+
+def _near_inputs(steps: Sequence[float]) -> float:
+    return sum(steps) / 120
+
+
+def _near_product(steps: Sequence[float]) -> float:
+    return steps[0] * steps[-1] / 120
+
+
+def _rescaling(operands: str, int8: int, int16: int | None) -> OpSpec:
+    return OpSpec(operands, int8, int16, least_output_step=_near_inputs)
+
+
+_LSTM = "d" + 11 * "w" + "----w"
+_BOTH_WAYS_LSTM = "d" + 2 * (11 * "w" + "----w-") + "-----" + 8 * "w"
+
+OPERATORS: dict[str, OpSpec] = {
+    # Weighted
+    "CONV_2D": OpSpec("dwb", 3, 4, hybrid=2),
+    "DEPTHWISE_CONV_2D": OpSpec("dwb", 3, 5, hybrid=6, channel_axis=3),
+    "FULLY_CONNECTED": OpSpec("dwb", 4, 7, hybrid=3),
+    "TRANSPOSE_CONV": OpSpec("-wdb", 2, 2, hybrid=1),
+    "BATCH_MATMUL": OpSpec("ct", 2, 3, hybrid=1, channel_axis=-1, least_output_step=_near_product),
+    "EMBEDDING_LOOKUP": OpSpec("-t", 1, 1, Scale.SAME, hybrid=3),
+    "GATHER": _same("t-", 2, 4),
+    "GATHER_ND": _same("t-", 1, 3),
+    # Recurrent
+    "LSTM": OpSpec(_LSTM, hybrid=3),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(_LSTM, hybrid=2),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(_BOTH_WAYS_LSTM, hybrid=2),
+    "RNN": OpSpec("dww", hybrid=2),
+    "UNIDIRECTIONAL_SEQUENCE_RNN": OpSpec("dww", hybrid=2),
+    "BIDIRECTIONAL_SEQUENCE_RNN": OpSpec("dww--ww---ww", hybrid=2),
+    "SVDF": OpSpec("dww", hybrid=2),
+    # Calls of subgraphs
+    "IF": OpSpec("-c*"),
+    "WHILE": OpSpec("c*"),
+    "STABLEHLO_COMPOSITE": OpSpec("c*"),
+    # Arithmetic
+    "ADD": _rescaling("dd", 2, 3),
+    "SUB": _rescaling("dd", 2, 5),
+    "MUL": OpSpec("dd", 2, 4, least_output_step=_near_product),
+    "DIV": OpSpec("dd", 1, 1, pole=1),
+    "SQUARED_DIFFERENCE": OpSpec("dd", 2, least_output_step=lambda steps: max(steps) ** 2 / 120),
+    "MAXIMUM": _same("dd", 2, 4, keeps=1),
+    "MINIMUM": _same("dd", 2, 4, keeps=-1),
+    # Comparisons
+    "EQUAL": _same("dd", 2, 5),
+    "NOT_EQUAL": _same("dd", 2, 4),
+    "GREATER": _same("dd", 2, 2),
+    "GREATER_EQUAL": _same("dd", 2, 3),
+    "LESS": _same("dd", 2, 3),
+    "LESS_EQUAL": _same("dd", 2, 2),
+    "ARG_MAX": _same("d-", 2, None),
+    "ARG_MIN": _same("d-", 2, None),
+    "TOPK_V2": _same("d-", 2, 3),
+    # Reductions and pooling
+    "MEAN": _rescaling("d-", 2, 3),
+    "SUM": _rescaling("d-", 2, 2),
+    "REDUCE_PROD": OpSpec("d-", 2, 2),
+    "REDUCE_MAX": _same("d-", 2, 3, keeps=1),
+    "REDUCE_MIN": _same("d-", 2, 3, keeps=-1),
+    "AVERAGE_POOL_2D": _same("d", 2, 3),
+    "MAX_POOL_2D": _same("d", 2, 3, keeps=1),
+    # Activations and other functions of one value
+    "SOFTMAX": _fixed(2, 3, 1 / 256, -128, least=2**-20),
+    "LOG_SOFTMAX": _fixed(2, None, 1 / 16, 127, least=2**-20),
+    "LOGISTIC": _fixed(2, 3, 1 / 256, -128, least=2**-20),
+    "TANH": _fixed(2, 3, 1 / 128, 0, least=2**-20),
+    "L2_NORMALIZATION": _fixed(2, None, 1 / 128, 0),
+    "RELU": _rescaling("d", 2, 3),
+    "RELU6": _rescaling("d", 2, 3),
+    "RELU_N1_TO_1": _rescaling("d", 1, None),
+    "RELU_0_TO_1": _rescaling("d", 1, None),
+    "LEAKY_RELU": _rescaling("d", 1, 2),
+    "PRELU": OpSpec("dd", 1, 1, least_output_step=lambda steps: steps[0] / 120),
+    "HARD_SWISH": _rescaling("d", 1, None),
+    "ELU": OpSpec("d", 1),
+    "GELU": OpSpec("d", 2, 2),
+    "ABS": OpSpec("d", 2, 3),
+    "EXP": OpSpec("d", 2, 2),
+    "LOG": OpSpec("d", 2, 2, pole=0),
+    "SQRT": OpSpec("d", 2, 2),
+    "RSQRT": OpSpec("d", 2, 3, pole=0),
+    # Moving values
+    "CONCATENATION": _same("d*", 2, 3),
+    "PACK": _same("d*", 2, 3),
+    "UNPACK": _same("d", 2, 4),
+    "SPLIT": _same("-d", 2, 4),
+    "SPLIT_V": _same("d--", 2, 2),
+    "RESHAPE": _same("d-", 1, 1),
+    "SQUEEZE": _same("d", 1, 1),
+    "EXPAND_DIMS": _same("d-", 1, 1),
+    "TRANSPOSE": _same("d-", 2, 5),
+    "PAD": _same("d-", 2, 3),
+    "PADV2": _same("d-d", 2, 3),
+    "MIRROR_PAD": _same("d-", 2, 3),
+    "SLICE": _same("d--", 2, 4),
+    "STRIDED_SLICE": _same("d---", 2, 2),
+    "SCATTER_ND": OpSpec("-d-", 1, None, Scale.SAME, symmetric=True),
+    "TILE": _same("d-", 3, 3),
+    "BROADCAST_TO": _same("d-", 3, 3),
+    "REVERSE_V2": _same("d-", 3, 3),
+    "REVERSE_SEQUENCE": _same("d-", None, 1),
+    "FILL": _same("-d", 3, 3),
+    "SELECT": _same("-dd", 2, 2),
+    "SELECT_V2": _same("-dd", 1, 1),
+    "DYNAMIC_UPDATE_SLICE": _same("dd-", 1, 4),
+    "SPACE_TO_DEPTH": _same("d", 2, None),
+    "DEPTH_TO_SPACE": _same("d", 2, None),
+    "SPACE_TO_BATCH_ND": _same("d--", 2, 4),
+    "BATCH_TO_SPACE_ND": _same("d--", 2, 4),
+    "RESIZE_BILINEAR": _same("d-", 2, 4),
+    "RESIZE_NEAREST_NEIGHBOR": _same("d-", 2, 4),
+    "SHAPE": _same("s", 1, 1),
+    # Resource variables
+    "ASSIGN_VARIABLE": _same("-d", 1, 1),
+    "READ_VARIABLE": _same("-", 1, 1),
+}
+CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
+_UNKNOWN = OpSpec("")
+_DATA_ROLES = (Role.DATA, Role.CARGO)
+
+
+def spec_of(op: Operator) -> OpSpec:
+    return OPERATORS.get(op.kind, _UNKNOWN)
+
+
+def data_inputs(op: Operator) -> dict[int, Tensor]:
+    """By position, the inputs that take the activations' type in static mode."""
+    spec = spec_of(op)
+    return {
+        position: tensor
+        for position, tensor in enumerate(op.inputs)
+        if tensor is not None and holds_reals(tensor)
+        if (role := spec.role(position)) in _DATA_ROLES
+        or (role is Role.TABLE and not tensor.is_constant)
+    }
+
+
+def data_outputs(op: Operator) -> list[Tensor]:
+    return [tensor for tensor in op.outputs if holds_reals(tensor)]
+
+
+def holds_reals(tensor: Tensor) -> bool:
+    return tensor.is_float or tensor.form.is_quantized

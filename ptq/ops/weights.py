@@ -1,0 +1,90 @@
+"""An operator's weights, seen as [groups, outputs, inputs] whatever their layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptq.graph import Array, DType, Operator, Tensor
+from ptq.ops.patches import Patches
+from ptq.ops.table import Role, Scale, holds_reals, spec_of
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    op: Operator
+    position: int
+    tensor: Tensor
+    role: Role
+    axis: int
+    """The axis that runs over output channels, or over the rows of a table."""
+
+    @property
+    def channels(self) -> int:
+        return self.tensor.shape[self.axis]
+
+    @property
+    def is_lookup(self) -> bool:
+        """The operator copies rows out, instead of multiplying by them."""
+        return spec_of(self.op).scale is Scale.SAME
+
+    @property
+    def input(self) -> Tensor | None:
+        """What the weights multiply, if the operator is one linear map of it."""
+        spec = spec_of(self.op)
+        if self.role is Role.CARGO or self.is_lookup or spec.int8 is None:
+            return None
+        return self.op.inputs[spec.position(Role.DATA) or 0]
+
+    @property
+    def patches(self) -> Patches | None:
+        """How that input meets the matrix; None for tables, batches and recurrent weights."""
+        op, shape, data = self.op, self.tensor.shape, self.input
+        if data is None:
+            return None
+        if op.option("stride_w") is None:
+            width = shape[-1 if self.axis < len(shape) - 1 else -2]
+            is_batch = self.tensor.size != width * self.channels
+            return None if is_batch else Patches(width, channels_first=op.option("adj_x", False))
+        depth = shape[3] if self.axis == 0 else 1
+        return Patches(
+            depth,
+            data.shape[-1] // depth,
+            (shape[1], shape[2]),
+            (op.option("stride_h"), op.option("stride_w")),
+            (op.option("dilation_h_factor", 1), op.option("dilation_w_factor", 1)),
+            op.option("padding") == "SAME",
+            upsamples=op.option("dilation_w_factor") is None,
+        )
+
+    def matrix(self, values: Array) -> Array:
+        """Values of the tensor's shape as [groups, outputs, inputs]."""
+        groups = patches.groups if (patches := self.patches) else 1
+        return np.moveaxis(values, self.axis, 0).reshape(groups, self.channels // groups, -1)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        rest = [size for axis, size in enumerate(self.tensor.shape) if axis != self.axis]
+        return np.moveaxis(matrix.reshape(self.channels, *rest), 0, self.axis)
+
+
+def weights_of(op: Operator) -> list[Weights]:
+    """The operator's constant weights. Only recurrent operators and calls have several."""
+    spec = spec_of(op)
+    if not spec.takes_weights:
+        return []
+    found: list[Weights] = []
+    cargo: list[Weights] = []
+    for position, tensor in enumerate(op.inputs):
+        if tensor is None or not tensor.is_constant or not tensor.shape or not tensor.size:
+            continue
+        if not (holds_reals(tensor) or tensor.dtype is DType.FLOAT16):
+            continue
+        role = spec.role(position)
+        if role in (Role.WEIGHTS, Role.TABLE):
+            axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0))
+            found.append(Weights(op, position, tensor, role, axis % len(tensor.shape)))
+        elif role is Role.CARGO and sum(size > 1 for size in tensor.shape) > 1:
+            longer = [axis for axis, size in enumerate(tensor.shape) if size > 1]
+            cargo.append(Weights(op, position, tensor, role, longer[0]))
+    return found or cargo
