@@ -1,0 +1,83 @@
+"""Samples that were checked against a model, kept on disk so that memory stays flat."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ptq.files import Scratch
+from ptq.graph import Array
+
+
+class Sample(NamedTuple):
+    number: int
+    """Its place in the user's data. One that feeds several signatures appears once for each."""
+    entry: int
+    """Which of `model.entries` it feeds."""
+    inputs: dict[str, Array]
+    """By input name, in the model's shapes. Float and quantized inputs get real float32 values."""
+
+
+class _Record(NamedTuple):
+    number: int
+    entry: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Can be read many times, and pickled cheaply for other processes of this machine."""
+
+    _scratch: Scratch
+    _records: tuple[_Record, ...]
+
+    @classmethod
+    def spool(cls, samples: Iterable[Sample]) -> Samples:
+        scratch, records = Scratch(), []
+        with (scratch.path / "samples").open("wb") as file:
+            for sample in samples:
+                start = file.tell()
+                pickle.dump(sample.inputs, file, pickle.HIGHEST_PROTOCOL)
+                records.append(_Record(sample.number, sample.entry, start))
+        return cls(scratch, tuple(records))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[Sample]:
+        with (self._scratch.path / "samples").open("rb") as file:
+            for record in self._records:
+                file.seek(record.start)
+                yield Sample(record.number, record.entry, pickle.load(file))
+
+    def __getitem__(self, part: slice) -> Samples:
+        return replace(self, _records=self._records[part])
+
+    @property
+    def numbers(self) -> list[int]:
+        """The distinct sample numbers, in order."""
+        return list(dict.fromkeys(record.number for record in self._records))
+
+    @property
+    def entries(self) -> set[int]:
+        return {record.entry for record in self._records}
+
+    def numbered(self, numbers: Iterable[int]) -> Samples:
+        """Only the samples with these numbers."""
+        wanted = set(numbers)
+        return replace(self, _records=tuple(r for r in self._records if r.number in wanted))
+
+    def in_canonical_order(self) -> Samples:
+        """In an order that follows from their content, so that sums round alike every time."""
+        pairs = sorted(zip(map(_digest, self), self._records, strict=True))
+        return replace(self, _records=tuple(record for _, record in pairs))
+
+
+def _digest(sample: Sample) -> bytes:
+    digest = hashlib.sha256(str(sample.entry).encode())
+    for _, values in sorted(sample.inputs.items()):
+        digest.update(values.tobytes())
+    return digest.digest()

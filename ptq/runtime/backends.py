@@ -1,0 +1,45 @@
+"""The protocol that all backends follow, and their names."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Protocol
+
+from ptq.errors import Error, suggestion
+from ptq.graph import Array, Model
+from ptq.graph.buffers import CORES
+
+BACKENDS = {
+    "litert": "ptq.runtime.litert:default_kernels",
+    "litert-ref": "ptq.runtime.litert:reference_kernels",
+}
+"""Each is a function of a model and a number of threads, imported only when it is used."""
+
+
+class Backend(Protocol):
+    model: Model
+
+    def run(self, entry: int, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Calls `model.entries[entry]` on stored values. The result lasts until the next call."""
+
+    def reset(self) -> None:
+        """Clears the state tensors of recurrent operators."""
+
+
+def open_backend(name: str, model: Model, threads: int = CORES) -> Backend:
+    """Loads a model in this process. A runtime can abort it, so call this under `isolated`.
+
+    Where `model.path` is set, that file must hold the model as it is now.
+    """
+    if name not in BACKENDS:
+        raise Error(f"unknown backend {name!r}; {suggestion(name, BACKENDS)}")
+    backend: Backend = resolve_name(BACKENDS[name])(model, threads)
+    return backend
+
+
+def run_real(backend: Backend, entry: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Runs one independent sample from real values to real values, whatever the model's types."""
+    signature = backend.model.entries[entry]
+    backend.reset()
+    feed = {name: tensor.form.encode(inputs[name]) for name, tensor in signature.inputs.items()}
+    found = backend.run(entry, feed)
+    return {name: tensor.form.decode(found[name]) for name, tensor in signature.outputs.items()}

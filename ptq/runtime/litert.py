@@ -1,0 +1,68 @@
+"""LiteRT's interpreter as a backend."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from ptq.graph import Array, Model, model_bytes
+
+
+class LiteRT:
+    def __init__(self, kernels: OpResolverType, model: Model, threads: int) -> None:
+        self.model = model
+        self._entries = model.entries
+        self._interpreter = Interpreter(
+            model_path=model.path,
+            model_content=None if model.path else model_bytes(model),
+            num_threads=threads,
+            experimental_op_resolver_type=kernels,
+        )
+        self._indices = {t: i for graph in model.subgraphs for i, t in enumerate(graph.tensors)}
+        self._has_state = any(tensor.is_variable for tensor in self._indices)
+        self._shapes: dict[int, list[tuple[int, ...]]] = {}
+
+    def run(self, entry: int, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        signature = self._entries[entry]
+        graph = self.model.subgraphs.index(signature.subgraph)
+        feed = {self._indices[tensor]: inputs[name] for name, tensor in signature.inputs.items()}
+        # Below the public class, one set of calls serves models with and without signatures.
+        native = self._interpreter._interpreter
+        if self._shapes.get(graph) != (shapes := [value.shape for value in feed.values()]):
+            for index, value in feed.items():
+                native.ResizeInputTensor(index, np.array(value.shape, np.int32), False, graph)
+            native.AllocateTensors(graph)
+            self._shapes[graph] = shapes
+        for index, value in feed.items():
+            native.SetTensor(index, value, graph)
+        native.Invoke(graph)
+        return _Outputs(
+            list(signature.outputs),
+            lambda name: native.GetTensor(self._indices[signature.outputs[name]], graph),
+        )
+
+    def reset(self) -> None:
+        if self._has_state and self._shapes:
+            self._interpreter.reset_all_variables()
+
+
+class _Outputs(Mapping[str, Array]):
+    """Copies an output out of the runtime only when it is asked for."""
+
+    def __init__(self, names: list[str], fetch: Callable[[str], Array]) -> None:
+        self._names, self._fetch = names, fetch
+
+    def __getitem__(self, name: str) -> Array:
+        return self._fetch(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+default_kernels = partial(LiteRT, OpResolverType.AUTO)
+undelegated_kernels = partial(LiteRT, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+reference_kernels = partial(LiteRT, OpResolverType.BUILTIN_REF)
