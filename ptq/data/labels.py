@@ -1,0 +1,41 @@
+"""The true class of each sample."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ptq.data.arrays import open_arrays
+from ptq.data.samples import Samples
+from ptq.data.values import as_array
+from ptq.errors import DataError
+from ptq.files import PathLike
+from ptq.graph import Array
+from ptq.text import counted
+
+
+def load_labels(source: PathLike | ArrayLike, samples: Samples) -> Array:
+    """One integer class for each sample, to be indexed by `Sample.number`."""
+    if isinstance(source, str | os.PathLike):
+        what, found = f"the labels in {source}", open_arrays(Path(source))
+        if isinstance(found, dict):
+            raise DataError(f"{source} is an archive; save the labels alone, with numpy.save")
+        labels = found.whole()
+    else:
+        what, labels = "the labels", as_array(source, "the list of labels")
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise DataError(
+            f"{what} have the shape {list(labels.shape)}; give one class for each sample "
+            "(for one-hot labels, their argmax)"
+        )
+    if len(labels) != (count := max(samples.numbers, default=-1) + 1):
+        raise DataError(
+            f"{what} number {len(labels)}, but the data has {counted(count, 'sample')}; "
+            "give one class for each sample, in the same order"
+        )
+    if labels.dtype.kind not in "biu":
+        raise DataError(f"{what} have the type {labels.dtype}; give class numbers as integers")
+    if (least := labels.min(initial=0)) < 0:
+        raise DataError(f"{what} hold {least}; number the classes from 0")
+    return labels.reshape(-1).astype(np.int64)

@@ -1,0 +1,163 @@
+"""Reads every form of data, once, into samples."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ptq.data.arrays import ARRAY_SUFFIXES, FileArray, open_arrays
+from ptq.data.feeding import Feeder
+from ptq.data.folders import listed
+from ptq.data.images import SCALING_HELP, ImageFolder, image_files, image_samples
+from ptq.data.samples import Sample, Samples
+from ptq.data.scripts import names_code, script_function, script_path
+from ptq.data.values import as_array
+from ptq.errors import DataError
+from ptq.files import PathLike
+from ptq.graph import Array, Model
+from ptq.progress import announce, tracked
+from ptq.text import byte_size
+
+Data: TypeAlias = (
+    PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
+)
+
+MAX_GENERATED_SAMPLES = 100_000
+MAX_GENERATED_BYTES = 10_000_000_000
+"""Beyond either, an iterable without a length is taken to be endless."""
+_STAGE = "Reading samples"
+
+
+def load_samples(data: Data, model: Model) -> Samples:
+    """Reads `data` once, and checks each sample against the inputs of `model`."""
+    if isinstance(data, Samples):
+        return data
+    if isinstance(data, str | os.PathLike) and names_code(text := os.fspath(data)):
+        with script_function(text) as function:
+            return load_samples(function, model)
+    if callable(data) and not isinstance(data, Iterable):
+        return load_samples(data(), model)
+    try:
+        samples = Samples.spool(_read(data, Feeder(model)))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DataError(
+            f"the samples do not fit in {tempfile.gettempdir()}; give fewer, or set TMPDIR"
+        ) from None
+    if not samples:
+        what = data if isinstance(data, str | os.PathLike) else "the data"
+        used_up = " (a generator that has run before is used up)" * isinstance(data, Iterator)
+        raise DataError(f"{what} holds no samples{used_up}; give at least one")
+    return samples
+
+
+def data_files(data: Data | None) -> list[Path]:
+    """The files that `data` names, which no output may replace."""
+    if isinstance(data, ImageFolder):
+        return image_files(Path(data.path))
+    if not isinstance(data, str | os.PathLike):
+        return []
+    if names_code(text := os.fspath(data)):
+        return [script_path(text)]
+    return listed(Path(data), ARRAY_SUFFIXES) if _is_folder(data) else [Path(data)]
+
+
+def _is_folder(path: PathLike) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises where access is denied.
+
+
+def _read(data: Any, feeder: Feeder) -> Iterator[Sample]:
+    if isinstance(data, ImageFolder):
+        return image_samples(data, feeder)
+    if isinstance(data, str | os.PathLike):
+        return _path(Path(data), feeder)
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return _stacked(data, feeder, "the data")
+    if isinstance(data, Iterable | Sized) and not isinstance(data, bytes):
+        return _iterated(data, feeder)
+    raise DataError(
+        f"the data is of type {type(data).__name__}; give a path, an array, a dict of arrays, "
+        "an iterable of samples, or a function that yields them"
+    )
+
+
+def _path(path: Path, feeder: Feeder) -> Iterator[Sample]:
+    if _is_folder(path):
+        return _folder(path, feeder)
+    if path.suffix == ".py":
+        raise DataError(f"{path} is a script; name its function too, as in {path}:FUNCTION")
+    return _stacked(open_arrays(path), feeder, str(path))
+
+
+def _folder(folder: Path, feeder: Feeder) -> Iterator[Sample]:
+    paths = listed(folder, ARRAY_SUFFIXES)
+    if len(image_files(folder)) > len(paths):
+        raise DataError(f"{folder} holds images, whose scaling is never guessed; {SCALING_HELP}")
+    if not paths:
+        raise DataError(f"{folder} holds no samples; put .npy files, .npz files or images there")
+    for number, path in enumerate(tracked(_STAGE, paths)):
+        what = f"sample {number} ({path})"
+        yield from feeder.samples(number, feeder.feeds(open_arrays(path), what), what)
+
+
+def _stacked(data: Any, feeder: Feeder, source: str) -> Iterator[Sample]:
+    """An array, or arrays by key, with the samples on axis 0."""
+    held, keys = feeder.located(data, source)
+    used = dict.fromkeys(key for names in keys.values() for key in names.values())
+    columns = {key: _column(held[key], source) for key in used}
+    counts = {}
+    for i, names in keys.items():
+        lengths = {name: len(columns[key]) for name, key in names.items()}
+        if len(set(lengths.values())) > 1:
+            each = ", ".join(f"{length} of {name!r}" for name, length in lengths.items())
+            raise DataError(f"{source} holds unequal numbers of samples ({each}); make them equal")
+        counts[i] = max(lengths.values(), default=1)
+    rows = {key: iter(column) for key, column in columns.items()}
+    for number in tracked(_STAGE, range(max(counts.values()))):
+        what = f"sample {number} of {source}"
+        row = {k: as_array(next(rows[k]), what) for k in rows if number < len(columns[k])}
+        feeds = {
+            i: {name: row[key] for name, key in names.items()}
+            for i, names in keys.items()
+            if number < counts[i]
+        }
+        yield from feeder.samples(number, feeds, what)
+
+
+def _column(values: Any, source: str) -> FileArray | Array | list[Any] | tuple[Any, ...]:
+    """The samples of one input. In a list, their shapes may differ."""
+    if isinstance(values, list | tuple):
+        return values
+    column = values if isinstance(values, FileArray) else as_array(values, source)
+    if not column.shape:
+        raise DataError(f"{source} holds a single value for an input; stack samples on axis 0")
+    return column
+
+
+def _iterated(data: Any, feeder: Feeder) -> Iterator[Sample]:
+    total, number, nbytes = _length(data), 0, 0
+    for done, item in enumerate(data, 1):
+        for feeds in feeder.unbatched(feeder.feeds(item, f"sample {number}")):
+            for sample in feeder.samples(number, feeds, f"sample {number}"):
+                nbytes += sum(values.nbytes for values in sample.inputs.values())
+                yield sample
+            number += 1
+        if total is not None and done <= total:
+            announce(_STAGE, done, total)
+        elif number > MAX_GENERATED_SAMPLES or nbytes > MAX_GENERATED_BYTES:
+            raise DataError(
+                f"the data does not end within {MAX_GENERATED_SAMPLES:,} samples or "
+                f"{byte_size(MAX_GENERATED_BYTES)}; stop the generator after a few hundred samples"
+            )
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except TypeError:  # Also what a TensorFlow dataset of unknown length raises.
+        return None
