@@ -1,0 +1,58 @@
+"""The command line. Commands import their work only when they run, so that it starts fast."""
+
+import signal
+import sys
+from pkgutil import resolve_name
+
+import click
+
+from ptq.cli.terminal import complain, showing_progress
+from ptq.errors import CheckError, Error
+
+COMMANDS = (
+    "apply",
+    "plan",
+    "calibrate",
+    "recipes",
+)
+"""Each is a function in the module of its name."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return resolve_name(f"ptq.cli.{cmd_name}:{cmd_name}") if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            with showing_progress():
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (Error, OSError) as error:
+            complain("Error", str(error))
+            ctx.exit(1 if isinstance(error, CheckError) else 2)
+        except KeyboardInterrupt:
+            complain("Interrupted", "nothing was written")
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ptq")
+def ptq() -> None:
+    """Quantize TFLite (LiteRT) models after training.
+
+    \b
+    To start:
+      ptq apply int8-static model.tflite --data samples.npz
+
+    Exit status: 0 done, 1 a check failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    # Leaving through an exception removes partial and temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    ptq()

@@ -6,7 +6,7 @@ from ptq.graph.forms import FLOAT, Form
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import Options
 from ptq.graph.reader import OPERATOR_NAMES, read_model
-from ptq.graph.writer import model_bytes, model_size, save_model, write_model
+from ptq.graph.writer import ModelFile, model_bytes, model_size, save_model, write_model
 
 __all__ = [
     "FLOAT",
@@ -16,6 +16,7 @@ __all__ = [
     "DType",
     "Form",
     "Model",
+    "ModelFile",
     "Operator",
     "Options",
     "Signature",

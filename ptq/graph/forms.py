@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -21,6 +20,7 @@ class Form:
 
     dtype: DType
     scale: Array = field(default_factory=lambda: np.empty(0, np.float32))
+    """Float32, or float16 for blocks: exactly what the file holds."""
     zero_point: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     """One for each scale, or one for them all."""
     axis: int | None = None
@@ -84,16 +84,15 @@ class Form:
         steps *= self.scale[:, None]
         return steps.reshape(stored.shape)
 
-    @cached_property
     def _key(self) -> tuple[object, ...]:
         zero_points = self.zero_point.tobytes() if self.zero_point.any() else b""
         return self.dtype, self.scale.tobytes(), zero_points, self.axis, self.block_size
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Form) and self._key == other._key)
+        return self is other or (isinstance(other, Form) and self._key() == other._key())
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash((self.dtype, self.scale[:16].tobytes()))
 
 
 def blocked(values: Array, axis: int | None, block_size: int | None = None) -> Array:

@@ -212,7 +212,7 @@ class _Reader(Parser):
             scales, size = _pick(tensors, details["scales"], "tensor"), details["block_size"]
             if not scales.is_constant or scales.sparsity or scales.size * size != tensor.size:
                 raise _Damaged(f"the block scales of {tensor} do not fit its shape")
-            scale = scales.stored().astype(np.float32).reshape(-1)
+            scale = scales.stored().reshape(-1)
             tensor.form, tensor.block_scales = Form(tensor.dtype, scale, block_size=size), scales
         elif fields["details_type"]:
             raise _Unsupported(

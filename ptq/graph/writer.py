@@ -26,15 +26,28 @@ _OUTSIDE_MARKER = "buffer_location"
 _CODES = {name: code for code, name in OPERATOR_NAMES.items()}
 
 
+class ModelFile:
+    """A model as a file. Its size is known before any buffer is made."""
+
+    def __init__(self, model: Model) -> None:
+        self._layout = _Layout(model, None)
+        if self._layout.end > INLINE_LIMIT:
+            # Outside buffers are found from the start of the file, so measure the tables first.
+            self._layout = _Layout(model, len(_Layout(model, Builder.ALIGNMENT).tables))
+        self._archive = placed_at(model.archive, self._layout.end)
+        self.size = self._layout.end + len(self._archive)
+
+    def write(self, file: BinaryIO) -> None:
+        written = file.write(self._layout.tables)
+        for piece in results(self._layout.pieces()):
+            written += file.write(piece.data)
+            announce("Writing", written, self._layout.end)
+        assert written == self._layout.end, "a buffer is not as long as it claims"
+        file.write(self._archive)
+
+
 def write_model(model: Model, file: BinaryIO) -> None:
-    layout = _File.of(model)
-    file.write(layout.tables)
-    written = len(layout.tables)
-    for piece in results(layout.pieces()):
-        written += file.write(piece.data)
-        announce("Writing", written, layout.end)
-    assert written == layout.end, "a buffer is not as long as it claims"
-    file.write(placed_at(model.archive, layout.end))
+    ModelFile(model).write(file)
 
 
 def save_model(model: Model, path: PathLike) -> None:
@@ -49,21 +62,11 @@ def model_bytes(model: Model) -> bytes:
 
 
 def model_size(model: Model) -> int:
-    """The size of the file, without making any buffer."""
-    end = _File.of(model).end
-    return end + len(placed_at(model.archive, end))
+    return ModelFile(model).size
 
 
-class _File(Builder):
+class _Layout(Builder):
     """The tables of a model, and the place of each buffer after them."""
-
-    @classmethod
-    def of(cls, model: Model) -> _File:
-        inline = cls(model, None)
-        if inline.end <= INLINE_LIMIT:
-            return inline
-        # Outside buffers are found from the start of the file, so the tables are measured first.
-        return cls(model, len(cls(model, Builder.ALIGNMENT).tables))
 
     def __init__(self, model: Model, outside_from: int | None) -> None:
         super().__init__()

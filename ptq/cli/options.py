@@ -1,0 +1,60 @@
+"""Arguments and options that several commands take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+FILE = click.Path(path_type=Path)
+
+recipe = click.argument("recipe")
+model = click.argument("model", type=FILE)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+target = click.option(
+    "--target", metavar="NAME|FILE", help="Where the model must run, such as tflite-micro."
+)
+io = click.option(
+    "--io",
+    type=click.Choice(["float32", "int8", "uint8", "int16"]),
+    help="The type of the model's inputs and outputs.",
+)
+
+
+def data(*, required: bool) -> Callable[[Command], Command]:
+    """`--data`, and the scaling of images. The command gets them as one argument, `data`."""
+
+    def decorate(command: Command) -> Command:
+        @click.option(
+            "--data",
+            required=required,
+            metavar="DATA",
+            help="Samples: an .npz, an .npy, a folder of those or of images, or FILE.py:FUNCTION.",
+        )
+        @click.option("--mean", type=_numbers, metavar="M[,M,M]", help=_MEAN_HELP)
+        @click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean.")
+        @wraps(command)
+        def with_data(data: Any, mean: Any, std: Any, **others: Any) -> None:
+            if (mean, std) != (None, None):
+                if None in (data, mean, std):
+                    raise click.UsageError("--mean and --std go together, with --data FOLDER")
+                from ptq.data import ImageFolder
+
+                data = ImageFolder(data, mean=mean, std=std)
+            command(data=data, **others)
+
+        return with_data
+
+    return decorate
+
+
+_MEAN_HELP = "For a folder of images: the model gets (pixel - mean) / std, with pixels 0 to 255."
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.split(",")))
