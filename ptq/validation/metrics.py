@@ -1,0 +1,92 @@
+"""Figures for the error of one output, summed over samples in constant memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from ptq.text import printable
+
+MAX_DB = 200.0
+"""Stands for no error at all, as JSON has no infinity. Its negative stands for NaN results."""
+
+Values = NDArray[np.float64]
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class OutputError(Result):
+    signature: str | None
+    name: str
+    snr_db: float
+    cosine: float
+    max_error: float
+    top1_agreement: float | None = None
+    """Percent of rows (the last axis) whose greatest value is where the float model has it."""
+    top3_agreement: float | None = None
+    """Percent of rows in which the float model's choice is among the three greatest values."""
+    equal_values: float | None = None
+    """Percent, for outputs that are integers or booleans in the float model."""
+
+    def __str__(self) -> str:
+        shares = {
+            "top-1 agreement": self.top1_agreement,
+            "top-3": self.top3_agreement,
+            "equal values": self.equal_values,
+        }
+        figures = [
+            f"SNR {self.snr_db:.1f} dB",
+            f"cosine {self.cosine:.5f}",
+            f"largest error {self.max_error:.3g}",
+            *(f"{what} {share:.1f}%" for what, share in shares.items() if share is not None),
+        ]
+        return f"{printable(self.name)}: {', '.join(figures)}"
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return MAX_DB
+    if not signal or not np.isfinite(noise):
+        return -MAX_DB
+    return float(np.clip(10 * (np.log10(signal) - np.log10(noise)), -MAX_DB, MAX_DB))
+
+
+@dataclass
+class ErrorSums:
+    """Takes finite values of equal shape."""
+
+    signal: float = 0
+    noise: float = 0
+    energy: float = 0
+    product: float = 0
+    max_error: float = 0
+
+    def add(self, want: Values, got: Values) -> None:
+        error = got - want
+        self.signal += float(np.vdot(want, want))
+        self.noise += float(np.vdot(error, error))
+        self.energy += float(np.vdot(got, got))
+        self.product += float(np.vdot(want, got))
+        self.max_error = max(self.max_error, float(np.abs(error).max(initial=0)))
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+    @property
+    def cosine(self) -> float:
+        norms = np.sqrt(self.signal) * np.sqrt(self.energy)
+        return float(np.clip(self.product / norms, -1, 1)) if norms else float(not self.noise)
+
+
+def ranks(want: Values, got: Values) -> NDArray[np.intp]:
+    """For each row, the place from 0 that `got` gives to the choice of `want`, ties as argmax."""
+    choice = want.argmax(-1, keepdims=True)
+    value = np.take_along_axis(got, choice, -1)
+    is_earlier = np.arange(got.shape[-1]) < choice
+    return np.ravel(np.where(is_earlier, ~(got < value), ~(got <= value)).sum(-1))
