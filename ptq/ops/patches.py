@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class Patches(NamedTuple):
     """A transposed convolution: the stride spreads the input out."""
     channels_first: bool = False
     """A matrix product that sums over the last axis but one."""
+    output_size: Pair | None = None
+    """Of a transposed convolution, whose padding does not settle it. By default the usual one."""
 
     @property
     def width(self) -> int:
@@ -38,28 +41,41 @@ class Patches(NamedTuple):
             x = x.swapaxes(-1, -2)
         if self.kernel == self.stride == (1, 1):
             return x.reshape(-1, self.groups, self.depth).swapaxes(0, 1)
-        windows = self._spread_windows(x) if self.upsamples else self._windows(x)
+        windows = self._spread_windows(x) if self.upsamples else self.windows(x)
         grouped = windows.reshape(*windows.shape[:3], self.groups, self.depth, *self.kernel)
         return grouped.transpose(3, 0, 1, 2, 5, 6, 4).reshape(self.groups, -1, self.width)
 
-    def _windows(self, x: Array) -> Array:
-        reach = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+    def grid(self, x: Array) -> list[int]:
+        """The height and width of the output."""
+        axes = zip(x.shape[1:3], self._reach, self.stride, strict=True)
+        if not self.upsamples:
+            return [(n - (1 if self.same_padding else k)) // stride + 1 for n, k, stride in axes]
+        usual = [n * stride + max(k - stride, 0) * (not self.same_padding) for n, k, stride in axes]
+        return list(self.output_size or usual)
+
+    def windows(self, x: Array, fill: float = 0) -> Array:
+        """A view of [batch, down, across, channels, *kernel], with `fill` beyond the image."""
         if self.same_padding:
-            sizes = zip(x.shape[1:3], reach, self.stride, strict=True)
-            totals = [max((n - 1) // stride * stride + k - n, 0) for n, k, stride in sizes]
-            x = np.pad(x, [(0, 0), *[(total // 2, total - total // 2) for total in totals], (0, 0)])
-        windows = sliding_window_view(x, tuple(reach), axis=(1, 2))
+            widths = [(total // 2, total - total // 2) for total in self._padding(x.shape[1:3])]
+            x = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
+        windows = sliding_window_view(x, self._reach, axis=(1, 2))
         (down, across), (gap_down, gap_across) = self.stride, self.dilation
         return windows[:, ::down, ::across, :, ::gap_down, ::gap_across]
 
+    @property
+    def _reach(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    def _padding(self, sizes: Sequence[int]) -> list[int]:
+        """What a convolution adds to each axis of an image, on both sides together."""
+        axes = zip(sizes, self._reach, self.stride, strict=True)
+        return [max(k - 1 - (n - 1) % stride, 0) * self.same_padding for n, k, stride in axes]
+
     def _spread_windows(self, x: Array) -> Array:
-        batch, height, width, depth = x.shape
-        spread = np.zeros((batch, height * self.stride[0], width * self.stride[1], depth), x.dtype)
-        spread[:, :: self.stride[0], :: self.stride[1]] = x
-        padding = []
-        for size, stride in zip(self.kernel, self.stride, strict=True):
-            overhang = max(size - stride, 0)
-            cut = overhang // 2 if self.same_padding else 0
-            padding.append((size - 1 - cut, cut if self.same_padding else overhang))
-        padded = np.pad(spread, [(0, 0), *padding, (0, 0)])
-        return sliding_window_view(padded, self.kernel, axis=(1, 2))[..., ::-1, ::-1]
+        height, width = grid = self.grid(x)
+        shape = (len(x), height + self.kernel[0] - 1, width + self.kernel[1] - 1, x.shape[3])
+        spread = np.zeros(shape, x.dtype)
+        top, left = np.subtract(self.kernel, 1) - np.floor_divide(self._padding(grid), 2)
+        places = spread[:, top :: self.stride[0], left :: self.stride[1]]
+        places[:, : x.shape[1], : x.shape[2]] = x[:, : places.shape[1], : places.shape[2]]
+        return sliding_window_view(spread, self.kernel, axis=(1, 2))[..., ::-1, ::-1]

@@ -11,6 +11,9 @@ from ptq.graph.buffers import CORES
 BACKENDS = {
     "litert": "ptq.runtime.litert:default_kernels",
     "litert-ref": "ptq.runtime.litert:reference_kernels",
+    "tflite-micro": "ptq.runtime.micro:Micro",
+    "numpy": "ptq.reference.evaluator:like_litert",
+    "numpy-micro": "ptq.reference.evaluator:like_micro",
 }
 """Each is a function of a model and a number of threads, imported only when it is used."""
 

@@ -1,12 +1,27 @@
 """LiteRT's interpreter as a backend."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from ptq.graph import Array, Model, model_bytes
+
+_REFERENCE_VERSIONS = {
+    "ABS": 3,
+    "ARG_MAX": 2,
+    "ARG_MIN": 2,
+    "DEPTH_TO_SPACE": 1,
+    "DEPTHWISE_CONV_2D": 6,
+    "RANGE": 1,
+    "SQUEEZE": 1,
+    "STRIDED_SLICE": 4,
+    "TILE": 2,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": 3,
+}
+"""LiteRT 2.3 registers these reference kernels only up to a version, though they do more."""
 
 
 class LiteRT:
@@ -63,6 +78,13 @@ class _Outputs(Mapping[str, Array]):
         return len(self._names)
 
 
+def reference_kernels(model: Model, threads: int) -> LiteRT:
+    if any(op.version > _REFERENCE_VERSIONS.get(op.kind, op.version) for op in model.operators):
+        model = replace(model.copy(), path=None)
+        for op in model.operators:
+            op.version = min(op.version, _REFERENCE_VERSIONS.get(op.kind, op.version))
+    return LiteRT(OpResolverType.BUILTIN_REF, model, threads)
+
+
 default_kernels = partial(LiteRT, OpResolverType.AUTO)
 undelegated_kernels = partial(LiteRT, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-reference_kernels = partial(LiteRT, OpResolverType.BUILTIN_REF)
