@@ -9,7 +9,8 @@ from ptq.errors import ModelError
 
 MAX_ARCHIVE_BYTES = 1 << 30
 _END_RECORD = b"PK\x05\x06"
-_END_RECORD_REACH = 22 + 0xFFFF
+_END_RECORD_BYTES = 22
+_END_RECORD_REACH = _END_RECORD_BYTES + 0xFFFF
 
 
 def appended_archive(data: mmap.mmap | bytes) -> bytes:
@@ -19,14 +20,15 @@ def appended_archive(data: mmap.mmap | bytes) -> bytes:
     file = io.BytesIO(data) if isinstance(data, bytes) else cast(BinaryIO, _Seekable(data))
     try:
         source = zipfile.ZipFile(file)
-    except zipfile.BadZipFile:  # The four bytes were part of some weights.
-        return b""
-    if sum(member.file_size for member in source.infolist()) > MAX_ARCHIVE_BYTES:
-        raise ModelError("the files attached to the model exceed 1 GiB; attach smaller ones")
-    try:
-        return _rewritten(source, 0)
+        if sum(member.file_size for member in source.infolist()) <= MAX_ARCHIVE_BYTES:
+            return _rewritten(source, 0)
     except Exception as error:  # Each decompressor has errors of its own.
-        raise ModelError(f"the files attached to the model are damaged ({error})") from None
+        if data[-_END_RECORD_BYTES:][:4] != _END_RECORD:  # The four bytes were part of weights.
+            return b""
+        raise ModelError(
+            f"the files attached to the model are damaged ({error}); export or download it again"
+        ) from None
+    raise ModelError("the files attached to the model exceed 1 GiB; attach smaller ones")
 
 
 def placed_at(archive: bytes, offset: int) -> bytes:

@@ -59,7 +59,9 @@ QUANTIZATION = Layout(
     details=OFFSET,
     quantized_dimension="i",
 )
-BLOCKWISE = Layout("BlockwiseQuantization", scales="i", zero_points="i", block_size="i")
+BLOCKWISE = Layout(
+    "BlockwiseQuantization", scales="i", zero_points="i", block_size="i", block_shape=OFFSET
+)
 OPERATOR = Layout(
     "Operator",
     opcode_index="I",

@@ -208,12 +208,7 @@ class _Reader(Parser):
     def quantization(self, tensor: Tensor, position: int, tensors: list[Tensor]) -> None:
         fields = self.table(position, layouts.QUANTIZATION)
         if fields["details_type"] == layouts.BLOCKWISE_DETAILS:
-            details = self.table(fields["details"], layouts.BLOCKWISE)
-            scales, size = _pick(tensors, details["scales"], "tensor"), details["block_size"]
-            if not scales.is_constant or scales.sparsity or scales.size * size != tensor.size:
-                raise _Damaged(f"the block scales of {tensor} do not fit its shape")
-            scale = scales.stored().reshape(-1)
-            tensor.form, tensor.block_scales = Form(tensor.dtype, scale, block_size=size), scales
+            self.blockwise(tensor, self.table(fields["details"], layouts.BLOCKWISE), tensors)
         elif fields["details_type"]:
             raise _Unsupported(
                 f"{tensor} is already quantized, in a custom or multi-axis form; "
@@ -227,6 +222,24 @@ class _Reader(Parser):
             if not fits or zero_point.size not in (1, scale.size):
                 raise _Damaged(f"the scales and zero points of {tensor} do not fit its shape")
             tensor.form = Form(tensor.dtype, scale, zero_point, axis if scale.size > 1 else None)
+
+    def blockwise(self, tensor: Tensor, fields: dict[str, Any], tensors: list[Tensor]) -> None:
+        scales, size = _pick(tensors, fields["scales"], "tensor"), fields["block_size"]
+        # Writers that leave the zero points out name tensor 0 by default, which is no constant.
+        zeros = (
+            fields["zero_points"] >= 0 and _pick(tensors, fields["zero_points"], "tensor").buffer
+        )
+        if (zeros and zeros.read().any()) or {*self.shape(fields["block_shape"])[:-1]} - {1}:
+            raise _Unsupported(
+                f"{tensor} is already quantized, in blocks with zero points or of several rows; "
+                "start from the float model"
+            )
+        is_readable = scales.is_constant and not scales.sparsity and scales.dtype.numpy.kind == "f"
+        divides = size > 0 and tensor.shape and tensor.shape[-1] % size == 0
+        if not is_readable or not divides or scales.size * size != tensor.size:
+            raise _Damaged(f"the block scales of {tensor} do not fit its shape")
+        scale = scales.stored().astype(np.float32).reshape(-1)
+        tensor.form, tensor.block_scales = Form(tensor.dtype, scale, block_size=size), scales
 
     def operator(self, fields: dict[str, Any], tensors: list[Tensor]) -> Operator:
         kind, custom_code, version = _pick(self._codes, fields["opcode_index"], "operator code")
