@@ -89,7 +89,7 @@ class FileArray:
                 f"{self._path} holds pickled objects, which are never loaded; save arrays of "
                 "numbers, one file for each sample if their shapes differ"
             )
-        if min(header.shape, default=0) < 0:
+        if not all(0 <= size < 1 << 31 for size in header.shape):
             raise ValueError(f"its shape is {list(header.shape)}")
         claimed, held = prod(header.shape) * header.dtype.itemsize, file_size - file.tell()
         if claimed > held:

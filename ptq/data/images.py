@@ -17,7 +17,7 @@ from ptq.errors import DataError
 from ptq.files import PathLike
 from ptq.graph import Array, Signature
 from ptq.progress import tracked
-from ptq.text import counted
+from ptq.text import counted, printable
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
@@ -83,7 +83,7 @@ def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
         for i, layout in layouts.items():
             values = ((_pixels(path, layout) - mean) / std).transpose(layout.axes)
             feeds = {i: dict.fromkeys(feeder.entries[i].inputs, values)}
-            yield from feeder.samples(number, feeds, f"sample {number} ({path})")
+            yield from feeder.samples(number, feeds, printable(f"sample {number} ({path})"))
 
 
 def _numbers(given: float | Sequence[float], name: str) -> Array:
@@ -112,7 +112,7 @@ def _layout(entry: Signature) -> _Layout | None:
 
 def _pixels(path: Path, layout: _Layout) -> Array:
     """The image as [height, width, channels]. A dynamic side keeps the image's own size."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with Image.open(path, formats=_FORMATS) as file:
@@ -123,7 +123,9 @@ def _pixels(path: Path, layout: _Layout) -> Array:
             image = upright.convert("RGBA") if upright.mode == "P" else upright
             image = image.convert(_MODES[layout.channels])
     except Exception as error:  # Each decoder has errors of its own.
-        raise DataError(f"cannot read the image {path}: {error}; replace or remove it") from None
+        cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
+        message = f"cannot read the image {path}: {cause}; replace or remove it"
+        raise DataError(printable(message)) from None
     width = image.width if layout.width == ANY_SIZE else layout.width
     height = image.height if layout.height == ANY_SIZE else layout.height
     return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))

@@ -31,7 +31,7 @@ def load_labels(source: PathLike | ArrayLike, samples: Samples) -> Array:
         )
     if len(labels) != (count := max(samples.numbers, default=-1) + 1):
         raise DataError(
-            f"{what} number {len(labels)}, but the data has {counted(count, 'sample')}; "
+            f"got {counted(len(labels), 'label')} for {counted(count, 'sample')}; "
             "give one class for each sample, in the same order"
         )
     if labels.dtype.kind not in "biu":

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from ptq.data.arrays import ARRAY_SUFFIXES, FileArray, open_arrays
 from ptq.data.feeding import Feeder
 from ptq.data.folders import listed
-from ptq.data.images import SCALING_HELP, ImageFolder, image_files, image_samples
+from ptq.data.images import IMAGE_SUFFIXES, SCALING_HELP, ImageFolder, image_files, image_samples
 from ptq.data.samples import Sample, Samples
 from ptq.data.scripts import names_code, script_function, script_path
 from ptq.data.values import as_array
@@ -20,7 +20,7 @@ from ptq.errors import DataError
 from ptq.files import PathLike
 from ptq.graph import Array, Model
 from ptq.progress import announce, tracked
-from ptq.text import byte_size
+from ptq.text import byte_size, printable
 
 Data: TypeAlias = (
     PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
@@ -33,11 +33,14 @@ _STAGE = "Reading samples"
 
 
 def load_samples(data: Data, model: Model) -> Samples:
-    """Reads `data` once, and checks each sample against the inputs of `model`."""
+    """Reads `data` once, and checks each sample against the inputs of `model`.
+
+    Only a `str` can name code. A `Path` never does, so pass one for data that a recipe names.
+    """
     if isinstance(data, Samples):
         return data
-    if isinstance(data, str | os.PathLike) and names_code(text := os.fspath(data)):
-        with script_function(text) as function:
+    if isinstance(data, str) and names_code(data):
+        with script_function(data) as function:
             return load_samples(function, model)
     if callable(data) and not isinstance(data, Iterable):
         return load_samples(data(), model)
@@ -62,8 +65,8 @@ def data_files(data: Data | None) -> list[Path]:
         return image_files(Path(data.path))
     if not isinstance(data, str | os.PathLike):
         return []
-    if names_code(text := os.fspath(data)):
-        return [script_path(text)]
+    if isinstance(data, str) and names_code(data):
+        return [script_path(data)]
     return listed(Path(data), ARRAY_SUFFIXES) if _is_folder(data) else [Path(data)]
 
 
@@ -96,12 +99,14 @@ def _path(path: Path, feeder: Feeder) -> Iterator[Sample]:
 
 def _folder(folder: Path, feeder: Feeder) -> Iterator[Sample]:
     paths = listed(folder, ARRAY_SUFFIXES)
-    if len(image_files(folder)) > len(paths):
+    # A folder of images may hold a file of labels, and one of arrays a subfolder of images.
+    images = listed(folder, IMAGE_SUFFIXES) if len(paths) > 1 else image_files(folder)
+    if len(images) > len(paths):
         raise DataError(f"{folder} holds images, whose scaling is never guessed; {SCALING_HELP}")
     if not paths:
         raise DataError(f"{folder} holds no samples; put .npy files, .npz files or images there")
     for number, path in enumerate(tracked(_STAGE, paths)):
-        what = f"sample {number} ({path})"
+        what = printable(f"sample {number} ({path})")
         yield from feeder.samples(number, feeder.feeds(open_arrays(path), what), what)
 
 

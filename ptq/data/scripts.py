@@ -17,8 +17,8 @@ _FORM = re.compile(r"(.+\.py):([^:/\\]*)", re.DOTALL)
 
 
 def names_code(text: str) -> bool:
-    """Whether loading `text` as data would run code."""
-    return _FORM.fullmatch(text) is not None
+    """Whether loading `text` as data would run code, also once it is tidied as a path."""
+    return _FORM.fullmatch(str(Path(text))) is not None
 
 
 def script_path(text: str) -> Path:
