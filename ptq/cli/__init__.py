@@ -13,6 +13,7 @@ COMMANDS = (
     "apply",
     "plan",
     "calibrate",
+    "export",
     "recipes",
 )
 """Each is a function in the module of its name."""

@@ -1,0 +1,22 @@
+"""Writes a model as ONNX, with QuantizeLinear and DequantizeLinear."""
+
+from importlib.util import find_spec
+
+from ptq.errors import Error
+from ptq.files import PathLike, atomic_output, check_output
+from ptq.graph import Model
+
+__all__ = ["save_onnx"]
+
+
+def save_onnx(model: Model, path: PathLike) -> int:
+    """Writes the file, and returns its opset."""
+    if find_spec("onnx") is None:
+        raise Error("exporting needs the package onnx; install it with: pip install 'ptq[onnx]'")
+    from ptq.export.conversion import to_onnx
+
+    check_output(path, [model.path])
+    proto = to_onnx(model)
+    with atomic_output(path, [model.path]) as file:
+        file.write(proto.SerializeToString())
+    return int(proto.opset_import[0].version)
