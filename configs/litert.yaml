@@ -1,0 +1,48 @@
+# LiteRT (TensorFlow Lite) on a CPU, with its default delegate or without.
+#
+# The last entry that covers an operator decides. An entry without `ops` covers every operator
+# that has such a kernel at all: see docs/operators.md.
+kernels:
+  - {mode: float}
+
+  # A DEQUANTIZE in front of the float kernel. It reads no blocks.
+  - {mode: weight_only}
+  - {mode: weight_only, granularity: block, runs: false, why: DEQUANTIZE cannot read blocks}
+
+  - {mode: dynamic, weights: int8, granularity: tensor}
+  - mode: dynamic
+    ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV, BATCH_MATMUL, EMBEDDING_LOOKUP]
+    weights: int8
+    granularity: channel
+  - mode: dynamic
+    ops: [CONV_2D, FULLY_CONNECTED, EMBEDDING_LOOKUP]
+    weights: int4
+    granularity: [tensor, channel]
+  - {mode: dynamic, ops: [FULLY_CONNECTED, EMBEDDING_LOOKUP], weights: int4, granularity: block}
+  - {mode: dynamic, ops: [FULLY_CONNECTED, EMBEDDING_LOOKUP], weights: int2, granularity: [tensor, channel]}
+  - mode: dynamic
+    ops: DEPTHWISE_CONV_2D
+    granularity: tensor
+    runs: false
+    why: its dynamic kernel needs a scale for each channel
+
+  - {mode: static, weights: none}
+  - {mode: static, weights: int8, granularity: tensor}
+  - mode: static
+    ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
+    weights: int8
+    granularity: channel
+  - mode: static
+    ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED]
+    weights: int4
+    granularity: [tensor, channel]
+  - {mode: static, ops: FULLY_CONNECTED, weights: int2, granularity: [tensor, channel], activations: int8}
+  - mode: static
+    ops: DIV
+    runs: false
+    why: its integer kernels are wrong for some values, and fail on a divisor that rounds to 0
+  - mode: static
+    ops: [EQUAL, NOT_EQUAL, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL]
+    activations: int8
+    runs: false
+    why: its int8 kernel cannot tell close values apart

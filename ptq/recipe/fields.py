@@ -1,0 +1,108 @@
+"""What the schemas of recipes and targets share: field types, and errors in plain words."""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+
+from ptq.errors import suggestion
+from ptq.graph import OPERATOR_NAMES
+from ptq.text import printable
+
+Item = TypeVar("Item")
+
+
+class Section(BaseModel):
+    """A mapping in a YAML file. An unknown key is an error."""
+
+    # Building validators on first use keeps the import short.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_keys(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        known = cls.model_fields
+        return {key: item for key, item in value.items() if item is not None or key not in known}
+
+    def given(self) -> dict[str, Any]:
+        """The fields that the file names."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+
+def one_of(value: Any, valid: Iterable[str], noun: str = "value") -> Any:
+    if value not in list(valid):
+        raise ValueError(f"unknown {noun} {reprlib.repr(value)}; {suggestion(value, valid)}")
+    return value
+
+
+def _operator_name(value: Any) -> Any:
+    name = value.upper() if isinstance(value, str) else value
+    return one_of(name, OPERATOR_NAMES.values(), "operator")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+OperatorName = Annotated[
+    str, BeforeValidator(_operator_name), WithJsonSchema({"enum": sorted(OPERATOR_NAMES.values())})
+]
+WeightType = Literal["float16", "int8", "int4", "int2"]
+ActivationType = Literal["int8", "int16"]
+IOType = Literal["float32", "int8", "uint8", "int16"]
+
+
+def problems_in(error: ValidationError, root: type[Section]) -> Iterator[str]:
+    """Pydantic's errors, each with its place in the file and, if it can, the nearest valid word."""
+    for detail in error.errors():
+        kind, place, value = detail["type"], detail["loc"], detail["input"]
+        if kind == "extra_forbidden":
+            *parents, key = place
+            text = f"unknown key {key!r}; {suggestion(key, _keys_at(root, parents))}"
+            place = tuple(parents)
+        elif kind == "literal_error":
+            valid = detail["ctx"]["expected"].split("'")[1::2]
+            text = f"unknown value {reprlib.repr(value)}; {suggestion(value, valid)}"
+        elif kind == "value_error":
+            text = str(detail["ctx"]["error"])
+        elif kind == "missing":
+            text = "this value is required"
+        else:
+            wanted = _WANTED.get(kind) or detail["msg"].removeprefix("Input ")
+            text = f"{wanted}, not {reprlib.repr(value)}"
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
+        yield printable(f"{path[1:]}: {text}" if path else text)
+
+
+_WANTED = {
+    "model_type": "should be a mapping of keys to values",
+    "dict_type": "should be a mapping of keys to values",
+    "tuple_type": "should be a list",
+}
+
+
+def _keys_at(section: type[Section], place: Iterable[int | str]) -> list[str]:
+    for part in place:
+        if isinstance(part, str) and part in section.model_fields:
+            section = next(_sections_in(section.model_fields[part].annotation), section)
+    return list(section.model_fields)
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)

@@ -1,0 +1,151 @@
+"""Finds recipes and targets by name or path, and resolves what they extend."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from ptq.data import names_code
+from ptq.errors import RecipeError, listing, suggestion
+from ptq.files import PathLike
+from ptq.recipe.fields import Section, problems_in
+from ptq.recipe.schema import IO, Images, RecipeKeys
+from ptq.recipe.target import Target
+from ptq.recipe.yaml_files import read_yaml
+from ptq.text import printable
+
+RecipeSource = PathLike | Mapping[str, Any] | RecipeKeys
+Kind = TypeVar("Kind", bound=Section)
+
+DEFAULT_TARGET = "litert"
+MAX_EXTENDS = 32
+_PACKAGES = {"recipe": "ptq_recipes", "target": "ptq_configs"}
+
+
+class LoadedRecipe(RecipeKeys):
+    """A recipe with all that it extends merged in, and its paths resolved."""
+
+    name: str = "recipe"
+    files: tuple[Path, ...] = ()
+    rule_labels: tuple[str, ...] = ()
+    """Where each rule stands, for messages."""
+    problems: tuple[str, ...] = ()
+    """What was wrong and is left out. They are raised with those that only a model shows."""
+
+
+def built_in(noun: str) -> dict[str, Path]:
+    folder = Path(import_module(_PACKAGES[noun]).__path__[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
+    """`overrides` are top-level keys; those that are not None count as a recipe that extends it."""
+    merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "io": IO()}
+    problems: list[str] = []
+    chain = list(_chain(source, "recipe", RecipeKeys, problems))
+    given = {key: value for key, value in overrides.items() if value is not None}
+    on_top = list(_chain(given, "recipe", RecipeKeys, problems)) if given else []
+    for recipe, path, places in reversed(on_top + chain):
+        keys, folder = recipe.given(), path.parent if path else Path()
+        label = f"{path.name}: " if path else ""
+        keys["rules"] = merged["rules"] + recipe.rules
+        keys["rule_labels"] = merged["rule_labels"] + tuple(f"{label}rules[{i}]" for i in places)
+        keys["ranges"] = merged["ranges"] | recipe.ranges
+        keys["io"] = IO(**merged["io"].given() | recipe.io.given())
+        if recipe.target and recipe.target not in built_in("target"):
+            keys["target"] = str(folder / recipe.target)
+        if isinstance(data := recipe.data, Images):
+            keys["data"] = data.model_copy(update={"images": str(folder / data.images)})
+        elif data and names_code(data):
+            problems.append(f"{label}data: a recipe never runs code; pass {data!r} with --data")
+        elif data:
+            keys["data"] = str(folder / data)
+        merged |= keys
+    files = tuple(path for _, path, _ in chain if path)
+    name = path.stem if (path := chain[0][1]) else "recipe"
+    return LoadedRecipe.model_construct(
+        **merged | {"extends": None}, name=name, files=files, problems=tuple(problems)
+    )
+
+
+def load_target(source: PathLike | None) -> Target:
+    merged: dict[str, Any] = {"kernels": ()}
+    problems: list[str] = []
+    for target, path, _ in reversed(
+        list(_chain(source or DEFAULT_TARGET, "target", Target, problems))
+    ):
+        assert path is not None
+        merged |= (
+            {"name": path.stem} | target.given() | {"kernels": merged["kernels"] + target.kernels}
+        )
+    if problems:
+        raise RecipeError(listing("the target has errors", problems))
+    return Target.model_construct(**merged | {"extends": None})
+
+
+def _chain(
+    source: RecipeSource, noun: str, schema: type[Kind], problems: list[str]
+) -> Iterator[tuple[Kind, Path | None, list[int]]]:
+    """A recipe or target and then each that it extends, with its file and its rules' places."""
+    seen: list[Path] = []
+    path = _locate(source, noun, Path()) if isinstance(source, str | os.PathLike) else None
+    while True:
+        content = read_yaml(path) if path else source
+        if isinstance(content, RecipeKeys):
+            content = content.given()
+        if not isinstance(content, Mapping) or not content:
+            example = f"`extends: {DEFAULT_TARGET if noun == 'target' else 'int8-static'}`"
+            raise RecipeError(f"{path or f'the {noun}'} should hold keys, such as {example}")
+        label = f"{path.name}: " if path else ""
+        section, places = _valid_part(
+            dict(content), schema, lambda p, s=label: problems.append(s + p)
+        )
+        yield section, path, places
+        seen += [path.resolve()] if path else []
+        if (parent := getattr(section, "extends", None)) is None:
+            return
+        try:
+            path = _locate(parent, noun, path.parent if path else Path())
+        except RecipeError as error:
+            problems.append(f"{label}extends: {error}")
+            return
+        if path.resolve() in seen:
+            cycle = " -> ".join(file.name for file in [*seen[seen.index(path.resolve()) :], path])
+            raise RecipeError(f"`extends` forms a cycle: {cycle}; remove one of these links")
+        if len(seen) > MAX_EXTENDS:
+            raise RecipeError(f"`extends` goes through more than {MAX_EXTENDS} files; merge some")
+
+
+def _valid_part(
+    content: dict[Any, Any], schema: type[Kind], complain: Callable[[str], None]
+) -> tuple[Kind, list[int]]:
+    """Leaves out wrong keys and rules, so that the rest can still be checked against a model."""
+    try:
+        section = schema.model_validate(content)
+        return section, list(range(len(getattr(section, "rules", ()))))
+    except ValidationError as error:
+        for problem in problems_in(error, schema):
+            complain(problem)
+        places = [detail["loc"] for detail in error.errors()]
+    wrong_rules = {place[1] for place in places if place[0] == "rules" and len(place) > 1}
+    rules = list(content["rules"]) if wrong_rules else None
+    content = {
+        k: v for k, v in content.items() if isinstance(k, str) and k not in {p[0] for p in places}
+    }
+    if rules is None:
+        return _valid_part(content, schema, complain)
+    kept = [i for i in range(len(rules)) if i not in wrong_rules]
+    return schema.model_validate(content | {"rules": [rules[i] for i in kept]}), kept
+
+
+def _locate(name: PathLike, noun: str, folder: Path) -> Path:
+    names = built_in(noun)
+    if isinstance(name, str) and name in names:
+        return names[name]
+    if os.path.isfile(path := folder / name):  # noqa: PTH113  # Unlike Path's, it never raises.
+        return path
+    hint = suggestion(Path(name).stem, names)
+    raise RecipeError(printable(f"'{path}' is neither a file nor a built-in {noun}; {hint}"))

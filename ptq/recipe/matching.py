@@ -1,0 +1,158 @@
+"""Which rules cover which operator, and what they add up to."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from ptq.errors import suggestion
+from ptq.graph import Model, Operator, Tensor
+from ptq.ops import Mode, spec_of
+from ptq.recipe.loading import LoadedRecipe
+from ptq.recipe.schema import ActivationSettings, Rule, Select, WeightSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """What the rules ask of an operator. Operators under the same rules share one object."""
+
+    mode: Mode = "float"
+    weights: WeightSettings = field(default_factory=WeightSettings)
+    activations: ActivationSettings = field(default_factory=ActivationSettings)
+    algorithm: str | None = None
+    is_pinned: bool = False
+    """A rule singled the operator out to give it its mode or its activations' type."""
+    names_mode: bool = False
+    label: str = ""
+    """Where the last of the rules stands."""
+
+    def after(self, rule: Rule, label: str) -> "Settings":
+        weights, activations = self.weights, self.activations
+        if rule.weights:
+            weights = weights.model_copy(update=rule.weights.given())
+        if rule.activations:
+            activations = activations.model_copy(update=rule.activations.given())
+        mode = rule.mode or self.mode
+        if not (names_mode := self.names_mode or rule.mode is not None):
+            mode = "static" if rule.activations or mode == "static" else mode
+            mode = "weight_only" if rule.weights and mode == "float" else mode
+        sets_type = rule.mode or (rule.activations and "dtype" in rule.activations.given())
+        return replace(
+            self,
+            mode=mode,
+            weights=weights,
+            activations=activations,
+            algorithm=rule.algorithm or self.algorithm,
+            is_pinned=rule.select is not None if sets_type else self.is_pinned,
+            names_mode=names_mode,
+            label=label,
+        )
+
+
+@dataclass(frozen=True)
+class Aim:
+    """Something that a rule asks for in so many words, and that its algorithm must accept."""
+
+    label: str
+    settings: Settings
+    activations: bool = False
+    """The rule sets activations, though none of its operators is in static mode."""
+    weightless: str | None = None
+    """The rule sets weights for this operator type, which has none."""
+
+
+@dataclass
+class Matches:
+    settings: dict[Operator, Settings]
+    ranges: dict[Tensor, tuple[float, float]]
+    aims: list[Aim]
+    problems: list[str]
+
+
+def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
+    operators = model.operators
+    # Stand-ins let a rule be checked for the types that it names and this model lacks.
+    named = {kind for rule in recipe.rules if rule.select for kind in rule.select.ops or ()}
+    absent = [Operator(kind, [], []) for kind in sorted(named - {op.kind for op in operators})]
+    found = Matches(dict.fromkeys(operators + absent, Settings()), {}, [], [])
+    for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
+        select = rule.select or Select()
+        if problems := list(_unmatched(select, operators)):
+            found.problems += [f"{label}.select.{problem}" for problem in problems]
+            continue
+        selected = _selected(select, operators, absent)
+        after = cache(lambda settings, rule=rule, label=label: settings.after(rule, label))
+        found.settings.update({op: after(found.settings[op]) for op in selected})
+        found.aims += _aims(rule, label, {op: found.settings[op] for op in selected})
+    for settings in dict.fromkeys(found.settings.values()):
+        found.aims.append(Aim(settings.label, settings))
+    for op in absent:
+        del found.settings[op]
+    _match_ranges(recipe, model, found)
+    return found
+
+
+def _selected(
+    select: Select, ops: list[Operator], absent: Sequence[Operator] = ()
+) -> list[Operator]:
+    if select.index:
+        count = max((op.number for op in ops), default=-1) + 1
+        numbers = {index + count * (index < 0) for index in select.index}
+        ops = [op for op in ops if op.number in numbers]
+    if select.name is not None:
+        search = re.compile(select.name).search
+        ops = [op for op in ops if any(search(tensor.name) for tensor in op.outputs)]
+    if not select.index and select.name is None:
+        ops = [*ops, *absent]
+    return [op for op in ops if op.kind in select.ops] if select.ops else ops
+
+
+def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
+    count = max((op.number for op in ops), default=-1) + 1
+    wrong = [index for index in select.index or () if not -count <= index < count]
+    for index in wrong:
+        yield f"index: {index} matches nothing; the operators are numbered 0 to {count - 1}"
+    if select.name is not None and not _selected(Select(name=select.name), ops):
+        hint = suggestion(select.name, [op.name for op in ops])
+        yield f"name: {select.name!r} matches no operator's output; {hint}"
+    elif not wrong and (select.index or select.name) and not _selected(select, ops):
+        keys = " and ".join(sorted(select.given()))
+        yield f"{keys} together match nothing; `ptq inspect` lists the operators"
+
+
+def _aims(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterator[Aim]:
+    if not selected:
+        return
+    first = next(iter(selected.values()))
+    if rule.activations and all(settings.mode != "static" for settings in selected.values()):
+        yield Aim(label, first, activations=True)
+    if rule.select is None:
+        return
+    weightless = {op.kind: s for op, s in selected.items() if not spec_of(op).takes_weights}
+    has_no_weights = all(op.kind in weightless for op in selected)
+    for kind, settings in weightless.items():
+        if settings.mode == "static":
+            is_futile = has_no_weights and rule.given().keys() == {"select", "weights"}
+        else:
+            is_futile = (has_no_weights or kind in (rule.select.ops or ())) and bool(
+                rule.weights or rule.mode in ("weight_only", "dynamic")
+            )
+        if is_futile:
+            yield Aim(label, settings, weightless=kind)
+
+
+def _match_ranges(recipe: LoadedRecipe, model: Model, found: Matches) -> None:
+    if not recipe.ranges:
+        return
+    names: dict[str, list[Tensor]] = {}
+    for entry in model.entries:
+        inner = [(tensor.name, tensor) for tensor in entry.subgraph.tensors]
+        for name, tensor in [*entry.inputs.items(), *entry.outputs.items(), *inner]:
+            if tensor.is_float:
+                names.setdefault(name, []).append(tensor)
+    for name, limits in recipe.ranges.items():
+        if name not in names:
+            found.problems.append(
+                f"ranges: no float tensor is named {name!r}; {suggestion(name, names)}"
+            )
+        found.ranges.update(dict.fromkeys(names.get(name, ()), limits))

@@ -1,0 +1,174 @@
+"""The keys of a recipe."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from ptq.errors import RecipeError, listing
+from ptq.ops import Mode
+from ptq.recipe.fields import (
+    ActivationType,
+    IOType,
+    OneOrMore,
+    OperatorName,
+    Section,
+    WeightType,
+    one_of,
+    problems_in,
+)
+
+NameOrPath = Annotated[
+    str,
+    Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"),
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+]
+
+
+class Select(Section):
+    """An operator is selected if it meets every condition that is given."""
+
+    ops: OneOrMore[OperatorName] | None = None
+    """Operator types, such as CONV_2D."""
+    name: str | None = None
+    """A regular expression, searched in the names of the operator's outputs."""
+    index: OneOrMore[StrictInt] | None = None
+    """Operator numbers as `ptq inspect` shows them; negative ones count from the end."""
+
+    @field_validator("name")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"not a regular expression ({error}); escape it with \\") from None
+        return pattern
+
+    @field_validator("ops", "index")
+    @classmethod
+    def _is_not_empty(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not values:
+            raise ValueError("an empty list selects nothing; fill it or remove it")
+        return values
+
+
+class WeightSettings(Section):
+    dtype: WeightType = "int8"
+    granularity: Literal["tensor", "channel"] | int = "channel"
+    """What shares one scale; a number is the size of a block."""
+    range: Literal["minmax", "mse"] = "minmax"
+    """Scales from the extremes, or from a search for the least error."""
+    rounding: Literal["nearest", "gptq"] = "nearest"
+    bias_correction: bool = False
+    """Takes the mean error that quantization adds out of the bias."""
+
+    @field_validator("granularity", mode="before")
+    @classmethod
+    def _is_granularity(cls, value: Any) -> Any:
+        if type(value) is not int:
+            return one_of(value, ["tensor", "channel"])
+        if value < 2:
+            raise ValueError("a block holds at least 2 weights; 32 is usual")
+        return value
+
+    @model_validator(mode="after")
+    def _fits_the_type(self) -> Self:
+        if self.dtype == "float16" and (extra := sorted(self.model_fields_set - {"dtype"})):
+            raise ValueError(f"float16 weights have no {' or '.join(extra)}; remove it")
+        return self
+
+
+class ActivationSettings(Section):
+    dtype: ActivationType = "int8"
+    range: Literal["minmax", "percentile", "mse", "entropy"] = "minmax"
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
+    """With `range: percentile`, the share of the values that each end of the range covers."""
+    headroom: Annotated[float, Field(ge=1, le=256)] = 1
+    """Widens the range by this factor, for values beyond those of the samples."""
+
+
+class Rule(Section):
+    """A later rule overrides only the fields that it names."""
+
+    select: Select | None = None
+    """Without it, the rule covers every operator."""
+    mode: Mode | None = None
+    weights: WeightSettings | None = None
+    activations: ActivationSettings | None = None
+    algorithm: str | None = None
+    """The name of a plug-in; by default it follows from the weights' type."""
+
+
+class IO(Section):
+    inputs: IOType | None = None
+    outputs: IOType | None = None
+
+
+class Images(Section):
+    """A folder of images. The model gets (pixel - mean) / std, with pixels from 0 to 255."""
+
+    images: NameOrPath
+    mean: OneOrMore[FiniteFloat]
+    std: OneOrMore[FiniteFloat]
+
+
+class RecipeKeys(Section):
+    """How to quantize a model."""
+
+    extends: NameOrPath | None = None
+    """A built-in name or a file, whose rules come first."""
+    target: NameOrPath | None = None
+    """Where the model must run: a built-in name or a file. The default is litert."""
+    io: IO = Field(default_factory=IO)
+    """The type of the model's float inputs and outputs."""
+    data: Images | NameOrPath | None = None
+    """Calibration samples, relative to this file."""
+    prepare: OneOrMore[str] = ()
+    """Rewrites of the float model that keep its function."""
+    rules: tuple[Rule, ...] = ()
+    ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(default_factory=dict)
+    """By tensor or input name: [min, max], instead of the calibrated range."""
+    strict: bool = False
+    """Makes it an error when an operator cannot have what its rule asks."""
+
+    @field_validator("io", mode="before", json_schema_input_type=IO | IOType)
+    @classmethod
+    def _for_both_sides(cls, value: Any) -> Any:
+        if isinstance(value, dict | IO):
+            return value
+        dtype = one_of(value, ["float32", "int8", "uint8", "int16"])
+        return {"inputs": dtype, "outputs": dtype}
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _is_a_path_or_images(cls, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike | dict | Images):
+            raise ValueError("should be a path; in Python, pass samples as quantize(data=...)")
+        return Images.model_validate(value) if isinstance(value, dict) else value
+
+    @field_validator("ranges")
+    @classmethod
+    def _are_ordered(cls, ranges: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        if wrong := [name for name, (low, high) in ranges.items() if not -3e38 < low < high < 3e38]:
+            raise ValueError(f"write [min, max] in float32, with min below max, for {wrong}")
+        return ranges
+
+
+class Recipe(RecipeKeys):
+    """A recipe made in Python. It takes the keys of a recipe file as keyword arguments."""
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            problems = problems_in(error, RecipeKeys)
+            raise RecipeError(listing("the recipe has errors", problems)) from None
