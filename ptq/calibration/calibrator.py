@@ -1,0 +1,143 @@
+"""Serves what algorithms ask to have measured, from saved statistics or from the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar, cast
+
+from ptq.calibration.measures import Measure, Moments, Products
+from ptq.calibration.observer import probe_name
+from ptq.calibration.store import Key, Store
+from ptq.calibration.workers import Workers
+from ptq.data import Samples
+from ptq.errors import DataError, ModelError
+from ptq.files import Scratch
+from ptq.graph import Model, Tensor, save_model
+from ptq.ops.patches import Patches
+from ptq.runtime import RuntimeFailure, exposed
+
+Kind = TypeVar("Kind", bound=Measure, covariant=True)
+
+PASS_BYTES = 1 << 30
+"""What one pass over the samples may hold in measures and in tensors that are watched."""
+
+
+@dataclass(frozen=True)
+class Request(Generic[Kind]):
+    """One measure of one tensor, or of the patches that a layer takes from it."""
+
+    kind: type[Kind]
+    tensor: Tensor
+    patches: Patches | None = None
+    is_optional: bool = field(default=False, compare=False)
+    """Without data, the algorithm does without it."""
+
+
+class Measurements:
+    """The measures of one graph's tensors."""
+
+    def __init__(self, model: Model, stage: str, store: Store) -> None:
+        self._stage, self._store = stage, store
+        called = {entry.subgraph for entry in model.entries}
+        self._places = {
+            tensor: (number, index)
+            for number, graph in enumerate(model.subgraphs)
+            if graph in called
+            for index, tensor in enumerate(graph.tensors)
+        }
+
+    def key(self, request: Request[Measure]) -> Key | None:
+        """None for a tensor that cannot be watched: one inside a loop, a branch or a composite."""
+        place = self._places.get(request.tensor)
+        return place and Key(self._stage, request.kind.__name__, *place, request.patches)
+
+    def get(self, request: Request[Kind]) -> Kind | None:
+        key = self.key(request)
+        return cast(Kind, self._store[key]) if key and key in self._store else None
+
+    def __getitem__(self, request: Request[Kind]) -> Kind:
+        if (measure := self.get(request)) is None:
+            raise KeyError(f"nobody asked for the {request.kind.__name__} of {request.tensor}")
+        return measure
+
+
+@dataclass
+class Calibrator:
+    samples: Samples | None = None
+    store: Store = field(default_factory=Store)
+    is_saved: bool = False
+    """The store holds the user's statistics, and nothing is added to them."""
+    workers: Workers = field(default_factory=Workers)
+
+    def measure(
+        self, model: Model, stage: str, requests: Iterable[Request[Measure]]
+    ) -> Measurements:
+        measurements = Measurements(model, stage, self.store)
+        missing: dict[Key, Request[Measure]] = {}
+        for request in requests:
+            key = measurements.key(request)
+            if key and key not in self.store and (key not in missing or not request.is_optional):
+                missing[key] = request
+        required = [request for request in missing.values() if not request.is_optional]
+        if required and self.is_saved:
+            raise DataError(
+                f"the statistics lack the {required[0].kind.__name__.lower()} of "
+                f"{required[0].tensor}; run `ptq calibrate` with this recipe"
+            )
+        if required and self.samples is None:
+            raise DataError(
+                "this recipe needs calibration samples; give about a hundred real inputs with "
+                "--data (in Python, data=...), or use a recipe that needs none, such as int8-dynamic"
+            )
+        if missing and self.samples is not None and not self.is_saved:
+            self._collect(model, missing, self.samples)
+        return measurements
+
+    def _collect(
+        self, model: Model, missing: dict[Key, Request[Measure]], samples: Samples
+    ) -> None:
+        fed = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
+        for key, request in missing.items():
+            if key.subgraph not in fed and not request.is_optional:
+                entry = next(
+                    e for e in model.entries if e.subgraph is model.subgraphs[key.subgraph]
+                )
+                raise DataError(
+                    f"no sample feeds the signature {entry.key!r}; add samples with its inputs "
+                    f"{list(entry.inputs)}, or keep its operators out of static mode"
+                )
+        workers = self.workers
+        if any(op.kind == "ASSIGN_VARIABLE" for op in model.operators):
+            workers = Workers()  # The samples are a stream: each leaves its state to the next.
+        elif any(request.kind in (Moments, Products) for request in missing.values()):
+            samples = samples.in_canonical_order()
+        for keys in _passes(missing):
+            scratch = Scratch()
+            probe = scratch.path / "probe.tflite"
+            save_model(exposed(model, {probe_name(k): missing[k].tensor for k in keys}), probe)
+            try:
+                for measures in workers.map(probe, keys, samples):
+                    while measures:
+                        self.store.absorb(*measures.pop())
+            except RuntimeFailure as failure:
+                raise ModelError(
+                    f"LiteRT cannot run the float model on these samples: {failure}; "
+                    "recipes such as int8-dynamic, without data, do not run it"
+                ) from None
+
+
+def _passes(requests: dict[Key, Request[Measure]]) -> Iterator[list[Key]]:
+    """Splits the keys, in the order of their tensors, so that each part fits in memory."""
+    keys: list[Key] = []
+    nbytes = 0
+    for key in sorted(requests, key=lambda key: (key.subgraph, key.tensor)):
+        request = requests[key]
+        is_watched = bool(keys) and requests[keys[-1]].tensor is request.tensor
+        cost = request.kind.nbytes(request.patches) + 4 * request.tensor.size * (not is_watched)
+        if keys and nbytes + cost > PASS_BYTES:
+            yield keys
+            keys, nbytes = [], 0
+        keys.append(key)
+        nbytes += cost
+    yield keys

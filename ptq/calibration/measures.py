@@ -1,0 +1,209 @@
+"""What can be measured of a tensor. Measures of separate samples merge into that of them all."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+
+from ptq.graph import Array
+from ptq.ops.patches import Patches
+
+_nothing = partial(np.zeros, 0)
+
+
+@dataclass
+class Measure(ABC):
+    """Its fields are numbers and arrays, whose defaults stand for no samples."""
+
+    @abstractmethod
+    def add(self, values: Array) -> None: ...
+
+    @abstractmethod
+    def merge(self, other: Self) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027
+        """Called after the last `add`."""
+
+    @classmethod
+    def nbytes(cls, patches: Patches | None) -> int:
+        """About how much memory one takes, if that is worth counting."""
+        return 0
+
+
+@dataclass
+class Range(Measure):
+    """The true extremes. Both are NaN if any value was."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    octaves: int = 0
+    """Bit n is set if some magnitude lies between 2**n and twice that; bit 0 takes all below."""
+
+    LARGE = 9
+    """The octave from which a value may be a filler. Below it, gaps are not looked for."""
+    GAP = 4
+
+    def add(self, values: Array) -> None:
+        if not values.size:
+            return
+        low, high = float(values.min()), float(values.max())
+        peak = max(-low, high)
+        if peak < 1 << self.LARGE:
+            octaves = (1 << max(math.frexp(peak)[1], 1)) - 1 if peak else 0
+        else:
+            exponents = np.frexp(values[values != 0])[1].clip(1) - 1
+            octaves = sum(1 << int(n) for n in np.flatnonzero(np.bincount(exponents)))
+        self.merge(Range(low, high, octaves))
+
+    def merge(self, other: Range) -> None:
+        if math.isnan(other.low):
+            self.low = self.high = math.nan
+        # Adding zero makes -0.0 into 0.0, which would otherwise depend on the order.
+        self.low, self.high = min(self.low, other.low) + 0.0, max(self.high, other.high) + 0.0
+        self.octaves |= other.octaves
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (0.0, 0.0) if self.low > self.high else (self.low, self.high)
+
+    @property
+    def peak(self) -> float:
+        return max(map(abs, self.limits))
+
+    @property
+    def has_fillers(self) -> bool:
+        """Whether some values are infinite, or large and far from all smaller ones."""
+        used = [n for n in range(self.octaves.bit_length()) if self.octaves >> n & 1]
+        gaps = (high >= self.LARGE and high - low > self.GAP for low, high in pairwise(used))
+        return not math.isfinite(self.peak) or any(gaps)
+
+
+@dataclass
+class Histogram(Measure):
+    """Counts in equal bins around 0. Their width is a power of two, so merging is exact."""
+
+    exponent: int = -100
+    counts: Array = field(default_factory=lambda: np.zeros(Histogram.BINS, np.int64))
+    zeros: int = 0
+    """Values that are exactly 0, which `counts` leaves out: they never have an error."""
+
+    BINS = 4096
+
+    def add(self, values: Array) -> None:
+        peak = float(np.abs(values).max(initial=0))
+        if not math.isfinite(peak):
+            return self.add(values[np.isfinite(values)])
+        if peak:
+            self._widen(math.frexp(peak)[1] - int(math.log2(self.BINS // 2)))
+        bins = np.floor(values.ravel() * np.float32(2.0**-self.exponent)).astype(np.intp)
+        bins += self.BINS // 2
+        zeros = int(np.count_nonzero(values == 0))
+        self.counts += np.bincount(bins, minlength=self.BINS)
+        self.counts[self.BINS // 2] -= zeros
+        self.zeros += zeros
+        return None
+
+    def merge(self, other: Histogram) -> None:
+        other = Histogram(other.exponent, other.counts, other.zeros)
+        self._widen(other.exponent)
+        other._widen(self.exponent)
+        self.counts, self.zeros = self.counts + other.counts, self.zeros + other.zeros
+
+    def _widen(self, exponent: int) -> None:
+        if exponent > self.exponent:
+            half = self.BINS // 2
+            bins = (np.arange(-half, half) >> min(exponent - self.exponent, 32)) + half
+            counts = np.zeros_like(self.counts)
+            np.add.at(counts, bins, self.counts)
+            self.exponent, self.counts = exponent, counts
+
+    @property
+    def edges(self) -> Array:
+        return np.arange(-self.BINS // 2, self.BINS // 2 + 1) * 2.0**self.exponent
+
+
+@dataclass
+class Peaks(Measure):
+    """The greatest magnitude of each channel, along the last axis."""
+
+    peaks: Array = field(default_factory=_nothing)
+
+    def add(self, values: Array) -> None:
+        self.merge(Peaks(np.abs(values).reshape(-1, values.shape[-1]).max(0, initial=0)))
+
+    def merge(self, other: Peaks) -> None:
+        self.peaks = np.maximum(self.peaks, other.peaks) if self.peaks.size else other.peaks
+
+
+@dataclass
+class Moments(Measure):
+    """Sums over the rows that a layer multiplies by its weights, as [groups, inputs]."""
+
+    count: int = 0
+    sums: Array = field(default_factory=_nothing)
+    squares: Array = field(default_factory=_nothing)
+
+    def add(self, values: Array) -> None:
+        sums = np.ones(values.shape[1], values.dtype) @ values
+        squares = np.einsum("gnk,gnk->gk", values, values)
+        self.merge(Moments(values.shape[1], sums.astype(np.float64), squares.astype(np.float64)))
+
+    def merge(self, other: Moments) -> None:
+        self.sums = self.sums + other.sums if self.sums.size else other.sums
+        self.squares = self.squares + other.squares if self.squares.size else other.squares
+        self.count += other.count
+
+    @property
+    def mean(self) -> Array:
+        return self.sums / max(self.count, 1)
+
+    @property
+    def power(self) -> Array:
+        """The mean square."""
+        return self.squares / max(self.count, 1)
+
+
+@dataclass
+class Products(Measure):
+    """For those rows, the sum of x xT, as [groups, inputs, inputs]."""
+
+    total: Array = field(default_factory=_nothing)
+
+    ROWS = 1024
+    """Rows are gathered until there are this many, or moving `total` would be most of the work."""
+
+    def __post_init__(self) -> None:
+        self._waiting: list[Array] = []
+
+    def add(self, values: Array) -> None:
+        self._waiting.append(values)
+        if sum(rows.shape[1] for rows in self._waiting) >= min(self.ROWS, values.shape[2] // 2):
+            self.finish()
+
+    def finish(self) -> None:
+        if self._waiting:
+            rows = self._waiting[0] if len(self._waiting) == 1 else np.hstack(self._waiting)
+            self._waiting = []
+            self.merge(Products(rows.swapaxes(1, 2) @ rows))
+
+    def merge(self, other: Products) -> None:
+        if self.total.size:
+            self.total += other.total
+        else:
+            self.total = other.total
+
+    @classmethod
+    def nbytes(cls, patches: Patches | None) -> int:
+        assert patches is not None
+        return 4 * patches.groups * patches.width * (patches.width + min(cls.ROWS, patches.width))
+
+
+MEASURES: dict[str, type[Measure]] = {
+    kind.__name__: kind for kind in (Range, Histogram, Peaks, Moments, Products)
+}
