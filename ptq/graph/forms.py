@@ -72,7 +72,9 @@ class Form:
         np.rint(steps, out=steps)
         if self.zero_point.any():
             steps += self.zero_point[:, None].astype(exact)
-        steps.clip(*self.dtype.limits, out=steps)
+        least, greatest = self.dtype.limits
+        # The greatest int64 is no float64, and would round up and wrap.
+        steps.clip(least, min(greatest, 2**63 - 1024), out=steps)
         return np.asarray(steps.astype(self.dtype.numpy).reshape(real.shape))
 
     def decode(self, stored: Array) -> Array:

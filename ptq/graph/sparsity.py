@@ -46,3 +46,10 @@ def _places(tensor: Tensor) -> Array:
         steps = np.tile(np.arange(counts), places.size) if is_dense else level.arrayIndices.values
         places = np.repeat(places, counts) + steps.astype(np.int64) * strides[axis]
     return places
+
+
+def index_bytes(tensor: Tensor) -> int:
+    """What the indices of a sparse constant take; 0 for a dense one."""
+    levels = (tensor.sparsity and tensor.sparsity.dimMetadata) or ()
+    vectors = [vector for level in levels for vector in (level.arraySegments, level.arrayIndices)]
+    return sum(np.asarray(vector.values).nbytes for vector in vectors if vector)

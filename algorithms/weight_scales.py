@@ -1,0 +1,100 @@
+"""Scales for weights: from their extremes, or from a search for the least squared error."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ptq.graph.buffers import results
+from ptq.plugin import Array, Context, DType, Form, Layer, Weights
+
+LEAST_SCALE = 2.0**-60
+"""For channels that are all zero. Times any activation's scale, it is still a normal float32."""
+LEAST_BLOCK_SCALE = 2.0**-14
+"""The least normal float16."""
+_SHRINK = {DType.INT8: 0.7, DType.INT4: 0.3, DType.INT2: 0.12}
+"""How far below the scale of the extremes the search goes. Short blocks need less: the root."""
+_COARSE_STEPS = 8
+_REFINEMENTS = 2
+
+
+def choose(weights: Weights, layer: Layer, context: Context, importance: Array | None) -> Form:
+    dtype, granularity = layer.precision.weights, layer.precision.granularity
+    assert dtype is not None
+    searches = layer.settings.weights.range == "mse"
+    if isinstance(granularity, int):
+        return _blockwise(weights, Form(dtype, block_size=granularity), searches, importance)
+    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), dtype)
+    if granularity == "channel" and scale.size > 1:
+        form = Form(dtype, np.maximum(scale, LEAST_SCALE), axis=weights.axis)
+    else:
+        form = Form.per_tensor(dtype, max(scale.max(), LEAST_SCALE))
+    if not searches:
+        return form
+
+    def of_rows(values: Array, rows: slice) -> Array:
+        weighting = None if importance is None else importance[rows]
+        return _search(values, form.rows(rows, weights.tensor.shape), weighting, _SHRINK[dtype])
+
+    if form.axis == 0:
+        return replace(form, scale=np.concatenate(list(results(weights.tensor.pieces(of_rows)))))
+    return replace(form, scale=of_rows(weights.tensor.stored(), slice(None)))
+
+
+def integer_limits(dtype: DType) -> tuple[int, int]:
+    """int8 kernels count on weights above -128. Narrower types need every level that they have."""
+    return (-127, 127) if dtype is DType.INT8 else dtype.limits
+
+
+def _holding(low: Array, high: Array, dtype: DType) -> Array:
+    least, greatest = integer_limits(dtype)
+    return np.asarray(np.maximum(low / np.float32(least), high / np.float32(greatest)))
+
+
+def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array | None) -> Form:
+    def of_rows(values: Array, rows: slice) -> Array:
+        blocks = np.ascontiguousarray(form.blocked(values)[0].T)
+        scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form.dtype), LEAST_BLOCK_SCALE)
+        if searches:
+            weighting = None if importance is None else importance[rows]
+            scale = _search(
+                values, replace(form, scale=scale), weighting, _SHRINK[form.dtype] ** 0.3
+            )
+        return np.maximum(scale, LEAST_BLOCK_SCALE).astype(np.float16)
+
+    return replace(form, scale=np.concatenate(list(results(weights.tensor.pieces(of_rows)))))
+
+
+def _search(values: Array, form: Form, importance: Array | None, shrink: float) -> Array:
+    """For each scale, the best of a few from it down to `shrink` times it."""
+    blocks = form.blocked(values)
+    weighting = None if importance is None else form.blocked(importance)
+    if weighting is not None:
+        # Inputs that no sample excited must not be clipped at will.
+        weighting = weighting + np.float32(0.01) * weighting.mean() + np.float32(1e-30)
+        weighting /= weighting.max()
+    in_steps, limits = blocks / form.scale[:, None], integer_limits(form.dtype)
+
+    def error(ratio: Array) -> Array:
+        steps = in_steps / ratio[:, None]
+        steps -= np.rint(steps).clip(*limits)
+        weighted = steps if weighting is None else steps * weighting
+        return np.asarray(np.einsum("osi,osi->s", steps, weighted) * ratio**2)
+
+    best = np.ones_like(form.scale)
+    least_error = error(best)
+
+    def consider(ratio: Array) -> None:
+        found = error(ratio)
+        np.copyto(best, ratio, where=found < least_error)
+        np.minimum(least_error, found, out=least_error)
+
+    stride = shrink ** (1 / _COARSE_STEPS)
+    for step in range(1, _COARSE_STEPS + 1):
+        consider(np.full_like(best, stride**step))
+    for _ in range(_REFINEMENTS):
+        stride **= 0.5
+        for ratio in (best * stride, best / stride):
+            consider(ratio)
+    return np.asarray(form.scale * best)

@@ -1,0 +1,125 @@
+"""What the framework and its plug-ins say to each other."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from ptq.calibration import Measure, Measurements, Range, Request
+from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Tensor
+from ptq.ops import Mode, Precision, Role, Weights
+from ptq.planning.constants import Constants
+from ptq.recipe import ActivationSettings, Settings, WeightSettings
+
+
+class Transformation(Enum):
+    """What one operator wants of one operand."""
+
+    NO_QUANTIZE = auto()
+    """As it is."""
+    QUANTIZE = auto()
+    """As integers of the given form."""
+    ADD_DEQUANTIZE = auto()
+    """Stored in the given form, and read as float."""
+
+
+class Operand(NamedTuple):
+    position: int
+    tensor: Tensor | None
+    """None for a bias that the operator lacks."""
+    role: Role
+    form: Form = FLOAT
+    """For the data of a static operator, the form that was settled with its neighbours."""
+    weights: Weights | None = None
+    is_output: bool = False
+
+
+class TensorTransformationParams(NamedTuple):
+    operand: Operand
+    """To replace a constant, such as a corrected bias, give the operand another tensor."""
+    transformation: Transformation
+    form: Form = FLOAT
+    stored: Buffer | None = None
+    """A constant's bytes in that form. By default, its values are rounded to the nearest."""
+
+
+class Config(NamedTuple):
+    """What a rule asks of an algorithm."""
+
+    mode: Mode
+    weights: WeightSettings
+    activations: ActivationSettings | None
+    weightless: str | None = None
+    """An operator type without weights, for which the rule sets weights all the same."""
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    """An operator that is to be quantized."""
+
+    op: Operator
+    settings: Settings
+    precision: Precision
+    """What it gets. This is what the target runs, and may differ from the settings."""
+    weights: list[Weights]
+    bias_type: DType = DType.FLOAT32
+    operands: list[Operand] = field(default_factory=list)
+    """Filled in after `calibrate`, and before `materialize`."""
+
+    def operand(self, role: Role, *, is_output: bool = False) -> Operand | None:
+        return next((o for o in self.operands if (o.role, o.is_output) == (role, is_output)), None)
+
+
+@dataclass
+class Context:
+    """What is known of the whole model."""
+
+    measurements: Measurements
+    constants: Constants
+    memo: dict[Any, Any]
+    """For costly results. It lasts as long as the graph and its measurements, over many plans."""
+    sharers: dict[Weights, list[tuple[Layer, Weights]]] = field(default_factory=dict)
+    """All layers that want the same weights in the same way. One stored copy should serve them."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences for the report."""
+
+
+class Algorithm(ABC):
+    """A plug-in of the entry point group `ptq.algorithms`."""
+
+    @abstractmethod
+    def refusal(self, config: Config) -> str | None:
+        """Why the algorithm cannot do this, or None if it can."""
+
+    def calibrate(self, layer: Layer) -> Iterable[Request[Measure]]:
+        """The statistics that it needs, beside the Range of activations, which are always taken."""
+        return ()
+
+    def activation_range(
+        self, tensor: Tensor, layer: Layer, context: Context
+    ) -> tuple[float, float]:
+        """The real values that an activation of a static layer must be able to hold."""
+        return context.measurements[Request(Range, tensor)].limits
+
+    @abstractmethod
+    def materialize(self, layer: Layer, context: Context) -> Iterable[TensorTransformationParams]:
+        """What becomes of each operand. One that is left out stays as it is."""
+
+
+class Preparation(ABC):
+    """A plug-in of the group `ptq.prepare`: a rewrite of the float model that keeps its function."""
+
+    def calibrate(self, model: Model) -> Iterable[Request[Measure]]:
+        return ()
+
+    @abstractmethod
+    def apply(
+        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
+    ) -> str | None:
+        """Changes the model in place, but not the values of the tensors in `keep`.
+
+        Returns a sentence for the report, or None if nothing changed.
+        """

@@ -1,0 +1,137 @@
+"""The algorithm manager: asks algorithms what to measure, settles scales, and gathers the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+from ptq.calibration import Measure, Range, Request
+from ptq.errors import DataError
+from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
+from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
+from ptq.planning.algorithm import Context, Layer, Operand
+from ptq.planning.choices import Choice
+from ptq.planning.plan import Plan
+from ptq.planning.plugins import algorithm_name, find_algorithm
+from ptq.planning.ranges import Limits, Ranges
+from ptq.planning.scales import Scales
+from ptq.progress import tracked
+from ptq.recipe import Target
+
+Boundary = dict[Tensor, DType]
+
+
+class AlgorithmManager:
+    def __init__(self, model: Model, target: Target, inputs: DType, outputs: DType) -> None:
+        self._model, self._target = model, target
+        self._algorithm = cache(find_algorithm)
+        self._graphs = list(dict.fromkeys(entry.subgraph for entry in model.entries))
+        self.inputs = _boundary((t for graph in self._graphs for t in graph.inputs), inputs)
+        self.outputs = _boundary((t for graph in self._graphs for t in graph.outputs), outputs)
+
+    def requests(
+        self, choices: Iterable[Choice], stated: Iterable[Tensor]
+    ) -> Iterator[Request[Measure]]:
+        layers = self._layers(choices).values()
+        unknown = {*self.inputs, *self.outputs}
+        for layer in layers:
+            if layer.precision.mode == "static":
+                unknown.update(data_inputs(layer.op).values(), data_outputs(layer.op))
+        stated = set(stated)
+        needed = {tensor for tensor in unknown - stated if not tensor.is_constant}
+        if needed:
+            # All of them, so that saved statistics serve any recipe that needs only ranges.
+            for graph in self._graphs:
+                for tensor in [*graph.inputs, *(t for op in graph.operators for t in op.outputs)]:
+                    if tensor.is_float and not tensor.is_constant:
+                        yield Request(Range, tensor, is_optional=tensor not in needed)
+        for layer in layers:
+            for request in self._algorithm(layer.settings).calibrate(layer):
+                if request.patches or request.tensor not in stated:
+                    yield request
+
+    def plan(
+        self, choices: Iterable[Choice], ranges: Ranges, fillers: Iterable[Tensor], context: Context
+    ) -> Plan:
+        layers = self._layers(choices)
+
+        @cache
+        def calibrated(tensor: Tensor, layer: Layer) -> Limits:
+            return self._algorithm(layer.settings).activation_range(tensor, layer, context)
+
+        static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
+        outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
+        scales = Scales(static, ranges, set(fillers), self._target.same_scale, calibrated, outputs)
+        scales.settle()
+        groups: dict[object, list[tuple[Layer, Weights]]] = {}
+        for op, layer in layers.items():
+            layer.operands = list(_operands(layer, scales.reads.get(op, {}), scales.written))
+            for weights in layer.weights:
+                if weights.position not in scales.reads.get(op, {}):
+                    group = groups.setdefault(_sharing_key(layer, weights), [])
+                    group.append((layer, weights))
+                    context.sharers[weights] = group
+        return Plan(
+            {
+                op: list(self._algorithm(layer.settings).materialize(layer, context))
+                for op, layer in tracked("Quantizing", layers.items())
+            },
+            *(
+                {tensor: _boundary_form(tensor, dtype, scales) for tensor, dtype in side.items()}
+                for side in (self.inputs, self.outputs)
+            ),
+        )
+
+    def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
+        return {
+            choice.op: Layer(
+                choice.op,
+                choice.settings,
+                choice.got,
+                choice.weights if choice.got.weights else [],
+                self._target.bias_type(choice.got.activations),
+            )
+            for choice in choices
+            if choice.got.mode != "float" and not choice.is_kept
+        }
+
+
+def _boundary(tensors: Iterable[Tensor], dtype: DType) -> Boundary:
+    return {tensor: dtype for tensor in tensors if tensor.is_float and dtype.is_integer}
+
+
+def _boundary_form(tensor: Tensor, dtype: DType, scales: Scales) -> Form:
+    if tensor in scales.fillers and tensor not in scales.ranges.stated:
+        raise DataError(
+            f"{tensor} holds a mask or filler, so it cannot be an {dtype} input or output; "
+            "use float32 there, or state its range under `ranges`"
+        )
+    if dtype is DType.UINT8:
+        signed = scales.form(tensor, DType.INT8)
+        return Form.per_tensor(dtype, signed.step, signed.zero + 128)
+    return scales.form(tensor, dtype)
+
+
+def _sharing_key(layer: Layer, weights: Weights) -> object:
+    stored = weights.tensor.buffer, weights.tensor.shape, weights.axis
+    wanted = layer.precision.weights, layer.precision.granularity, layer.settings.weights
+    return stored, wanted, algorithm_name(layer.settings)
+
+
+def _operands(
+    layer: Layer, reads: dict[int, Form], written: dict[Tensor, Form]
+) -> Iterator[Operand]:
+    op, spec = layer.op, spec_of(layer.op)
+    weights = {each.position: each for each in layer.weights}
+    for position in range(max(len(op.inputs), (spec.position(Role.BIAS) or 0) + 1)):
+        tensor, role = op.input(position), spec.role(position)
+        if position in reads:
+            yield Operand(position, tensor, Role.DATA, reads[position])
+        elif position in weights:
+            yield Operand(position, tensor, Role.WEIGHTS, weights=weights[position])
+        elif role is Role.SHAPE and tensor in written:
+            yield Operand(position, tensor, role, written[tensor])
+        elif tensor is not None or role is Role.BIAS:
+            yield Operand(position, tensor, role if role in (Role.BIAS, Role.DATA) else Role.OTHER)
+    for position, tensor in enumerate(op.outputs):
+        yield Operand(position, tensor, Role.DATA, written.get(tensor, FLOAT), is_output=True)

@@ -1,0 +1,15 @@
+"""All that the transformer needs to know."""
+
+from dataclasses import dataclass, field
+
+from ptq.graph import Form, Operator, Tensor
+from ptq.planning.algorithm import TensorTransformationParams
+
+
+@dataclass
+class Plan:
+    operators: dict[Operator, list[TensorTransformationParams]] = field(default_factory=dict)
+    """An operator or an operand that is missing here stays as it is."""
+    inputs: dict[Tensor, Form] = field(default_factory=dict)
+    """The forms of the model's inputs and outputs, where they are not float."""
+    outputs: dict[Tensor, Form] = field(default_factory=dict)

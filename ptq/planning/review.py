@@ -1,0 +1,74 @@
+"""Revises the choices for what the graph and the statistics show, and enforces `strict`."""
+
+from collections.abc import Collection, Iterable
+
+from ptq.errors import RecipeError, listing
+from ptq.graph import DType, Operator, Tensor
+from ptq.ops import FLOAT_PRECISION
+from ptq.planning.choices import Choice, Chooser
+from ptq.planning.hazards import Hazard
+from ptq.planning.variables import variable_groups
+from ptq.recipe import Target
+
+
+def avoid(
+    hazards: Iterable[Hazard],
+    choices: dict[Operator, Choice],
+    chooser: Chooser,
+    narrow_outputs: Collection[Tensor],
+) -> list[str]:
+    """Moves operators out of harm's way. Returns a warning for each that has to stay."""
+    warnings: dict[str, str] = {}
+    for hazard in hazards:
+        members = [choices[op] for op in hazard.ops]
+        force = hazard.remedy
+        if not (force or hazard.is_fatal):
+            force = _forced_by(members, chooser, narrow_outputs)
+        if force:
+            warnings.setdefault(hazard.reason, f"{hazard.ops[0]}: {hazard.reason}; {force}")
+            continue
+        for choice in members:
+            if choice.is_layer and not hazard.is_fatal:
+                choice.got = choice.got._replace(activations=DType.INT16)
+                choice.reasons.append(hazard.reason)
+            else:
+                chooser.settle(choice, hazard.reason)
+    _unite_variables(choices, chooser)
+    return list(warnings.values())
+
+
+def _forced_by(
+    members: list[Choice], chooser: Chooser, narrow_outputs: Collection[Tensor]
+) -> str | None:
+    for choice in members:
+        way_out = (
+            choice.got._replace(activations=DType.INT16) if choice.is_layer else FLOAT_PRECISION
+        )
+        if choice.settings.is_pinned:
+            return "a rule asks for this, so change that rule to avoid it"
+        if any(tensor in narrow_outputs for tensor in choice.op.outputs):
+            return "the 8-bit output asks for this, so use float32 or int16 outputs to avoid it"
+        if way_out == choice.got or chooser.refusal(choice.op.kind, way_out):
+            return "the target has no way around this"
+    return None
+
+
+def _unite_variables(choices: dict[Operator, Choice], chooser: Chooser) -> None:
+    groups = variable_groups(choices)
+    for group in groups.values():
+        if None in groups or len({choices[op].got for op in group}) > 1:
+            for choice in (choices[op] for op in group if choices[op].is_static):
+                chooser.settle(choice, "another access to its variable stays float")
+
+
+def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
+    failed = [c for c in choices if not c.runs or (strict and c.got != c.asked)]
+    if failed:
+        heading = (
+            "the recipe is strict, and these operators cannot have what their rules ask; "
+            "give them rules of their own, or drop `strict`"
+            if all(choice.runs for choice in failed)
+            else f"these operators cannot run on {target.name}; change the model, the recipe or the target"
+        )
+        problems = (f"{c.op} ({c.asked}): {'; '.join(c.reasons)}" for c in failed)
+        raise RecipeError(listing(heading, problems))

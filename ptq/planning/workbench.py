@@ -1,0 +1,53 @@
+"""One float model and one source of statistics, with what is costly kept for the next recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ptq.calibration import Calibrator
+from ptq.calibration.statistics import fingerprint
+from ptq.graph import Model
+from ptq.planning.constants import Constants
+from ptq.planning.plugins import find_preparation
+
+
+@dataclass
+class Prepared:
+    model: Model
+    stage: str = ""
+    """Names this graph's values in saved statistics."""
+    notes: tuple[str, ...] = ()
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+class Workbench:
+    def __init__(self, model: Model, calibrator: Calibrator) -> None:
+        self.model, self.calibrator, self.constants = model, calibrator, Constants()
+        self._prepared: dict[object, Prepared] = {}
+
+    def prepared(self, steps: Sequence[str], keep: Collection[str]) -> Prepared:
+        """The model after `prepare` steps that left the tensors with the names in `keep` alone."""
+        key = tuple(steps), frozenset(keep if steps else ())
+        if key not in self._prepared:
+            self._prepared[key] = (
+                self._after(self.prepared(steps[:-1], keep), steps[-1], keep)
+                if steps
+                else Prepared(self.model)
+            )
+        return self._prepared[key]
+
+    def _after(self, before: Prepared, name: str, keep: Collection[str]) -> Prepared:
+        step, model = find_preparation(name), before.model.copy()
+        measurements = self.calibrator.measure(model, before.stage, step.calibrate(model))
+        tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+        known = {tensor.buffer for tensor in tensors}
+        note = step.apply(model, measurements, {t for t in tensors if t.name in keep})
+        if note is None:
+            return before
+        for graph in model.subgraphs:
+            graph.link()
+        buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
+        changed = fingerprint(*(buffer for buffer in buffers if buffer and buffer not in known))
+        return Prepared(model, f"{before.stage}/{name}:{changed[:16]}", (*before.notes, note))

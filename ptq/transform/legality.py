@@ -1,0 +1,156 @@
+"""Finds what would not run on a target, or would run and be wrong.
+
+Runtimes accept many illegal models. This looks only at the graph, so it judges any model alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ptq.graph import DType, Model, Operator, Tensor
+from ptq.ops import (
+    CONVERSIONS,
+    OPERATORS,
+    Precision,
+    Role,
+    Scale,
+    precision_of,
+    spec_of,
+    weights_of,
+)
+from ptq.ops.structure import faults
+from ptq.ops.table import data_inputs, data_outputs
+from ptq.recipe import Target
+
+Refusal = Callable[[str, Precision], str | None]
+
+_ADD_RATIO_LIMITS = {DType.INT16: 2.0**14}
+_ADD_RATIO_LIMIT = 2.0**19
+_MULTIPLIER_LIMIT = 256
+_SOFTMAX_LEAST_STEP = 2.0**-26
+
+
+class Violation(NamedTuple):
+    op: Operator | None
+    """None for a problem of the model as a whole."""
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.problem}" if self.op else self.problem
+
+
+def violations(model: Model, target: Target) -> list[Violation]:
+    found = [Violation(None, fault) for graph in model.subgraphs for fault in faults(graph)]
+    if found:
+        return found
+    refusal = cache(target.refusal)
+    for op in model.operators:
+        found += [Violation(op, problem) for problem in _problems(op, target, refusal)]
+    for entry in model.entries:
+        for tensor in entry.subgraph.inputs + entry.subgraph.outputs:
+            if (tensor.is_float or tensor.form.is_quantized) and tensor.dtype not in target.io:
+                allowed = ", ".join(target.io)
+                problem = (
+                    f"{tensor} is {tensor.dtype}; {target.name} takes and gives only {allowed}"
+                )
+                found.append(Violation(None, problem))
+    return found
+
+
+def _problems(op: Operator, target: Target, refusal: Refusal) -> Iterator[str]:
+    for tensor in op.operands + op.outputs:
+        if problem := _bad_form(tensor):
+            yield f"{tensor} {problem}"
+            return
+    if op.kind in CONVERSIONS:
+        return  # Judged with the operator that reads the result.
+    if not any(t.is_float or t.form.is_quantized for t in op.operands + op.outputs):
+        return
+    precision, spec = precision_of(op), spec_of(op)
+    why = refusal(op.kind, precision)
+    if why and precision.granularity == "tensor" and all(w.channels == 1 for w in weights_of(op)):
+        why = why and refusal(op.kind, precision._replace(granularity="channel"))
+    if why:
+        yield why
+    elif precision.activations and op.kind in OPERATORS:
+        if spec.version(precision.activations) is None and spec.hybrid is None:
+            yield f"there is no kernel for it with {precision.activations} activations"
+        elif spec.int8 or spec.int16:
+            yield from _static_problems(op, precision.activations, target)
+
+
+def _bad_form(tensor: Tensor) -> str | None:
+    form = tensor.form
+    if not form.is_quantized:
+        return None
+    if not 0 < form.scale.min() <= form.scale.max() < np.inf:
+        return "has a scale that is not a positive, finite number"
+    if form.zero_point.any():
+        least, greatest = form.dtype.limits
+        if not least <= form.zero_point.min() <= form.zero_point.max() <= greatest:
+            return f"has a zero point outside {form.dtype}"
+    return None
+
+
+def _static_problems(op: Operator, dtype: DType, target: Target) -> Iterator[str]:
+    spec = spec_of(op)
+    inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
+    weights = [each.tensor for each in weights_of(op) if each.role is not Role.CARGO]
+    data = inputs + outputs + (weights if spec.scale is Scale.SAME else [])
+    if any(tensor.form.scale.size != 1 for tensor in data):
+        yield "all its data must be quantized, with one scale for each tensor"
+    elif any(t.dtype is not dtype for t in (inputs[:1] if op.kind == "PRELU" else inputs)):
+        yield "its inputs have different types"
+    elif (dtype is DType.INT16 or spec.symmetric) and any(t.form.zero for t in inputs):
+        yield "its zero points must be 0"
+    elif spec.scale is Scale.SAME or op.kind in target.same_scale:
+        rescales = dtype is DType.UINT8 and op.kind == "CONCATENATION"
+        if len({tensor.form for tensor in data}) > 1 and not rescales:
+            yield "its inputs and outputs must share one scale and zero point"
+    elif not inputs or not outputs:
+        yield "its data must be quantized"
+    elif weights:
+        yield from _layer_problems(op, inputs[0], weights[0], target)
+    else:
+        yield from _scale_problems(op, inputs, outputs[0])
+
+
+def _scale_problems(op: Operator, inputs: list[Tensor], output: Tensor) -> Iterator[str]:
+    dtype, steps = inputs[0].dtype, [tensor.form.step for tensor in inputs]
+    fixed = spec_of(op).fixed.get(dtype)
+    if fixed and output.dtype is dtype and output.form != fixed:
+        yield f"its output must have scale {fixed.step} and zero point {fixed.zero}"
+    if op.kind == "SOFTMAX" and steps[0] * op.option("beta", 1) <= _SOFTMAX_LEAST_STEP:
+        yield "its input's scale is so small that the kernel aborts"
+    limit = _ADD_RATIO_LIMITS.get(dtype, _ADD_RATIO_LIMIT)
+    if op.kind in ("ADD", "SUB") and max(steps) / output.form.step >= limit:
+        yield "its output's scale is so far below its inputs' that the kernel aborts"
+
+
+def _layer_problems(op: Operator, data: Tensor, weights: Tensor, target: Target) -> Iterator[str]:
+    if not weights.form.is_quantized:
+        yield "its weights must be quantized"
+        return
+    if weights.form.zero_point.any() and weights.dtype is not DType.UINT8:
+        yield "its weights' zero points must be 0"
+    products = data.form.step * weights.form.scale.astype(np.float64)
+    if products.max() / op.outputs[0].form.step >= _MULTIPLIER_LIMIT:
+        yield "its output's scale is too small for those of its input and weights"
+    position = spec_of(op).position(Role.BIAS)
+    if (bias := op.input(position)) is None:
+        if op.kind.endswith("CONV_2D"):
+            yield "it needs a bias"
+        return
+    is_declared = op.option("quantized_bias_type") == "INT32"
+    if bias.dtype is not target.bias_type(data.dtype) and not (
+        is_declared and target.bias_16x8 == "int64"
+    ):
+        yield f"its bias is {bias.dtype}, and {target.name} needs {target.bias_type(data.dtype)}"
+    elif data.dtype is DType.INT16 and is_declared != (bias.dtype is DType.INT32):
+        yield "the type of its bias differs from the one in its options"
+    elif bias.form.scale.size != products.size or abs(bias.form.scale / products - 1).max() > 1e-3:
+        yield "its bias must have the input's scale times the weights'"

@@ -1,0 +1,160 @@
+"""Builds the quantized graph from a plan. It knows no algorithm.
+
+Each tensor is produced in one form. Readers say which form they want, and each other form is made
+once, by one conversion, so there is never a pair of conversions to cancel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
+from ptq.graph.buffers import Computed
+from ptq.graph.forms import PLAIN
+from ptq.ops.versions import select_kernel
+from ptq.planning.algorithm import TensorTransformationParams, Transformation
+from ptq.planning.plan import Plan
+from ptq.transform.folding import OPERATOR_BYTES, is_folded, stored_bytes
+
+
+def transform(model: Model, plan: Plan) -> Model:
+    """A new model; the given one is left as it is."""
+    buffers: dict[object, Buffer] = {}
+    rewrites = {graph: _Rewrite(graph, plan, buffers) for graph in model.subgraphs}
+    signatures = [rewrites[old.subgraph].signature(old) for old in model.signatures]
+    graphs = [rewrite.result for rewrite in rewrites.values()]
+    return replace(model, subgraphs=graphs, signatures=signatures, source=None, path=None)
+
+
+class _Rewrite:
+    def __init__(self, graph: Subgraph, plan: Plan, buffers: dict[object, Buffer]) -> None:
+        self._plan, self._buffers = plan, buffers
+        self._operators: list[Operator] = []
+        self._produced: dict[Tensor, Tensor] = {}
+        self._versions: dict[object, Tensor] = {}
+        self._names = {tensor.name for tensor in graph.tensors}
+        # The form in which a tensor bears its own name; by default, the first that is made.
+        self._named = {tensor: plan.outputs.get(tensor, tensor.form) for tensor in graph.outputs}
+        self._named |= {tensor: plan.inputs.get(tensor, tensor.form) for tensor in graph.inputs}
+
+        self._inputs = {t: self._produce(t, self._named[t]) for t in graph.inputs}
+        for op in graph.operators:
+            if not is_folded(op):
+                self._rewrite(op)
+        self._outputs = {t: self._read(t, plan.outputs.get(t, t.form)) for t in graph.outputs}
+        self.result = Subgraph(
+            graph.name,
+            [self._inputs[tensor] for tensor in graph.inputs],
+            [self._outputs[tensor] for tensor in graph.outputs],
+            self._operators,
+            debug_metadata_index=graph.debug_metadata_index,
+        )
+
+    def signature(self, old: Signature) -> Signature:
+        inputs = {name: self._inputs[tensor] for name, tensor in old.inputs.items()}
+        outputs = {name: self._outputs[tensor] for name, tensor in old.outputs.items()}
+        return Signature(old.key, self.result, inputs, outputs)
+
+    def _rewrite(self, op: Operator) -> None:
+        wanted = {
+            (params.operand.is_output, params.operand.position): params
+            for params in self._plan.operators.get(op, ())
+        }
+        count = max([len(op.inputs), *(at + 1 for is_output, at in wanted if not is_output)])
+        inputs = [self._operand(op.input(at), wanted.get((False, at))) for at in range(count)]
+        while len(inputs) > len(op.inputs) and inputs[-1] is None:
+            inputs.pop()
+        outputs = [
+            self._produce(tensor, _integer_form(wanted.get((True, at))) or tensor.form)
+            for at, tensor in enumerate(op.outputs)
+        ]
+        inner = tuple(self._read(tensor, tensor.form) for tensor in op.intermediates)
+        self._emit(replace(op, inputs=inputs, outputs=outputs, intermediates=inner))
+
+    def _emit(self, op: Operator) -> None:
+        select_kernel(op)
+        self._operators.append(op)
+
+    def _operand(
+        self, old: Tensor | None, params: TensorTransformationParams | None
+    ) -> Tensor | None:
+        tensor = params.operand.tensor if params else old
+        if tensor is None:
+            return None
+        if params is None or params.transformation is Transformation.NO_QUANTIZE:
+            return self._read(tensor, tensor.form)
+        narrow = self._read(tensor, params.form, params.stored)
+        if params.transformation is Transformation.QUANTIZE:
+            return narrow
+        if (narrow, FLOAT) not in self._versions:
+            self._versions[narrow, FLOAT] = self._convert(narrow, self._new(tensor, FLOAT))
+        return self._versions[narrow, FLOAT]
+
+    def _produce(self, tensor: Tensor, form: Form) -> Tensor:
+        new = self._produced[tensor] = self._versions[tensor, form, None] = self._new(tensor, form)
+        return new
+
+    def _read(self, tensor: Tensor, form: Form, stored: Buffer | None = None) -> Tensor:
+        key = tensor, form, stored
+        if (found := self._versions.get(key)) is None:
+            found = self._versions[key] = self._make(tensor, form, stored)
+        return found
+
+    def _make(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
+        if tensor.is_constant and tensor not in self._produced:
+            return self._constant(tensor, form, stored)
+        # State tensors and scratch space have no producer.
+        source = self._produced.get(tensor) or self._produce(tensor, tensor.form)
+        if source.form == form:
+            return source
+        # Every runtime converts between uint8 and int8, and that step is exact.
+        for end, other in ((source.form, form), (form, source.form)):
+            if end.dtype is DType.UINT8 and other != (signed := _signed(end)):
+                return self._convert(self._read(tensor, signed), self._new(tensor, form))
+        return self._convert(source, self._new(tensor, form))
+
+    def _convert(self, source: Tensor, result: Tensor) -> Tensor:
+        self._emit(Operator("DEQUANTIZE" if result.is_float else "QUANTIZE", [source], [result]))
+        return result
+
+    def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
+        new = self._new(tensor, form)
+        if stored is None and form == tensor.form:
+            assert tensor.buffer is not None
+            if tensor.producer and stored_bytes(tensor) + OPERATOR_BYTES < tensor.buffer.nbytes:
+                source = tensor.producer.operands[0]
+                inputs: list[Tensor | None] = [self._read(source, source.form)]
+                self._operators.append(replace(tensor.producer, inputs=inputs, outputs=[new]))
+                return new
+            new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
+        else:
+            key = tensor.buffer, tensor.shape, form
+            new.buffer = stored or self._buffers.setdefault(key, tensor.encoded(form))
+        if form.block_size:
+            scales = form.scale.astype(np.float16, copy=False)
+            fresh = Computed.whole(scales.nbytes, lambda: scales.view(np.uint8))
+            shape = (*tensor.shape[:-1], tensor.shape[-1] // form.block_size)
+            buffer = self._buffers.setdefault(form, fresh)
+            new.block_scales = Tensor(f"{new.name}_scales", shape, PLAIN[DType.FLOAT16], buffer)
+        return new
+
+    def _new(self, tensor: Tensor, form: Form) -> Tensor:
+        name = tensor.name
+        if self._named.setdefault(tensor, form) != form:
+            name = f"{name}_{form.dtype}"
+            while name in self._names:
+                name += "_"
+            self._names.add(name)
+        new = tensor.like(name, form)
+        new.is_variable, new.variant_tensors = tensor.is_variable, tensor.variant_tensors
+        return new
+
+
+def _integer_form(params: TensorTransformationParams | None) -> Form | None:
+    return params.form if params and params.transformation is Transformation.QUANTIZE else None
+
+
+def _signed(form: Form) -> Form:
+    return Form.per_tensor(DType.INT8, form.step, form.zero - 128)
