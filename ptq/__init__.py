@@ -1,1 +1,35 @@
-"""Post-training quantization for TFLite (LiteRT) models."""
+"""Post-training quantization for TFLite (LiteRT) models.
+
+from ptq import Quantizer
+
+Quantizer("model.tflite").quantize("int8-static", data=samples).save("model.int8.tflite")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ptq.errors import Error
+
+if TYPE_CHECKING:
+    from ptq.calibration import Statistics
+    from ptq.data import ImageFolder
+    from ptq.quantizer import Quantizer
+    from ptq.recipe import Recipe
+    from ptq.result import Result
+
+__all__ = ["Error", "ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+
+_HOMES = {
+    "ImageFolder": "ptq.data",
+    "Quantizer": "ptq.quantizer",
+    "Recipe": "ptq.recipe",
+    "Result": "ptq.result",
+    "Statistics": "ptq.calibration",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that the command line and child processes start fast.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ptq' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -24,6 +24,16 @@ io = click.option(
     type=click.Choice(["float32", "int8", "uint8", "int16"]),
     help="The type of the model's inputs and outputs.",
 )
+strict = click.option(
+    "--strict",
+    is_flag=True,
+    default=None,
+    help="Fail if an operator cannot have what its rule asks.",
+)
+jobs = click.option(
+    "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Calibrate in N processes."
+)
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 
 
 def data(*, required: bool) -> Callable[[Command], Command]:

@@ -1,0 +1,113 @@
+"""The whole pipeline: prepare, select, calibrate, materialize, transform, check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ptq.errors import CheckError, RecipeError, listing
+from ptq.graph import DType, Model
+from ptq.planning.algorithm import Context
+from ptq.planning.choices import Chooser
+from ptq.planning.fillers import find_fillers
+from ptq.planning.hazards import Hazards
+from ptq.planning.manager import AlgorithmManager
+from ptq.planning.plugins import refusals
+from ptq.planning.ranges import Ranges
+from ptq.planning.review import avoid, enforce
+from ptq.planning.workbench import Workbench
+from ptq.recipe import LoadedRecipe, Target, load_target, match_rules
+from ptq.report import Report, large_float_constants, operator_reports
+from ptq.transform import violations
+from ptq.transform.metadata import refresh_metadata
+from ptq.transform.transformer import transform
+
+
+@dataclass(frozen=True)
+class Job:
+    """A recipe that was checked against a model and a target."""
+
+    recipe: LoadedRecipe
+    target: Target
+    inputs: DType
+    outputs: DType
+
+    @classmethod
+    def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
+        matches = match_rules(recipe, model)
+        problems = [*recipe.problems, *matches.problems, *refusals(recipe, matches)]
+        try:
+            target = load_target(recipe.target)
+        except RecipeError as error:
+            raise RecipeError(listing(_HEADING, [*problems, f"target: {error}"])) from None
+        for dtype in {recipe.io.inputs, recipe.io.outputs} - {None, *target.io}:
+            problems.append(f"io: {target.name} allows {', '.join(target.io)}, not {dtype}")
+        if problems:
+            raise RecipeError(listing(_HEADING, problems))
+        static = [s.activations.dtype for s in matches.settings.values() if s.mode == "static"]
+        inputs = recipe.io.inputs or target.default_io(static[:1])
+        outputs = recipe.io.outputs or target.default_io(static[-1:])
+        return cls(recipe, target, DType(inputs), DType(outputs))
+
+
+_HEADING = "the recipe has errors"
+
+
+class Pipeline:
+    """Each stage is a method, since `plan` and `calibrate` stop early."""
+
+    def __init__(self, bench: Workbench, job: Job, *, prepare: bool = True) -> None:
+        recipe, target = job.recipe, job.target
+        self._bench, self._job = bench, job
+        self._prepared = bench.prepared(recipe.prepare if prepare else (), recipe.ranges)
+        self.model = self._prepared.model
+        matches = match_rules(recipe, self.model)
+        self._chooser = Chooser(self.model, target, bench.constants)
+        self.choices = self._chooser.choose(matches.settings)
+        self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
+        unmeasured = bench.calibrator.measure(self.model, self._prepared.stage, ())
+        self._ranges = Ranges(matches.ranges, unmeasured, bench.constants)
+        self._warnings: list[str] = []
+
+    def calibrate(self) -> None:
+        enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
+        requests = self._manager.requests(self.choices.values(), self._ranges.stated)
+        self._bench.calibrator.measure(self.model, self._prepared.stage, requests)
+
+    def review(self) -> None:
+        """Takes out of static mode what integers would ruin, as far as is known by now."""
+        self._fillers = {}
+        if self._manager.inputs or any(choice.is_static for choice in self.choices.values()):
+            self._fillers = find_fillers(self.model.operators, self._ranges)
+            hazards = Hazards(self.choices, self._ranges, self._fillers)
+            narrow = {t for t, dtype in self._manager.outputs.items() if dtype.bits == 8}
+            self._warnings = avoid(hazards, self.choices, self._chooser, narrow)
+        enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
+
+    def quantize(self) -> tuple[Model, Report]:
+        self.calibrate()
+        self.review()
+        context = Context(self._ranges.measurements, self._bench.constants, self._prepared.memo)
+        plan = self._manager.plan(self.choices.values(), self._ranges, self._fillers, context)
+        result = transform(self.model, plan)
+        notes, warnings = refresh_metadata(result)
+        if found := violations(result, self._job.target):
+            raise CheckError(
+                listing("the result would be wrong, so none is written", map(str, found))
+            )
+        report = self.report()
+        report.notes += context.notes + notes + large_float_constants(result, self.choices)
+        report.warnings += warnings
+        return result, report
+
+    def report(self) -> Report:
+        assert self._bench.model.source is not None
+        return Report(
+            recipe=self._job.recipe.name,
+            target=self._job.target.name,
+            inputs=self._job.inputs,
+            outputs=self._job.outputs,
+            bytes_before=self._bench.model.source.nbytes,
+            operators=operator_reports(self.model, self.choices),
+            notes=list(self._prepared.notes),
+            warnings=self._warnings,
+        )

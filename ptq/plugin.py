@@ -1,0 +1,50 @@
+"""What an algorithm or a `prepare` step of your own is written against. See docs/plugins.md."""
+
+from ptq.calibration import (
+    Histogram,
+    Measure,
+    Measurements,
+    Moments,
+    Peaks,
+    Products,
+    Range,
+    Request,
+)
+from ptq.graph import Array, DType, Form, Model, Tensor
+from ptq.ops import Role, Weights
+from ptq.planning.algorithm import (
+    Algorithm,
+    Config,
+    Context,
+    Layer,
+    Operand,
+    Preparation,
+    TensorTransformationParams,
+    Transformation,
+)
+
+__all__ = [
+    "Algorithm",
+    "Array",
+    "Config",
+    "Context",
+    "DType",
+    "Form",
+    "Histogram",
+    "Layer",
+    "Measure",
+    "Measurements",
+    "Model",
+    "Moments",
+    "Operand",
+    "Peaks",
+    "Preparation",
+    "Products",
+    "Range",
+    "Request",
+    "Role",
+    "Tensor",
+    "TensorTransformationParams",
+    "Transformation",
+    "Weights",
+]

@@ -1,0 +1,129 @@
+"""What quantization did, or would do: as data, and as a short summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pydantic import BaseModel, ConfigDict
+
+from ptq.graph import Model, Operator
+from ptq.planning.choices import Choice
+from ptq.text import byte_size, counted, printable
+from ptq.transform.folding import is_folded
+from ptq.validation.metrics import OutputError
+
+NO_FLOATS = "no float tensors"
+_LISTED = 8
+"""Operators that are listed by number for one reason; the JSON form has them all."""
+_LARGE_BYTES = 4096
+_LARGE_SHARE = 0.02
+
+
+class OperatorReport(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    index: int
+    """In the float model, as `ptq inspect` numbers it."""
+    type: str
+    name: str
+    asked: str
+    got: str
+    reasons: list[str]
+    """Why `got` differs from `asked`."""
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    recipe: str
+    target: str
+    inputs: str
+    outputs: str
+    bytes_before: int
+    bytes_after: int | None = None
+    """None in a plan."""
+    path: str | None = None
+    """Where `ptq apply` wrote the model."""
+    operators: list[OperatorReport]
+    notes: list[str] = []
+    warnings: list[str] = []
+    checked_samples: int = 0
+    error: list[OutputError] = []
+    """For each output, against the float model on those samples."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        if self.path:
+            yield f"Wrote      {self.path}"
+        yield f"Recipe     {self.recipe}, for {self.target}; {self.inputs} in, {self.outputs} out"
+        if self.bytes_after is None:
+            yield from self._table()
+        else:
+            sizes = f"{byte_size(self.bytes_before)} -> {byte_size(self.bytes_after)}"
+            yield f"Size       {sizes} ({self.bytes_after / self.bytes_before:.0%})"
+        counts = Counter(op.got for op in self.operators).most_common()
+        width = len(str(counts[0][1])) if counts else 0
+        yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
+        yield from _section("Fallbacks", list(self._fallbacks()))
+        yield from _section("Notes", self.notes)
+        if self.error:
+            heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
+            yield from _section("Error", [heading, *map(str, self.error)])
+        elif self.bytes_after is not None:
+            yield "Error      not measured; `ptq validate` compares the result with the float model"
+
+    def _table(self) -> Iterator[str]:
+        rows = [(f"#{op.index}", op.type, op.got, op.name) for op in self.operators]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+        yield ""
+        for index, kind, got, name in rows:
+            short = name if len(name) <= 40 else f"...{name[-37:]}"
+            yield f"{index:>{widths[0]}}  {kind:<{widths[1]}}  {got:<{widths[2]}}  {short}"
+        yield ""
+
+    def _fallbacks(self) -> Iterator[str]:
+        groups: dict[tuple[str, str, str], list[OperatorReport]] = {}
+        for op in self.operators:
+            if op.reasons:
+                groups.setdefault((op.asked, op.got, "; ".join(op.reasons)), []).append(op)
+        for (asked, got, reason), ops in groups.items():
+            names = ", ".join(f"#{op.index} {op.type}" for op in ops[:_LISTED])
+            rest = f" and {len(ops) - _LISTED} more" if len(ops) > _LISTED else ""
+            yield f"{names}{rest}: {got} instead of {asked}"
+            yield f"  {reason}"
+
+
+def _section(title: str, lines: list[str]) -> Iterator[str]:
+    return (f"{'' if number else title:<11}{line}" for number, line in enumerate(lines))
+
+
+def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[OperatorReport]:
+    def described(op: Operator) -> OperatorReport:
+        choice = choices.get(op)
+        return OperatorReport(
+            index=op.number,
+            type=op.custom_code or op.kind,
+            name=op.name,
+            asked=str(choice.asked) if choice else NO_FLOATS,
+            got=str(choice.got) if choice else NO_FLOATS,
+            reasons=choice.reasons if choice and choice.got != choice.asked else [],
+        )
+
+    return [described(op) for op in model.operators if not is_folded(op)]
+
+
+def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> list[str]:
+    """Notes on large constants that stay float32, where no rule or fallback explains it."""
+    explained = {c.op.number for c in choices.values() if c.reasons or c.settings.mode == "float"}
+    stored = {t.buffer: t for graph in result.subgraphs for t in graph.tensors if t.buffer}
+    least = max(_LARGE_BYTES, _LARGE_SHARE * sum(buffer.nbytes for buffer in stored))
+    return [
+        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: {reader} does not read it as weights."
+        for buffer, tensor in stored.items()
+        if tensor.is_float and buffer.nbytes >= least
+        for reader in tensor.readers[:1]
+        if reader.number not in explained
+    ]

@@ -1,0 +1,100 @@
+"""A quantized model, ready to be saved."""
+
+from __future__ import annotations
+
+import io
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from ptq.data import Data, Samples
+from ptq.errors import CheckError
+from ptq.files import PathLike, Scratch, atomic_output
+from ptq.graph import Array, Model, ModelFile
+from ptq.report import Report
+
+if TYPE_CHECKING:
+    from ptq.validation import Validation
+
+POOR_SNR_DB = 15
+CHECKED_SAMPLES = (16, 256)
+"""The least and the most; in between, fewer for a larger model."""
+_CHECKED_BYTES = 20e9
+
+
+class Result:
+    """`Quantizer.quantize` makes it. The weights are rounded as the model is written."""
+
+    def __init__(
+        self, original: Model, quantized: Model, report: Report, inputs: Iterable[PathLike | None]
+    ) -> None:
+        self.report = report
+        """Sizes, each operator's precision, fallbacks, warnings and error; print it for a summary."""
+        self._original, self._file, self._inputs = original, ModelFile(quantized), list(inputs)
+        self._scratch: Scratch | None = None
+        report.bytes_after = self._file.size
+
+    def save(self, path: PathLike) -> None:
+        """Writes the model. The file appears whole or not at all, and never replaces an input."""
+        with atomic_output(path, self._inputs) as file:
+            self._write(file)
+
+    def to_bytes(self) -> bytes:
+        file = io.BytesIO()
+        self._write(file)
+        return file.getvalue()
+
+    def validate(
+        self,
+        data: Data,
+        *,
+        labels: PathLike | Array | None = None,
+        layers: bool = False,
+        backend: str = "litert",
+    ) -> Validation:
+        """Compares the result with the float model, as `ptq validate` does."""
+        from ptq.validation import validate
+
+        return validate(*self._paths(), data, labels=labels, layers=layers, backend=backend)
+
+    def _check(self, samples: Samples) -> None:
+        from ptq.validation.comparison import compare
+
+        least, most = CHECKED_SAMPLES
+        count = max(least, min(most, int(_CHECKED_BYTES / self.report.bytes_before)))
+        numbers = samples.numbers
+        spread = {numbers[i * len(numbers) // count] for i in range(count)}
+        try:
+            comparison = compare(*self._paths(), samples.numbered(spread))
+        except CheckError as error:
+            raise CheckError(f"{error}; nothing was written") from None
+        self.report.checked_samples, self.report.error = len(spread), comparison.outputs
+        self.report.warnings += comparison.warnings
+        self.report.warnings += [
+            f"the output {output.name!r} is only {output.snr_db:.1f} dB above its error; try an "
+            "accurate recipe or wider types, and find the cause with `ptq validate --layers`"
+            for output in comparison.outputs
+            if output.snr_db < POOR_SNR_DB
+        ]
+
+    def _write(self, file: BinaryIO) -> None:
+        if self._scratch is None:
+            self._file.write(file)
+        else:
+            with self._paths()[1].open("rb") as written:
+                shutil.copyfileobj(written, file)
+
+    def _paths(self) -> tuple[Path, Path]:
+        """Both models as files, for child processes."""
+        scratch = self._scratch or Scratch()
+        original = self._original.path or scratch.path / "float.tflite"
+        quantized = scratch.path / "quantized.tflite"
+        if self._scratch is None:
+            if self._original.path is None:
+                assert self._original.source is not None
+                original.write_bytes(self._original.source.read().data)
+            with quantized.open("wb") as file:
+                self._file.write(file)
+            self._scratch = scratch
+        return original, quantized
