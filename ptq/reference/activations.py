@@ -64,20 +64,19 @@ def gelu(node: Node, x: Array) -> Array:
 @quantized(*BOUNDS, "ABS")
 def quantized_relu(node: Node, x: Value) -> Array:
     steps = np.abs(x.steps) if node.op.kind == "ABS" else x.steps
-    return node.store(rescale(steps, np.float32(x.step) / node.out.step))
+    return node.store(rescale(steps, x.step / node.out.step))
 
 
 @quantized("LEAKY_RELU", "PRELU")
 def quantized_leaky_relu(node: Node, x: Value, alpha: Value | None = None) -> Array:
-    step = node.rounding.multiplier_type(x.step)
     slopes, unit = (1, node.option("alpha")) if alpha is None else (alpha.steps, alpha.step)
-    below = rescale(x.steps * slopes, step * unit / node.out.step)
-    return node.store(np.where(x.steps >= 0, rescale(x.steps, step / node.out.step), below))
+    below = rescale(x.steps * slopes, x.step * unit / node.out.step)
+    return node.store(np.where(x.steps >= 0, rescale(x.steps, x.step / node.out.step), below))
 
 
 @quantized("HARD_SWISH")
 def quantized_hard_swish(node: Node, x: Value) -> Array:
-    fine, step = x.steps << 7, np.float32(x.step) / 128
+    fine, step = x.steps << 7, x.step / 128
     to_output, to_gate = Multiplier.of(step / node.out.step), Multiplier.of(step / (3 / 32768))
     # The gate is x / 3, saturated to [-1, 1] and then moved to [0, 1].
     if to_gate.exponent > 0:
@@ -115,6 +114,6 @@ def quantized_rsqrt(node: Node, x: Value) -> Array:
     if x.form.dtype is DType.INT16 and node.rounding.prefers_tables:
         return tabulated(node, lambda x: np.where(x > 0, 1 / np.sqrt(x), node.out.span[1]), x)
     require((x.steps >= 0).all(), "an input is negative")
-    ratio = Multiplier.of(1 / float(np.sqrt(np.float32(x.step)) * node.out.step))
+    ratio = Multiplier.of(1 / (np.sqrt(x.step) * node.out.step))
     y = ratio.shifted(-20).scale(inverse_root(x.steps).shifted(20).scale(1))
     return node.store(np.where(x.steps == 0, np.inf, y))

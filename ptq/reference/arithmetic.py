@@ -70,8 +70,7 @@ def squared_difference(node: Node, a: Value, b: Value) -> Array:
 
 @quantized("MUL")
 def mul(node: Node, a: Value, b: Value) -> Array:
-    ratio = node.rounding.multiplier_type(a.step) * b.step / node.out.step
-    return node.store(rescale(a.steps * b.steps, ratio))
+    return node.store(rescale(a.steps * b.steps, a.step * b.step / node.out.step))
 
 
 @quantized("DIV")
@@ -79,7 +78,7 @@ def div(node: Node, a: Value, b: Value) -> Array:
     require(b.steps.all(), "a divisor is 0")
     numerator, inverse = a.steps * np.sign(b.steps), reciprocal(np.abs(b.steps))
     headroom = 31 - bit_length(np.where(numerator < 0, ~numerator, numerator))
-    ratio = Multiplier.of(np.float32(a.step) / (np.float32(b.step) * node.out.step))
+    ratio = Multiplier.of(a.step / (b.step * node.out.step))
     quotient = times(numerator << headroom, inverse.mantissa)
     # From no shift on, the quotient is beyond any output type already.
     exponent = np.minimum(ratio.exponent + inverse.exponent - headroom, 0)
@@ -88,6 +87,6 @@ def div(node: Node, a: Value, b: Value) -> Array:
 
 @quantized(*COMPARISONS)
 def compare(node: Node, a: Value, b: Value) -> Array:
-    if a.form.dtype is DType.INT16:
+    if a.form.dtype is DType.INT16 and node.op.kind not in ("EQUAL", "NOT_EQUAL"):
         return COMPARISONS[node.op.kind](a.stored, b.stored)
     return COMPARISONS[node.op.kind](*(rescale(x.steps << 8, x.step) for x in (a, b)))

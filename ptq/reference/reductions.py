@@ -57,7 +57,7 @@ def quantized_product(node: Node, x: Value, axes: Value) -> Array:
     factors = np.moveaxis(_gathered(node, x.steps, axes.stored), -1, 0)
     # Each factor brings its share of the rescaling, so that the running product stays small.
     share = Multiplier.of(x.step / node.out.step ** (1 / len(factors)))
-    return node.store(share.scale(reduce(lambda a, b: share.scale_wide(a * b), factors)))
+    return node.store(share.scale_wide(reduce(lambda a, b: share.scale_wide(a * b), factors)))
 
 
 @plain("CUMSUM")

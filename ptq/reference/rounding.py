@@ -10,13 +10,11 @@ FloatType = type[np.floating[Any]]
 class Rounding(NamedTuple):
     dense_in_float: bool
     """FULLY_CONNECTED rescales its sums in float64 instead of fixed point."""
-    multiplier_type: FloatType
-    """In which MUL, LEAKY_RELU and PRELU divide their scales."""
     softmax_table_type: FloatType
     """In which the tables of the int16 SOFTMAX are built."""
     prefers_tables: bool
     """int8 LOGISTIC and TANH and int16 RSQRT look up what they would otherwise compute."""
 
 
-LITERT = Rounding(True, np.float32, np.float64, prefers_tables=True)
-MICRO = Rounding(False, np.float64, np.float32, prefers_tables=False)
+LITERT = Rounding(dense_in_float=True, softmax_table_type=np.float64, prefers_tables=True)
+MICRO = Rounding(dense_in_float=False, softmax_table_type=np.float32, prefers_tables=False)

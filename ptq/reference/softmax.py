@@ -76,7 +76,7 @@ def _softmax_by_tables(node: Node, x: Value) -> Array:
     real = node.rounding.softmax_table_type
     exp_table = sampled(precisely(np.exp), 10 / 65535, 32767, 2 / 65535, real)
     inverse_table = sampled(lambda x: 1 / (1 + x), 1 / 65535, -32768, 2 / 65535, real)
-    ratio = float(np.float32(x.step) * node.option("beta", 0)) / (10 / 65535)
+    ratio = x.step * node.option("beta", 0) / (10 / 65535)
     powers = interpolate(exp_table, saturate(rescale(_below_greatest(x.steps), ratio) + 32767, 16))
     total = powers.sum(-1, keepdims=True)
     length = bit_length(total)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptq.graph import Array, DType
 from ptq.ops import Role, Weights, spec_of
-from ptq.reference.fixed_point import Multiplier, round_away, wrap
+from ptq.reference.fixed_point import Multiplier, rescale, round_away, wrap
 from ptq.reference.indexing import checked
 from ptq.reference.kernel import Node, Value, mixed, require
 
@@ -26,8 +26,7 @@ def convolution(
         return np.asarray(y.swapaxes(0, 1).reshape(len(x), *patches.grid(x), weights.channels))
 
     if x.form.is_quantized:
-        sums = _sums(product, x, w, bias)
-        return _requantized(node, sums, x, w, bias, rounds_product=x.form.dtype is DType.UINT8)
+        return _in_integers(node, product, x, w, bias)
     is_asymmetric = node.op.kind != "CONV_2D" or w.form.scale.size > 1
     items = as_seen_by(w, x.stored.reshape(len(x.stored), -1), is_asymmetric)
     return _biased(node, product(items.reshape(x.stored.shape), w.real), bias)
@@ -45,14 +44,10 @@ def fully_connected(node: Node, x: Value, w: Value, bias: Value | None = None) -
     require(not node.option("weights_format"), "its weights are shuffled")
     units, depth = w.stored.shape
     rows = Value(x.stored.reshape(-1, depth), x.form)
-    if not x.form.is_quantized:
-        y = _biased(node, dense(node, rows.stored, w), bias)
-    elif node.rounding.dense_in_float:
-        sums = _sums(np.inner, rows, w, bias)
-        y = node.store(round_away(sums * (x.step * w.form.scale.astype(float) / node.out.step)))
+    if x.form.is_quantized:
+        y = _in_integers(node, np.inner, rows, w, bias, node.rounding.dense_in_float)
     else:
-        sums = _sums(np.inner, rows, w, bias)
-        y = _requantized(node, sums, x, w, bias, rounds_product=w.form.scale.size == 1)
+        y = _biased(node, dense(node, rows.stored, w), bias)
     return y.reshape(*x.stored.shape[:-1], units) if node.option("keep_num_dims") else y
 
 
@@ -63,7 +58,7 @@ def batch_matmul(node: Node, x: Value, w: Value) -> Array:
 
     x = Value(x.stored.mT, x.form) if node.option("adj_x") else x
     if x.form.is_quantized:
-        return _requantized(node, _sums(product, x, w, None), x, w, None, rounds_product=True)
+        return _in_integers(node, product, x, w, None)
     return product(as_seen_by(w, x.stored, node.option("asymmetric_quantize_inputs")), w.real)
 
 
@@ -101,23 +96,17 @@ def _biased(node: Node, y: Array, bias: Value | None) -> Array:
     return node.activate(y if bias is None else y + bias.real)
 
 
-def _is_wide(x: Value, bias: Value | None) -> bool:
-    """Whether sums are kept in 64 bits."""
-    return x.form.dtype is DType.INT16 and (bias is None or bias.form.dtype is DType.INT64)
-
-
-def _sums(product: Product, x: Value, w: Value, bias: Value | None) -> Array:
+def _in_integers(
+    node: Node, product: Product, x: Value, w: Value, bias: Value | None, in_float: bool = False
+) -> Array:
+    """Sums products of steps, and rescales the sums in fixed point or `in_float`."""
     require(w.form.is_quantized, "its input is quantized, but its weights are not")
     # float64 holds these sums exactly, and multiplies many times faster than integers do.
     sums = product(x.steps.astype(float), w.steps.astype(float)).astype(np.int64)
     sums = sums if bias is None else sums + bias.stored
-    return sums if _is_wide(x, bias) else wrap(sums)
-
-
-def _requantized(
-    node: Node, sums: Array, x: Value, w: Value, bias: Value | None, rounds_product: bool
-) -> Array:
-    """`rounds_product`: the scale of the sums is rounded to float32."""
-    scale = np.multiply(x.form.scale, w.form.scale, dtype=np.float32 if rounds_product else float)
-    multiplier = Multiplier.of(scale.astype(float) / node.out.step)
-    return node.store(multiplier.scale_wide(sums) if _is_wide(x, bias) else multiplier.scale(sums))
+    is_wide = x.form.dtype is DType.INT16 and (bias is None or bias.form.dtype is DType.INT64)
+    sums = sums if is_wide else wrap(sums)
+    ratio = x.step * w.form.scale.astype(float) / node.out.step
+    if in_float:
+        return node.store(round_away(sums * ratio))
+    return node.store(Multiplier.of(ratio).scale_wide(sums) if is_wide else rescale(sums, ratio))

@@ -1,0 +1,83 @@
+import os
+
+import numpy as np
+import pytest
+
+from ptq.errors import DataError
+from ptq.graph import DType, Form, model_bytes, read_model
+from ptq.runtime import RuntimeFailure, isolated, open_backend, run_real
+from tests.builder import Net
+from tests.reference.trials import MICRO
+
+
+def run_on_zeros(backend, content):
+    model = read_model(content)
+    feed = {name: np.zeros(tensor.shape) for name, tensor in model.entries[0].inputs.items()}
+    yield run_real(open_backend(backend, model), 0, feed)
+
+
+def chatter():
+    os.write(1, b"noise on the standard output\n")
+    yield from (os.getpid(), np.arange(3))
+
+
+def last_words():
+    yield "first"
+    os.write(2, b"out of \x1b[31mcheese\n")
+    os.abort()
+
+
+def complaint():
+    yield
+    raise DataError("too few samples")
+
+
+def endless():
+    while True:
+        yield os.getpid()
+
+
+def test_items_come_from_another_process_whatever_it_prints(capfd):
+    process, values = isolated(chatter)
+    assert process != os.getpid() and values.tolist() == [0, 1, 2]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_abort_shows_its_reason_as_text():
+    items = isolated(last_words)
+    assert next(items) == "first"
+    with pytest.raises(RuntimeFailure, match=r"died \(Abort.*out of \\x1b\[31mcheese"):
+        next(items)
+
+
+def test_an_error_of_ptq_keeps_its_class():
+    with pytest.raises(DataError, match="too few samples"):
+        list(isolated(complaint))
+
+
+def test_the_child_ends_with_its_reader():
+    items = isolated(endless)
+    process = next(items)
+    items.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
+
+
+@pytest.mark.parametrize("backend", ["litert-ref", MICRO])
+def test_a_runtime_that_aborts_takes_down_only_the_child(backend):
+    net = Net()
+    x = net.input(4)
+    y = net.binary("ADD", x, x)
+    x.form, y.form = Form.per_tensor(DType.INT8, 1), Form.per_tensor(DType.INT8, 1e-9)
+    with pytest.raises(RuntimeFailure, match=r"the runtime died \(Abort"):
+        list(isolated(run_on_zeros, backend, net.bytes(y=y)))
+
+
+@pytest.mark.parametrize("backend", ["litert", MICRO])
+def test_a_refusal_names_the_operator(backend):
+    net = Net()
+    x = net.input(4)
+    y = net.op("SIN", [x])
+    x.form = y.form = Form.per_tensor(DType.INT8, 1)
+    with pytest.raises(RuntimeFailure, match="SIN"):
+        list(isolated(run_on_zeros, backend, model_bytes(net.model(y=y))))
