@@ -13,6 +13,9 @@ COMMANDS = (
     "apply",
     "plan",
     "calibrate",
+    "validate",
+    "run",
+    "inspect",
     "export",
     "recipes",
 )

@@ -1,1 +1,61 @@
 """Measures how far a quantized model is from its float one, and where the error arises."""
+
+from __future__ import annotations
+
+from math import isfinite
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ptq.errors import Error
+from ptq.files import PathLike, check_output
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ptq.data import Data
+    from ptq.validation.summary import Validation as Validation
+
+
+def validate(
+    float_path: PathLike,
+    quantized_path: PathLike,
+    data: Data,
+    *,
+    labels: PathLike | ArrayLike | None = None,
+    layers: bool = False,
+    backend: str = "litert",
+    min_snr: float | None = None,
+    report: PathLike | None = None,
+) -> Validation:
+    """Compares two files. `report` implies `layers`; the result's `check` enforces `min_snr`."""
+    from ptq.data import data_files, load_labels, load_samples
+    from ptq.graph import read_model
+    from ptq.validation.comparison import compare
+    from ptq.validation.summary import Validation
+
+    if min_snr is not None and not isfinite(min_snr):
+        raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
+    paths = Path(float_path), Path(quantized_path)
+    inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
+    if report is not None:
+        check_output(report, inputs)
+    samples = load_samples(data, read_model(float_path))
+    classes = None if labels is None else load_labels(labels, samples)
+    result = Validation(
+        **dict(compare(*paths, samples, backend, classes)),
+        backend=backend,
+        float_bytes=paths[0].stat().st_size,
+        quantized_bytes=paths[1].stat().st_size,
+        min_snr_db=min_snr,
+        layers=None,
+    )
+    if layers or report is not None:
+        from ptq.validation.layers.analysis import analyze_layers
+
+        result.layers = analyze_layers(*paths, samples, backend)
+        result.warnings += result.layers.warnings()
+    if report is not None:
+        from ptq.validation.report import write_page
+
+        write_page("validation.html", report, inputs, result=result, names=[p.name for p in paths])
+    return result

@@ -1,0 +1,37 @@
+"""`ptq run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ptq.cli import options
+from ptq.cli.terminal import show
+
+backend_option = click.option(
+    "--backend",
+    default="litert",
+    metavar="NAME",
+    help="litert (the default), litert-ref, tflite-micro, numpy or numpy-micro.",
+)
+
+
+@click.command()
+@options.model
+@options.data(required=True)
+@click.option("-o", "--output", type=options.FILE, required=True, help="The .npz file to write.")
+@backend_option
+@click.option(
+    "--intermediates",
+    is_flag=True,
+    help="Also save every integer tensor as it is stored, as golden vectors for kernels.",
+)
+def run(model: Path, data: Any, output: Path, backend: str, intermediates: bool) -> None:
+    """Run a model and save its outputs.
+
+    The file has one key per output name, with real values and the samples on axis 0.
+    """
+    from ptq.validation.recording import record
+
+    result = record(model, data, output, backend, intermediates)
+    show(result, as_json=False, warnings=result.warnings)

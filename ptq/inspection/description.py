@@ -1,0 +1,105 @@
+"""Describes any model, and what of it a target will not run."""
+
+from pathlib import Path
+
+from ptq.data.values import wanted_shape
+from ptq.graph import DType, Model, Operator, Tensor, read_model
+from ptq.inspection.records import (
+    Inspection,
+    OperatorRecord,
+    Problem,
+    Quantization,
+    SignatureRecord,
+    Storage,
+    TensorRecord,
+)
+from ptq.inspection.sizes import operator_bytes
+from ptq.ops import CONVERSIONS, precision_of
+
+_NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
+
+
+def inspect_model(path: Path, target: str | None = None) -> Inspection:
+    model = read_model(path)
+    target_name, problems = (None, []) if target is None else _problems(model, target)
+    storage = {dtype: _storage(dtype) for dtype in DType}
+    tensors = {
+        tensor: _tensor(number, index, tensor, storage[tensor.dtype])
+        for number, graph in enumerate(model.subgraphs)
+        for index, tensor in enumerate(graph.tensors)
+    }
+    sizes = operator_bytes(model)
+    return Inspection(
+        bytes=path.stat().st_size,
+        signatures=[
+            SignatureRecord(
+                key=entry.key,
+                subgraph=model.subgraphs.index(entry.subgraph),
+                inputs={name: tensors[tensor] for name, tensor in entry.inputs.items()},
+                outputs={name: tensors[tensor] for name, tensor in entry.outputs.items()},
+            )
+            for entry in model.entries
+        ],
+        operators=[
+            OperatorRecord(
+                index=op.number,
+                subgraph=number,
+                type=op.custom_code or op.kind,
+                version=op.version,
+                name=op.name,
+                precision=_precision(op),
+                bytes=sizes[op],
+                inputs=[None if tensor is None else tensors[tensor].index for tensor in op.inputs],
+                outputs=[tensors[tensor].index for tensor in op.outputs],
+            )
+            for number, graph in enumerate(model.subgraphs)
+            for op in graph.operators
+        ],
+        tensors=list(tensors.values()),
+        target=target_name,
+        problems=problems,
+    )
+
+
+def _precision(op: Operator) -> str:
+    if op.kind in CONVERSIONS and op.operands and op.outputs:
+        return f"{op.operands[0].dtype} to {op.outputs[0].dtype}"
+    return str(precision_of(op))
+
+
+def _storage(dtype: DType) -> Storage:
+    signed = None if dtype in _NOT_NUMBERS else not dtype.startswith("uint")
+    return Storage(dtype=dtype.value, bits=dtype.bits, signed=signed)
+
+
+def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> TensorRecord:
+    form, quantization = tensor.form, None
+    if form.is_quantized:
+        quantization = Quantization(
+            scale=form.scale, zero_point=form.zero_point, axis=form.axis, block_size=form.block_size
+        )
+    return TensorRecord(
+        subgraph=subgraph,
+        index=index,
+        name=tensor.name,
+        shape=wanted_shape(tensor),
+        storage=storage,
+        quantization=quantization,
+        bytes=tensor.buffer.nbytes if tensor.buffer else None,
+    )
+
+
+def _problems(model: Model, name_or_path: str) -> tuple[str, list[Problem]]:
+    from ptq.recipe import load_target
+    from ptq.transform import violations
+
+    target = load_target(name_or_path)
+    return target.name, [
+        Problem(
+            operator=op.number if op else None,
+            type=(op.custom_code or op.kind) if op else None,
+            name=op.name if op else None,
+            problem=problem,
+        )
+        for op, problem in violations(model, target)
+    ]

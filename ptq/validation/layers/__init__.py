@@ -1,0 +1,1 @@
+"""Finds the operators in which the error of a quantized model arises."""

@@ -1,0 +1,153 @@
+"""Finds the float operator behind each quantized one, by walking both graphs from their inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from ptq.graph import Array, Operator, Subgraph, Tensor
+from ptq.graph.sparsity import densified
+from ptq.inspection.sizes import unconverted
+from ptq.ops import CONVERSIONS
+from ptq.ops.precision import is_stored
+
+LOOKAHEAD = 16
+"""How many of the next operators of its kind are tried for one whose inputs lead nowhere."""
+GLIMPSE = 4096
+"""About this many values of a constant tell it from others of its shape."""
+
+
+@dataclass
+class Match:
+    """Both map from the quantized graph to the float one."""
+
+    operators: dict[Operator, Operator]
+    tensors: dict[Tensor, Tensor]
+
+    def original(self, tensor: Tensor) -> Tensor | None:
+        return self.tensors.get(unconverted(tensor))
+
+
+def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor, Tensor]) -> Match:
+    match, unmatched = Match({}, dict(inputs)), _Unmatched(original)
+    for op in quantized.operators:
+        if op.kind in CONVERSIONS:
+            continue
+        if twin := _twin(op, match, unmatched):
+            unmatched.take(twin)
+            match.operators[op] = twin
+            match.tensors.update(zip(op.outputs, _after_fusion(op, twin), strict=True))
+        elif _is_rescaling(op) and (source := match.original(activations(op)[0])):
+            match.tensors[op.outputs[0]] = source
+    return match
+
+
+def activations(op: Operator) -> list[Tensor]:
+    return [tensor for tensor in op.operands if not is_stored(tensor)]
+
+
+def readers(tensor: Tensor) -> Iterator[Operator]:
+    """The operators that compute with a tensor, in whatever form."""
+    for op in tensor.readers:
+        yield from readers(op.outputs[0]) if op.kind in CONVERSIONS else [op]
+
+
+def real_values(constant: Tensor) -> Array:
+    source = unconverted(constant)
+    return source.form.decode(densified(source) if source.sparsity else source.stored())
+
+
+class _Unmatched:
+    def __init__(self, graph: Subgraph) -> None:
+        self._by_kind: dict[object, dict[Operator, None]] = defaultdict(dict)
+        self._by_name: dict[str, list[Operator]] = defaultdict(list)
+        for op in graph.operators:
+            if op.kind not in CONVERSIONS:
+                self._by_kind[_kind(op)][op] = None
+                self._by_name[op.name].append(op)
+
+    def __contains__(self, op: Operator) -> bool:
+        return op in self._by_kind[_kind(op)]
+
+    def take(self, op: Operator) -> None:
+        del self._by_kind[_kind(op)][op]
+
+    def next_like(self, op: Operator) -> list[Operator]:
+        return list(islice(self._by_kind[_kind(op)], LOOKAHEAD))
+
+    def namesake(self, op: Operator) -> Operator | None:
+        named = self._by_name[op.name]
+        fits = len(named) == 1 and named[0] in self and _sizes(named[0]) == _sizes(op)
+        return named[0] if fits else None
+
+
+def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
+    sources = [match.original(tensor) for tensor in activations(op)]
+
+    def shared_inputs(other: Operator) -> int:
+        return sum(a is unconverted(b) for a, b in zip(sources, activations(other), strict=False))
+
+    def fit(other: Operator) -> tuple[object, ...]:
+        likeness = round(_likeness(op, other), 1)
+        return likeness, other.name == op.name, other.options == op.options, -other.number
+
+    near = {r: None for source in sources if source for r in readers(source)}
+    if found := [other for other in near if _kind(other) == _kind(op) and other in unmatched]:
+        most = max(map(shared_inputs, found))
+        found = [other for other in found if shared_inputs(other) == most]
+    # Here the converter has added, removed or replaced an operator.
+    elif namesake := unmatched.namesake(op):
+        return namesake
+    elif not _is_rescaling(op) or None in sources:
+        found = [other for other in unmatched.next_like(op) if _likeness(op, other) > 0.5]
+    return max(found, key=fit) if len(found) > 1 else next(iter(found), None)
+
+
+def _likeness(op: Operator, other: Operator) -> float:
+    """Of the largest constants: 1 if they are alike or neither has one, about 0 if unrelated."""
+    ours, theirs = (
+        sorted(filter(is_stored, o.operands), key=lambda t: -t.size) for o in (op, other)
+    )
+    if not ours or not theirs or ours[0].size != theirs[0].size:
+        return float(not ours and not theirs)
+    a, b = _glimpse(ours[0]), _glimpse(theirs[0])
+    if a.dtype.kind != "f" or a.size != b.size:
+        return float(np.array_equal(a, b))
+    # Signs survive both rounding and the rescaling of channels.
+    votes = np.sign(np.nan_to_num(a)) * np.sign(np.nan_to_num(b))
+    return float(votes.sum() / np.abs(votes).sum()) if votes.any() else 1
+
+
+def _glimpse(constant: Tensor) -> Array:
+    source = unconverted(constant)
+    if source.sparsity or source.size <= GLIMPSE:
+        return real_values(source).ravel()[:GLIMPSE]
+    rows = slice(0, -(-GLIMPSE * source.shape[0] // source.size))
+    return source.form.rows(rows, source.shape).decode(source.stored()[rows]).ravel()[:GLIMPSE]
+
+
+def _after_fusion(op: Operator, twin: Operator) -> list[Tensor]:
+    """Where the converter fused an activation in, that activation's result is the output."""
+    fused = op.option("fused_activation_function")
+    if fused != twin.option("fused_activation_function"):
+        for reader in readers(twin.outputs[0]):
+            if reader.kind == fused:
+                return reader.outputs
+    return twin.outputs
+
+
+def _is_rescaling(op: Operator) -> bool:
+    data = activations(op)
+    return op.kind == "MUL" and len(data) == 1 and data[0].shape == op.outputs[0].shape
+
+
+def _kind(op: Operator) -> object:
+    return op.kind, op.custom_code, _sizes(op)
+
+
+def _sizes(op: Operator) -> tuple[int, ...]:
+    return tuple(tensor.size for tensor in op.outputs)
