@@ -38,7 +38,7 @@ def tanh(node: Node, x: Array) -> Array:
 def quantized_logistic(node: Node, x: Value) -> Array:
     if x.form.dtype is DType.INT16:
         y = _from_table(v := _table_input(x, exact_powers=[-12]), 9, beyond=32767 << 10)
-        return np.where(v >= 0, y + 512 >> 10, 2**25 - y + 511 >> 10)
+        return np.asarray(np.where(v >= 0, y + 512 >> 10, 2**25 - y + 511 >> 10))
     if node.rounding.prefers_tables:
         return tabulated(node, lambda x: logistic(node, x), x)
     y = saturate(2 * two_over_one_plus(_decay(x, 4)))
@@ -49,7 +49,7 @@ def quantized_logistic(node: Node, x: Value) -> Array:
 def quantized_tanh(node: Node, x: Value) -> Array:
     if x.form.dtype is DType.INT16:
         y = _from_table(v := _table_input(x, exact_powers=[-12, -11]), 8, beyond=65535 << 8)
-        return np.where(v >= 0, y - 2**23 + 128 >> 8, 2**23 - y + 127 >> 8)
+        return np.asarray(np.where(v >= 0, y - 2**23 + 128 >> 8, 2**23 - y + 127 >> 8))
     if node.rounding.prefers_tables:
         return tabulated(node, lambda x: tanh(node, x), x)
     y = saturate(4 * (two_over_one_plus(_decay(x, 5)) - 2**29))

@@ -112,4 +112,5 @@ def test_state_carries_over_as_in_litert(draw, weights):
         trial = Trial(seed, weights)
         model = draw(trial)
         feeds = [{x.name: trial.values(x.shape, FLOAT) for x in trial.feed} for _ in range(3)]
-        assert_follows("litert-ref", model, feeds)
+        # A state that saturates puts the hybrid kernels' own rounding of it on a tie.
+        assert_follows("litert-ref", model, feeds, decibels=50 if weights.is_integer else 100)

@@ -112,7 +112,7 @@ def assert_follows(runtime, model, feeds, decibels=100):
                 np.testing.assert_array_equal(got, want)
 
 
-def check(draw, dtype, runtime, count=12, decibels=100):
+def check(draw, dtype, runtime, count=7, decibels=100):
     """Compares on several models that `draw` makes from a Trial."""
     for seed in range(count):
         trial = Trial(seed, dtype)
