@@ -81,9 +81,9 @@ def compare(
     wanted = _runs("float", ModelError, float_path, "litert", samples, unchanged)
     found = _runs("quantized", CheckError, quantized_path, backend, samples, pairings)
     with closing(wanted), closing(found):
-        for _, sample in zip(tracked("Comparing", range(len(samples))), samples, strict=True):
-            _refuse_nan(want := next(wanted), sample)
-            got = next(found)
+        steps = tracked("Comparing", range(len(samples)))
+        for _, sample, want, got in zip(steps, samples, wanted, found, strict=True):
+            _refuse_nan(want, sample)
             seconds.append((want.seconds, got.seconds))
             for name, values in want.outputs.items():
                 tallies[sample.entry, name].add(values, got.outputs[name])

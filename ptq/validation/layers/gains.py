@@ -63,7 +63,7 @@ def _expects(op: Operator, match: Match, gain: Array, confirmed: Container[Tenso
     """Whether a reader is made for an input with this gain."""
     passes_it_on = bool(op.outputs) and op.outputs[0] in confirmed
     if not (given := _fit(op, match, gain)) or not (plain := _fit(op, match, None)):
-        return passes_it_on or spec_of(op).role(0) is Role.SHAPE
+        return passes_it_on or op.kind == "SHAPE"
     if passes_it_on:
         return MARGIN * given.residue <= plain.residue + 1e-9
     return given.error < MARGIN * plain.error

@@ -82,10 +82,10 @@ class Layers(Result):
             )
             for op in self.operators[:LISTED]
         ]
-        title = (
-            f"{f'The worst {LISTED} of ' * (len(self.operators) > LISTED)}"
-            f"{counted(len(self.operators), 'operator')}, as SNR in dB on {counted(self.samples, 'sample')}:"
-        )
+        which = counted(len(self.operators), "operator")
+        if len(self.operators) > LISTED:
+            which = f"The worst {LISTED} of {which}"
+        title = f"{which}, as SNR in dB on {counted(self.samples, 'sample')}:"
         parts = [f"{title}\n{table(headings, rows)}", "\n".join(self.advice)]
         if self.rules:
             parts.append(f"Add this to the end of your recipe's rules:\n{self.rules_yaml}")

@@ -1,0 +1,54 @@
+"""Float models with their quantized versions, as files."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from click.testing import CliRunner
+
+from ptq import Quantizer
+from ptq.cli import ptq
+from ptq.data import load_samples
+from ptq.graph import read_model
+from ptq.validation.comparison import compare
+from ptq.validation.layers.analysis import analyze_layers
+
+
+class Pair(NamedTuple):
+    original: Path
+    quantized: Path
+    data: Path
+
+    def samples(self):
+        return load_samples(self.data, read_model(self.original))
+
+    def compare(self, **settings):
+        return compare(self.original, self.quantized, self.samples(), **settings)
+
+    def layers(self):
+        return analyze_layers(self.original, self.quantized, self.samples(), "litert")
+
+
+def written(folder, original, quantized, data):
+    pair = Pair(folder / "float.tflite", folder / "quantized.tflite", folder / "data.npz")
+    pair.original.write_bytes(original)
+    pair.quantized.write_bytes(quantized)
+    np.savez(pair.data, **data)
+    return pair
+
+
+def quantize(model, data, *rules, **keys):
+    recipe = {"extends": "int8-static", "rules": list(rules)} | keys
+    return Quantizer(model).quantize(recipe, data=data).to_bytes()
+
+
+def command(*arguments):
+    return CliRunner().invoke(ptq, list(map(str, arguments)), catch_exceptions=False)
+
+
+def strict_json(text):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
