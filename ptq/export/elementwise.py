@@ -30,6 +30,16 @@ def _chain(first: str, *others: str) -> Converter:
     return _each(formula)
 
 
+def _unfused(kind: str) -> Converter:
+    """OpenCV takes these for an Add if a QuantizeLinear follows directly."""
+
+    def formula(g: Graph, op: Operator, a: str, b: str) -> str:
+        y = g.node(kind, a, b)
+        return g.node("Identity", y) if op.outputs[0].form.is_quantized else y
+
+    return _each(formula)
+
+
 def _squared_difference(g: Graph, op: Operator, a: str, b: str) -> str:
     difference = g.node("Sub", a, b)
     return g.node("Mul", difference, difference)
@@ -84,14 +94,14 @@ CONVERTERS: dict[str, Converter] = {
     "DENSIFY": _densify,
     "CAST": _each(lambda g, op, x: g.cast(x, real_type(op.outputs[0]))),
     "ADD": _chain("Add"),
-    "SUB": _chain("Sub"),
+    "SUB": _unfused("Sub"),
     "MUL": _chain("Mul"),
-    "DIV": _chain("Div"),
+    "DIV": _unfused("Div"),
     "POW": _chain("Pow"),
     "FLOOR_MOD": _each(_floor_mod),
     "SQUARED_DIFFERENCE": _each(_squared_difference),
-    "MAXIMUM": _chain("Max"),
-    "MINIMUM": _chain("Min"),
+    "MAXIMUM": _unfused("Max"),
+    "MINIMUM": _unfused("Min"),
     "EQUAL": _chain("Equal"),
     "NOT_EQUAL": _chain("Equal", "Not"),
     "GREATER": _chain("Greater"),
@@ -107,7 +117,7 @@ CONVERTERS: dict[str, Converter] = {
         ("RELU", *BOUNDS), _each(lambda g, op, x: g.activate(op.kind, x, op.outputs[0]))
     ),
     "LEAKY_RELU": _each(lambda g, op, x: g.node("LeakyRelu", x, alpha=op.option("alpha"))),
-    "PRELU": _chain("PRelu"),
+    "PRELU": _unfused("PRelu"),
     "HARD_SWISH": _each(_hard_swish),
     "GELU": _each(_gelu),
     "ELU": _chain("Elu"),
