@@ -37,12 +37,14 @@ kernels:
     weights: int4
     granularity: [tensor, channel]
   - {mode: static, ops: FULLY_CONNECTED, weights: int2, granularity: [tensor, channel], activations: int8}
+  - {ops: DEPTHWISE_CONV_2D, weights: int4, activations: int16, runs: false, why: its 16-bit kernel misreads int4 weights}
   - mode: static
     ops: DIV
     runs: false
     why: its integer kernels are wrong for some values, and fail on a divisor that rounds to 0
   - mode: static
-    ops: [EQUAL, NOT_EQUAL, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL]
+    ops: [GREATER, GREATER_EQUAL, LESS, LESS_EQUAL]
     activations: int8
     runs: false
     why: its int8 kernel cannot tell close values apart
+  - {mode: static, ops: [EQUAL, NOT_EQUAL], runs: false, why: its integer kernels take close values for equal}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from ptq.errors import CheckError, RecipeError, listing
-from ptq.graph import DType, Model
+from ptq.graph import DType, Model, Tensor, model_size
 from ptq.planning.algorithm import Context
 from ptq.planning.choices import Chooser
 from ptq.planning.fillers import find_fillers
-from ptq.planning.hazards import Hazards
+from ptq.planning.hazards import Hazard, Hazards
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.plugins import refusals
 from ptq.planning.ranges import Ranges
@@ -66,6 +68,7 @@ class Pipeline:
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
         unmeasured = bench.calibrator.measure(self.model, self._prepared.stage, ())
         self._ranges = Ranges(matches.ranges, unmeasured, bench.constants)
+        self._fillers: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
@@ -75,10 +78,14 @@ class Pipeline:
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
-        self._fillers = {}
         if self._manager.inputs or any(choice.is_static for choice in self.choices.values()):
             self._fillers = find_fillers(self.model.operators, self._ranges)
-            hazards = Hazards(self.choices, self._ranges, self._fillers)
+            operators = self.model.operators
+            moved = [operators[position] for position in sorted(self._prepared.keep_float)]
+            hazards = chain(
+                [Hazard(moved, "it holds outliers that `prepare` took out of a layer")],
+                Hazards(self.choices, self._ranges, self._fillers),
+            )
             narrow = {t for t, dtype in self._manager.outputs.items() if dtype.bits == 8}
             self._warnings = avoid(hazards, self.choices, self._chooser, narrow)
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
@@ -87,8 +94,10 @@ class Pipeline:
         self.calibrate()
         self.review()
         context = Context(self._ranges.measurements, self._bench.constants, self._prepared.memo)
-        plan = self._manager.plan(self.choices.values(), self._ranges, self._fillers, context)
-        result = transform(self.model, plan)
+        result = self._transformed(context)
+        is_sparse = any(op.kind == "DENSIFY" for op in self.model.operators)
+        if is_sparse and model_size(result) > self._bench.bytes_before:
+            result = self._transformed(context, self._chooser.keep_sparse(self.choices.values()))
         notes, warnings = refresh_metadata(result)
         if found := violations(result, self._job.target):
             raise CheckError(
@@ -99,14 +108,17 @@ class Pipeline:
         report.warnings += warnings
         return result, report
 
+    def _transformed(self, context: Context, sparse: Collection[Tensor] = ()) -> Model:
+        plan = self._manager.plan(self.choices.values(), self._ranges, self._fillers, context)
+        return transform(self.model, replace(plan, sparse=sparse))
+
     def report(self) -> Report:
-        assert self._bench.model.source is not None
         return Report(
             recipe=self._job.recipe.name,
             target=self._job.target.name,
             inputs=self._job.inputs,
             outputs=self._job.outputs,
-            bytes_before=self._bench.model.source.nbytes,
+            bytes_before=self._bench.bytes_before,
             operators=operator_reports(self.model, self.choices),
             notes=list(self._prepared.notes),
             warnings=self._warnings,

@@ -10,7 +10,7 @@ from ptq.calibration import (
     Range,
     Request,
 )
-from ptq.graph import Array, DType, Form, Model, Tensor
+from ptq.graph import Array, Buffer, DType, Form, Model, Tensor
 from ptq.ops import Role, Weights
 from ptq.planning.algorithm import (
     Algorithm,
@@ -19,6 +19,7 @@ from ptq.planning.algorithm import (
     Layer,
     Operand,
     Preparation,
+    Rewrite,
     TensorTransformationParams,
     Transformation,
 )
@@ -26,6 +27,7 @@ from ptq.planning.algorithm import (
 __all__ = [
     "Algorithm",
     "Array",
+    "Buffer",
     "Config",
     "Context",
     "DType",
@@ -42,6 +44,7 @@ __all__ = [
     "Products",
     "Range",
     "Request",
+    "Rewrite",
     "Role",
     "Tensor",
     "TensorTransformationParams",

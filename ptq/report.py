@@ -121,7 +121,7 @@ def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> lis
     stored = {t.buffer: t for graph in result.subgraphs for t in graph.tensors if t.buffer}
     least = max(_LARGE_BYTES, _LARGE_SHARE * sum(buffer.nbytes for buffer in stored))
     return [
-        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: {reader} does not read it as weights."
+        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: to {reader} it is no weight."
         for buffer, tensor in stored.items()
         if tensor.is_float and buffer.nbytes >= least
         for reader in tensor.readers[:1]

@@ -12,7 +12,8 @@ from ptq.data import Data, Samples
 from ptq.errors import CheckError
 from ptq.files import PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
-from ptq.report import Report
+from ptq.ops import FLOAT_PRECISION
+from ptq.report import NO_FLOATS, Report
 
 if TYPE_CHECKING:
     from ptq.validation import Validation
@@ -30,10 +31,16 @@ class Result:
         self, original: Model, quantized: Model, report: Report, inputs: Iterable[PathLike | None]
     ) -> None:
         self.report = report
-        """Sizes, each operator's precision, fallbacks, warnings and error; print it for a summary."""
+        """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         self._original, self._file, self._inputs = original, ModelFile(quantized), list(inputs)
         self._scratch: Scratch | None = None
         report.bytes_after = self._file.size
+        if all(op.got in (str(FLOAT_PRECISION), NO_FLOATS) for op in report.operators):
+            report.warnings.append("no operator was quantized; `ptq plan` shows what each one gets")
+        elif report.bytes_after > report.bytes_before:
+            report.warnings.append(
+                "the result is larger than the model: few of its bytes are weights"
+            )
 
     def save(self, path: PathLike) -> None:
         """Writes the model. The file appears whole or not at all, and never replaces an input."""

@@ -88,7 +88,7 @@ class Calibrator:
         if required and self.samples is None:
             raise DataError(
                 "this recipe needs calibration samples; give about a hundred real inputs with "
-                "--data (in Python, data=...), or use a recipe that needs none, such as int8-dynamic"
+                "--data (in Python, data=...), or use a recipe like int8-dynamic"
             )
         if missing and self.samples is not None and not self.is_saved:
             self._collect(model, missing, self.samples)

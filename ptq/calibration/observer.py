@@ -16,7 +16,7 @@ from ptq.graph import read_model
 from ptq.runtime import open_backend
 
 WARM_RUNS = 4
-"""A model with state tensors runs each sample this often: from a cleared state, then from its own."""
+"""A model with state tensors runs each sample this often, so that a warm state is seen too."""
 
 
 def probe_name(key: Key) -> str:
@@ -53,7 +53,7 @@ def observe(
                     if isinstance(measure, Range) and math.isnan(measure.low):
                         raise DataError(
                             f"the float model itself gives NaN on sample {sample.number}, first in "
-                            f"{signature.outputs[name]}; check that the data is scaled as in training"
+                            f"{signature.outputs[name]}; check the scaling of the data"
                         )
         yield None
     while measures:

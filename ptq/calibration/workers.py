@@ -28,7 +28,7 @@ Measures = list[tuple[Key, Measure]]
 
 STAGE = "Calibrating"
 SHARD_SAMPLES = 32
-"""The most that one task of a cluster gets, which bounds both memory and the work that is redone."""
+"""The most that one task of a cluster gets. It bounds memory, and the work that is redone."""
 CONNECT_SECONDS = 10
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import numpy as np
@@ -25,6 +25,8 @@ class Form:
     """One for each scale, or one for them all."""
     axis: int | None = None
     block_size: int | None = None
+    narrow_range: bool = False
+    """Encoding leaves out the least integer, as int8 kernels expect of weights."""
 
     @classmethod
     def per_tensor(cls, dtype: DType, scale: float, zero_point: int = 0) -> Form:
@@ -45,9 +47,15 @@ class Form:
         return int(self.zero_point.item())
 
     @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest stored value."""
+        least, greatest = self.dtype.limits
+        return least + self.narrow_range, greatest
+
+    @property
     def span(self) -> tuple[float, float]:
         """The least and greatest real value of a per-tensor form."""
-        least, greatest = self.dtype.limits
+        least, greatest = self.limits
         return (least - self.zero) * self.step, (greatest - self.zero) * self.step
 
     def blocked(self, values: Array) -> Array:
@@ -60,7 +68,7 @@ class Form:
             return self
         scale = self.scale.reshape(shape[0], -1)[rows].reshape(-1)
         zero_point = self.zero_point if self.zero_point.size == 1 else self.zero_point[rows]
-        return Form(self.dtype, scale, zero_point, self.axis, self.block_size)
+        return replace(self, scale=scale, zero_point=zero_point)
 
     def encode(self, real: Array) -> Array:
         """The nearest stored values; those out of range saturate."""
@@ -72,7 +80,7 @@ class Form:
         np.rint(steps, out=steps)
         if self.zero_point.any():
             steps += self.zero_point[:, None].astype(exact)
-        least, greatest = self.dtype.limits
+        least, greatest = self.limits
         # The greatest int64 is no float64, and would round up and wrap.
         steps.clip(least, min(greatest, 2**63 - 1024), out=steps)
         return np.asarray(steps.astype(self.dtype.numpy).reshape(real.shape))

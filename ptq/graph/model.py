@@ -15,7 +15,7 @@ from ptq.graph.buffers import PIECE_BYTES, Buffer, Computed, Piece, Result, spil
 from ptq.graph.dtypes import Array, DType
 from ptq.graph.forms import FLOAT, PLAIN, Form
 from ptq.graph.options import Options
-from ptq.text import printable
+from ptq.text import printable, quoted
 
 
 @dataclass(eq=False, slots=True)
@@ -94,7 +94,7 @@ class Tensor:
         return Tensor(name, self.shape, form, buffer, self.shape_signature, self.has_rank)
 
     def __str__(self) -> str:
-        return f"'{printable(self.name)}'"
+        return quoted(self.name)
 
 
 @dataclass(eq=False, slots=True)
@@ -128,7 +128,7 @@ class Operator:
         return self.outputs[0].name if self.outputs else ""
 
     def __str__(self) -> str:
-        return printable(f"#{self.number} {self.custom_code or self.kind} '{self.name}'")
+        return f"#{self.number} {printable(self.custom_code or self.kind)} {quoted(self.name)}"
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ def densified(tensor: Tensor) -> Array:
     try:
         if tensor.size > MAX_DENSE_VALUES:
             raise ValueError
-        places = _places(tensor)
+        places = kept_places(tensor)
         dense = np.zeros(tensor.size, tensor.dtype.numpy)
         dense[places] = tensor.dtype.unpack(tensor.buffer.read(), places.size)
     except (ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError):
@@ -26,7 +26,7 @@ def densified(tensor: Tensor) -> Array:
     return dense.reshape(tensor.shape)
 
 
-def _places(tensor: Tensor) -> Array:
+def kept_places(tensor: Tensor) -> Array:
     """The flat position of each stored value."""
     sparsity, shape = tensor.sparsity, tensor.shape
     levels = dict(zip(sparsity.traversalOrder.tolist(), sparsity.dimMetadata, strict=True))

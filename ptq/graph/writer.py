@@ -161,12 +161,14 @@ class _Layout(Builder):
 
     def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
         variants = [self.embedded(standalone(variant)) for variant in tensor.variant_tensors]
-        signature = tensor.shape_signature
+        shape, signature = tensor.shape, tensor.shape_signature
+        is_stored = tensor.is_constant and not tensor.producer
         return self.table(
             layouts.TENSOR,
-            shape=self.ints(tensor.shape),
+            # Some runtimes change the shapes of activations in place, so only constants share.
+            shape=self._once(shape, partial(self.ints, shape)) if is_stored else self.ints(shape),
             type=tensor.dtype.code,
-            buffer=0 if tensor.producer else self._index(tensor.buffer),
+            buffer=self._index(tensor.buffer) if is_stored else 0,
             name=self.text(tensor.name),
             quantization=self._quantization(tensor, index) if tensor.form.is_quantized else None,
             is_variable=tensor.is_variable,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import cached_property
+from math import inf
 
 from ptq.graph import DType, Form, Operator, Tensor
 
@@ -20,8 +21,6 @@ class Role(StrEnum):
     """Weights if it is constant, and data otherwise."""
     CARGO = "c"
     """Data to the kernel, but a constant matrix here can be stored narrow like weights."""
-    SHAPE = "s"
-    """Only its shape is read, so any form will do."""
     OTHER = "-"
     """Indices, sizes, conditions and state, which stay as they are."""
 
@@ -50,13 +49,16 @@ class OpSpec:
     fixed: Mapping[DType, Form] = field(default_factory=dict)
     least_output_step: Callable[[Sequence[float]], float] | None = None
     """From the scales of the inputs: below this output scale a kernel overflows or aborts."""
-    least_input_step: float = 0
     symmetric: bool = False
     """The kernel takes a stored 0 for a real 0."""
     keeps: int = 0
     """-1 or 1 if it keeps only the least or the greatest of the values that it compares."""
     pole: int | None = None
     """The input near whose 0 the result grows without bound."""
+    domain: tuple[float, float] = (-inf, inf)
+    """Outside it the result no longer changes, so the input may saturate there."""
+    always_int8: int | None = None
+    """An input that the int16 kernel still reads as int8."""
 
     def role(self, position: int) -> Role:
         if position < len(self._roles):
@@ -82,9 +84,9 @@ def _same(operands: str, int8: int | None, int16: int | None, keeps: int = 0) ->
     return OpSpec(operands, int8, int16, Scale.SAME, keeps=keeps)
 
 
-def _fixed(int8: int, int16: int | None, step: float, zero: int, least: float = 0) -> OpSpec:
+def _fixed(int8: int, int16: int | None, step: float, zero: int, reach: float = inf) -> OpSpec:
     forms = {INT8: Form.per_tensor(INT8, step, zero), INT16: Form.per_tensor(INT16, 2**-15)}
-    return OpSpec("d", int8, int16, Scale.FIXED, fixed=forms, least_input_step=least)
+    return OpSpec("d", int8, int16, Scale.FIXED, fixed=forms, domain=(-reach, reach))
 
 
 def _near_inputs(steps: Sequence[float]) -> float:
@@ -95,8 +97,10 @@ def _near_product(steps: Sequence[float]) -> float:
     return steps[0] * steps[-1] / 120
 
 
-def _rescaling(operands: str, int8: int, int16: int | None) -> OpSpec:
-    return OpSpec(operands, int8, int16, least_output_step=_near_inputs)
+def _rescaling(
+    operands: str, int8: int, int16: int | None, low: float = -inf, high: float = inf
+) -> OpSpec:
+    return OpSpec(operands, int8, int16, least_output_step=_near_inputs, domain=(low, high))
 
 
 _LSTM = "d" + 11 * "w" + "----w"
@@ -151,20 +155,20 @@ OPERATORS: dict[str, OpSpec] = {
     "AVERAGE_POOL_2D": _same("d", 2, 3),
     "MAX_POOL_2D": _same("d", 2, 3, keeps=1),
     # Activations and other functions of one value
-    "SOFTMAX": _fixed(2, 3, 1 / 256, -128, least=2**-20),
-    "LOG_SOFTMAX": _fixed(2, None, 1 / 16, 127, least=2**-20),
-    "LOGISTIC": _fixed(2, 3, 1 / 256, -128, least=2**-20),
-    "TANH": _fixed(2, 3, 1 / 128, 0, least=2**-20),
+    "SOFTMAX": _fixed(2, 3, 1 / 256, -128),
+    "LOG_SOFTMAX": _fixed(2, None, 1 / 16, 127),
+    "LOGISTIC": _fixed(2, 3, 1 / 256, -128, reach=12),
+    "TANH": _fixed(2, 3, 1 / 128, 0, reach=6),
     "L2_NORMALIZATION": _fixed(2, None, 1 / 128, 0),
-    "RELU": _rescaling("d", 2, 3),
-    "RELU6": _rescaling("d", 2, 3),
-    "RELU_N1_TO_1": _rescaling("d", 1, None),
-    "RELU_0_TO_1": _rescaling("d", 1, None),
+    "RELU": _rescaling("d", 2, 3, low=0),
+    "RELU6": _rescaling("d", 2, 3, low=0, high=6),
+    "RELU_N1_TO_1": _rescaling("d", 1, None, low=-1, high=1),
+    "RELU_0_TO_1": _rescaling("d", 1, None, low=0, high=1),
     "LEAKY_RELU": _rescaling("d", 1, 2),
-    "PRELU": OpSpec("dd", 1, 1, least_output_step=lambda steps: steps[0] / 120),
-    "HARD_SWISH": _rescaling("d", 1, None),
+    "PRELU": OpSpec("dd", 1, 1, least_output_step=lambda steps: steps[0] / 120, always_int8=1),
+    "HARD_SWISH": _rescaling("d", 1, None, low=-3),
     "ELU": OpSpec("d", 1),
-    "GELU": OpSpec("d", 2, 2),
+    "GELU": OpSpec("d", 2, 2, domain=(-5, inf)),
     "ABS": OpSpec("d", 2, 3),
     "EXP": OpSpec("d", 2, 2),
     "LOG": OpSpec("d", 2, 2, pole=0),
@@ -200,7 +204,7 @@ OPERATORS: dict[str, OpSpec] = {
     "BATCH_TO_SPACE_ND": _same("d--", 2, 4),
     "RESIZE_BILINEAR": _same("d-", 2, 4),
     "RESIZE_NEAREST_NEIGHBOR": _same("d-", 2, 4),
-    "SHAPE": _same("s", 1, 1),
+    "SHAPE": _same("d", 1, 1),
     # Resource variables
     "ASSIGN_VARIABLE": _same("-d", 1, 1),
     "READ_VARIABLE": _same("-", 1, 1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -109,8 +109,17 @@ class Algorithm(ABC):
         """What becomes of each operand. One that is left out stays as it is."""
 
 
+class Rewrite(NamedTuple):
+    """What a `prepare` step did."""
+
+    note: str
+    """A sentence for the report."""
+    keep_float: Sequence[Operator] = ()
+    """Operators that now hold the outliers, so that integers there would undo the gain."""
+
+
 class Preparation(ABC):
-    """A plug-in of the group `ptq.prepare`: a rewrite of the float model that keeps its function."""
+    """A plug-in of the group `ptq.prepare`: it rewrites the float model, keeping its function."""
 
     def calibrate(self, model: Model) -> Iterable[Request[Measure]]:
         return ()
@@ -118,8 +127,5 @@ class Preparation(ABC):
     @abstractmethod
     def apply(
         self, model: Model, measurements: Measurements, keep: Collection[Tensor]
-    ) -> str | None:
-        """Changes the model in place, but not the values of the tensors in `keep`.
-
-        Returns a sentence for the report, or None if nothing changed.
-        """
+    ) -> Rewrite | None:
+        """Changes the model in place, but not the values in `keep`. None if nothing changed."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 
 from ptq.errors import ModelError
-from ptq.graph import DType, Model, Operator
+from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops import (
     FLOAT_PRECISION,
     Granularity,
@@ -27,7 +27,7 @@ from ptq.ops import (
 from ptq.planning.constants import Constants
 from ptq.planning.obstacles import obstacle
 from ptq.recipe import Settings, Target
-from ptq.transform.folding import is_folded, stored_bytes
+from ptq.transform.folding import is_folded, sparse_source, stored_bytes
 
 _WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
 _MODES: dict[tuple[Mode, DType | None], tuple[Mode, ...]] = {
@@ -102,7 +102,8 @@ class Chooser:
             choice.got, choice.runs = FLOAT_PRECISION, False
         if choice.got != choice.asked and not choice.reasons:
             choice.reasons.append("it copies rows of 8 bits, which its readers widen")
-        self._keep_if_smaller(choice)
+        if choice.got.mode == "weight_only":
+            self._keep_if_smaller(choice)
 
     def _against(self, choice: Choice, precision: Precision) -> str | None:
         op = choice.op
@@ -126,12 +127,28 @@ class Chooser:
                     "the float model is broken, so train or export it again"
                 )
 
+    def keep_sparse(self, choices: Iterable[Choice]) -> set[Tensor]:
+        """For a model that would grow: the weights that can be both sparse and quantized.
+
+        Only static int8 kernels read those rightly, so other layers stay as they are.
+        """
+        tensors = set()
+        for choice in choices:
+            sparse = {w.tensor for w in choice.weights if sparse_source(w.tensor)}
+            is_plain = (
+                choice.got.weights is DType.INT8 and choice.settings.weights.rounding == "nearest"
+            )
+            if not sparse or self.refusal("DENSIFY", Precision("static", activations=DType.INT8)):
+                continue
+            if choice.is_static and is_plain:
+                tensors |= sparse
+            else:
+                self._keep_if_smaller(choice)
+        return tensors
+
     def _keep_if_smaller(self, choice: Choice) -> None:
-        narrow = choice.got.weights
-        if choice.got.mode != "weight_only" or narrow is None:
-            return
-        tensors = [weights.tensor for weights in choice.weights]
-        if all(t.producer and stored_bytes(t) <= narrow.nbytes(t.size) for t in tensors):
+        narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
+        if narrow and all(t.producer and stored_bytes(t) <= narrow.nbytes(t.size) for t in tensors):
             choice.got, choice.is_kept = precision_of(choice.op), True
             if choice.got != choice.asked:
                 choice.reasons = ["its weights already take less room as they are"]

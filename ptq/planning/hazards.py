@@ -19,6 +19,7 @@ _FEW_LEVELS = 8
 _LONG_SOFTMAX = 512
 """From here on, int8 kernels can abort, and int16 ones overstate the tail by 2% or more."""
 _SPREADERS = ("ADD", "SUB", "MUL")
+_STREAM = (*_SPREADERS, "DIV", "MEAN", "SUM", "RESHAPE", "NEG")
 _BEFORE_POLE = ("ADD", "MUL", "DIV", "MEAN", "SUM", "SQRT", "RESHAPE", "MAXIMUM")
 
 
@@ -29,6 +30,8 @@ class Hazard:
     reason: str
     is_fatal: bool = False
     """No integer form holds the values, so not even the recipe can insist."""
+    is_indivisible: bool = False
+    """If one operator has to stay in integers, nothing is won by moving the others."""
     remedy: str | None = None
     """Set where only the user can avoid it; nothing is changed then."""
 
@@ -41,10 +44,11 @@ class Hazards:
 
     def __iter__(self) -> Iterator[Hazard]:
         """Lazily, so that each sees what became of the earlier ones."""
+        yield from self._normalizations()
         for find in (self._masks, self._joins, self._poles, self._fixed_outputs):
             for op, choice in self.choices.items():
-                if choice.is_static or find == self._poles:
-                    yield from find(op, choice.got.activations or DType.INT8)
+                if choice.got.activations:
+                    yield from find(op, choice.got.activations)
 
     def _is_plain_static(self, op: Operator) -> bool:
         return op in self.choices and self.choices[op].is_static and not self.choices[op].is_layer
@@ -53,17 +57,17 @@ class Hazards:
         outputs = data_outputs(op)
         for tensor in [*outputs, *data_inputs(op).values()]:
             filler = self.fillers.get(tensor)
-            # Kernels turn huge positive floats into the least integer, so only constants saturate upwards.
+            # QUANTIZE turns huge floats into the least integer, so only constants saturate upwards.
             if filler is None or (
                 (filler < 0 or tensor.is_constant) and self._may_saturate(op, filler, outputs)
             ):
                 continue
-            harm = f"({filler:.3g}), which would flatten the other values"
+            harm = f"({filler:.1g}), which would flatten the other values"
             if self.choices[op].is_layer and abs(filler) < FILLER:
                 remedy = "`prepare: [smooth]` or `mode: dynamic` may help"
                 yield Hazard([op], f"{tensor} holds outliers {harm}", remedy=remedy)
             else:
-                yield Hazard([op], f"{tensor} holds a mask or filler {harm}", is_fatal=True)
+                yield Hazard([op], f"it handles a mask or filler {harm}", is_fatal=True)
             return
 
     def _may_saturate(self, op: Operator, filler: float, outputs: list[Tensor]) -> bool:
@@ -112,31 +116,34 @@ class Hazards:
         )
         is_ruined = levels < _RUINED_LEVELS
         if reaches_float or is_ruined:
-            yield Hazard(region, reason)
+            yield Hazard(region, reason, is_indivisible=True)
         if layers and is_ruined:
             yield Hazard(layers, reason)
 
+    def _normalizations(self) -> Iterator[Hazard]:
+        """A sum of squares spans twice the bits of its input, and hides outliers from training."""
+        chains = [_chain_to_pole(op) for op in self.choices]
+        region = dict.fromkeys(
+            op for chain in chains if chain and _is_square(chain[-1]) for op in chain
+        )
+        frontier = list(region)
+        for member in frontier:
+            for tensor in member.operands + member.outputs:
+                neighbours = [tensor.producer, *tensor.readers] if tensor.is_float else []
+                for op in [] if tensor.is_constant else neighbours:
+                    if op and op.kind in _STREAM and op not in region:
+                        region[op] = None
+                        frontier.append(op)
+        if static := list(filter(self._is_plain_static, region)):
+            reason = "a normalization and the stream through it span more than integers hold"
+            yield Hazard(static, reason)
+
     def _poles(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         tensor = op.input(spec_of(op).pole)
-        if tensor is None or tensor.is_constant or not tensor.is_float:
-            return
-        chain, source = [op], tensor.producer
-        while source and source.kind in _BEFORE_POLE and not _is_square(source):
-            activations = [t for t in source.operands if t.is_float and not t.is_constant]
-            if len(activations) != 1:
-                break
-            chain.append(source)
-            source = activations[0].producer
-        seen = self.ranges.of(tensor)
-        if source and _is_square(source):
-            chain.append(source)
-            reason = "it is part of a normalization, whose squares span more than integers hold"
-        elif seen and seen.low > 0 and self._levels(seen.low, tensor, dtype) < _FEW_LEVELS:
+        seen = tensor and self.ranges.of(tensor)
+        if tensor and seen and seen.low > 0 and self._levels(seen.low, tensor, dtype) < _FEW_LEVELS:
             reason = f"{tensor} comes too close to 0, where {op.kind} grows without bound"
-        else:
-            return
-        if static := [member for member in chain if self._is_plain_static(member)]:
-            yield Hazard(static, reason)
+            yield Hazard(list(filter(self._is_plain_static, _chain_to_pole(op) or [op])), reason)
 
     def _fixed_outputs(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         form = spec_of(op).fixed.get(dtype)
@@ -163,6 +170,22 @@ class Hazards:
         if seen is None or tensor in self.fillers:
             return float("inf")
         return span / form_for(seen.limits, dtype).step
+
+
+def _chain_to_pole(op: Operator) -> list[Operator]:
+    """An operator with a pole, and back from it those that only sum or shift, up to a square."""
+    tensor, chain = op.input(spec_of(op).pole), [op]
+    if tensor is None or tensor.is_constant:
+        return []
+    while (source := tensor.producer) and (source.kind in _BEFORE_POLE or _is_square(source)):
+        activations = [t for t in source.operands if t.is_float and not t.is_constant]
+        if _is_square(source):
+            return [*chain, source]
+        if len(activations) != 1:
+            break
+        chain.append(source)
+        [tensor] = activations
+    return chain
 
 
 def _only_rescales(op: Operator) -> bool:

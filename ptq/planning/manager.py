@@ -129,8 +129,6 @@ def _operands(
             yield Operand(position, tensor, Role.DATA, reads[position])
         elif position in weights:
             yield Operand(position, tensor, Role.WEIGHTS, weights=weights[position])
-        elif role is Role.SHAPE and tensor in written:
-            yield Operand(position, tensor, role, written[tensor])
         elif tensor is not None or role is Role.BIAS:
             yield Operand(position, tensor, role if role in (Role.BIAS, Role.DATA) else Role.OTHER)
     for position, tensor in enumerate(op.outputs):

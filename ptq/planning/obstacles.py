@@ -1,5 +1,7 @@
 """What keeps one operator from a precision on any target: its kernels, shapes and weights."""
 
+from collections.abc import Callable
+
 from ptq.graph import DType, Operator
 from ptq.ops import OPERATORS, Precision, Role, Weights, data_inputs, spec_of
 from ptq.planning.constants import Constants
@@ -9,6 +11,24 @@ FLOAT16_MIN = 2.0**-14
 """Below this, float16 loses digits."""
 FILLER = 1e8
 """No trained table holds such values, but masks do."""
+
+
+def _has_two_batch_axes(weights: Weights, precision: Precision) -> bool:
+    data = weights.op.operands[0]
+    return sum(size != 1 for size in (data.shape_signature or data.shape)[:-2]) > 1
+
+
+def _has_groups_and_one_scale(weights: Weights, precision: Precision) -> bool:
+    return precision.granularity == "tensor" and bool(
+        weights.patches and weights.patches.groups > 1
+    )
+
+
+_DYNAMIC_FAULTS: dict[str, tuple[Callable[[Weights, Precision], bool], str]] = {
+    "BATCH_MATMUL": (_has_two_batch_axes, "with more than one batch axis"),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (lambda w, _: w.op.option("time_major"), "in time-major order"),
+    "CONV_2D": (_has_groups_and_one_scale, "with groups and a single scale"),
+}
 
 
 def obstacle(
@@ -34,6 +54,10 @@ def _against_compute(op: Operator, weights: list[Weights], precision: Precision)
         return f"there is no kernel for it with {precision.activations} activations"
     if precision.mode == "dynamic" and (spec.hybrid is None or weights[0].role is Role.CARGO):
         return "there is no kernel for it with integer weights and float activations"
+    if precision.mode == "dynamic" and op.kind in _DYNAMIC_FAULTS:
+        is_faulty, case = _DYNAMIC_FAULTS[op.kind]
+        if is_faulty(weights[0], precision):
+            return f"its dynamic kernel fails {case}"
     for position, tensor in enumerate(op.inputs):
         role = spec.role(position)
         if tensor is not None and role is Role.WEIGHTS and not tensor.is_constant:

@@ -1,5 +1,6 @@
 """All that the transformer needs to know."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ptq.graph import Form, Operator, Tensor
@@ -13,3 +14,5 @@ class Plan:
     inputs: dict[Tensor, Form] = field(default_factory=dict)
     """The forms of the model's inputs and outputs, where they are not float."""
     outputs: dict[Tensor, Form] = field(default_factory=dict)
+    sparse: Collection[Tensor] = ()
+    """Weights that keep the sparse layout which they came in."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION
+from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.hazards import Hazard
 from ptq.planning.variables import variable_groups
@@ -20,16 +20,21 @@ def avoid(
     """Moves operators out of harm's way. Returns a warning for each that has to stay."""
     warnings: dict[str, str] = {}
     for hazard in hazards:
-        members = [choices[op] for op in hazard.ops]
-        force = hazard.remedy
-        if not (force or hazard.is_fatal):
-            force = _forced_by(members, chooser, narrow_outputs)
-        if force:
-            warnings.setdefault(hazard.reason, f"{hazard.ops[0]}: {hazard.reason}; {force}")
-            continue
+        members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
+        forced = {
+            choice: why
+            for choice in ([] if hazard.is_fatal else members)
+            if (why := hazard.remedy or _forced_by(choice, chooser, narrow_outputs))
+        }
+        for choice, why in forced.items():
+            warnings.setdefault(
+                hazard.reason, f"{choice.op} stays in integers: {hazard.reason}; {why}"
+            )
         for choice in members:
+            if choice in forced or (forced and hazard.is_indivisible):
+                continue
             if choice.is_layer and not hazard.is_fatal:
-                choice.got = choice.got._replace(activations=DType.INT16)
+                choice.got = _way_out(choice)
                 choice.reasons.append(hazard.reason)
             else:
                 chooser.settle(choice, hazard.reason)
@@ -37,19 +42,17 @@ def avoid(
     return list(warnings.values())
 
 
-def _forced_by(
-    members: list[Choice], chooser: Chooser, narrow_outputs: Collection[Tensor]
-) -> str | None:
-    for choice in members:
-        way_out = (
-            choice.got._replace(activations=DType.INT16) if choice.is_layer else FLOAT_PRECISION
-        )
-        if choice.settings.is_pinned:
-            return "a rule asks for this, so change that rule to avoid it"
-        if any(tensor in narrow_outputs for tensor in choice.op.outputs):
-            return "the 8-bit output asks for this, so use float32 or int16 outputs to avoid it"
-        if way_out == choice.got or chooser.refusal(choice.op.kind, way_out):
-            return "the target has no way around this"
+def _way_out(choice: Choice) -> Precision:
+    return choice.got._replace(activations=DType.INT16) if choice.is_layer else FLOAT_PRECISION
+
+
+def _forced_by(choice: Choice, chooser: Chooser, narrow_outputs: Collection[Tensor]) -> str | None:
+    if choice.settings.is_pinned:
+        return "a rule asks for this, so change that rule to avoid it"
+    if any(tensor in narrow_outputs for tensor in choice.op.outputs):
+        return "the 8-bit output asks for this, so use float32 outputs to avoid it"
+    if _way_out(choice) == choice.got or chooser.refusal(choice.op.kind, _way_out(choice)):
+        return "the target has no way around this"
     return None
 
 
@@ -68,7 +71,7 @@ def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
             "the recipe is strict, and these operators cannot have what their rules ask; "
             "give them rules of their own, or drop `strict`"
             if all(choice.runs for choice in failed)
-            else f"these operators cannot run on {target.name}; change the model, the recipe or the target"
+            else f"these operators cannot run on {target.name}; change the recipe or the target"
         )
         problems = (f"{c.op} ({c.asked}): {'; '.join(c.reasons)}" for c in failed)
         raise RecipeError(listing(heading, problems))

@@ -17,6 +17,8 @@ from ptq.planning.variables import variable_groups
 
 _MULTIPLIER_LIMIT = 64
 """XNNPACK refuses a layer whose input scale times weight scale is 256 times its output scale."""
+_LEAST_FIXED_INPUT_STEP = 2.0**-20
+"""Kernels with a fixed output scale abort on input scales that are much smaller."""
 _SHARING_LOSS = 2
 """How much coarser a form may be for a tensor's other readers, to save a conversion."""
 
@@ -73,7 +75,12 @@ class Scales:
             seen = self.ranges.of(tensor)
             assert seen is not None
             return seen.limits
-        return self.calibrated(tensor, layer)
+        low, high = self.calibrated(tensor, layer)
+        if tensor.producer and tensor.readers and tensor not in self.outputs:
+            # No levels are spent on what a RELU or the like is about to discard.
+            least, greatest = union(*(spec_of(reader).domain for reader in tensor.readers))
+            return min(max(low, least), greatest), max(min(high, greatest), least)
+        return low, high
 
     def _real_inputs(self, op: Operator) -> list[Tensor]:
         """The inputs that a shared form must hold. Fillers, and bounds of a clamp, saturate."""
@@ -144,8 +151,8 @@ class Scales:
         dtype, layer, spec = self._dtype(op), self.layers[op], spec_of(op)
         reads = {}
         for position, tensor in data_inputs(op).items():
-            form = self.form(tensor, dtype, layer)
-            least = spec.least_input_step / abs(op.option("beta") or 1)
+            form = self.form(tensor, DType.INT8 if position == spec.always_int8 else dtype, layer)
+            least = _LEAST_FIXED_INPUT_STEP / abs(op.option("beta") or 1) if spec.fixed else 0
             reads[position] = form if form.step >= least else form_for(form.span, dtype, least)
         if spec.scale is Scale.FIXED:
             return reads, spec.fixed[dtype]

@@ -19,12 +19,15 @@ class Prepared:
     stage: str = ""
     """Names this graph's values in saved statistics."""
     notes: tuple[str, ...] = ()
+    keep_float: frozenset[int] = frozenset()
+    """Positions in `model.operators`."""
     memo: dict[Any, Any] = field(default_factory=dict)
 
 
 class Workbench:
     def __init__(self, model: Model, calibrator: Calibrator) -> None:
         self.model, self.calibrator, self.constants = model, calibrator, Constants()
+        self.bytes_before = model.source.nbytes if model.source else 0
         self._prepared: dict[object, Prepared] = {}
 
     def prepared(self, steps: Sequence[str], keep: Collection[str]) -> Prepared:
@@ -43,11 +46,18 @@ class Workbench:
         measurements = self.calibrator.measure(model, before.stage, step.calibrate(model))
         tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
         known = {tensor.buffer for tensor in tensors}
-        note = step.apply(model, measurements, {t for t in tensors if t.name in keep})
-        if note is None:
+        floats = [op for at, op in enumerate(model.operators) if at in before.keep_float]
+        rewrite = step.apply(model, measurements, {t for t in tensors if t.name in keep})
+        if rewrite is None:
             return before
         for graph in model.subgraphs:
             graph.link()
         buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
         changed = fingerprint(*(buffer for buffer in buffers if buffer and buffer not in known))
-        return Prepared(model, f"{before.stage}/{name}:{changed[:16]}", (*before.notes, note))
+        keep_float = {*floats, *rewrite.keep_float}
+        return Prepared(
+            model,
+            f"{before.stage}/{name}:{changed[:16]}",
+            (*before.notes, rewrite.note),
+            frozenset(at for at, op in enumerate(model.operators) if op in keep_float),
+        )

@@ -1,8 +1,9 @@
 """Finds recipes and targets by name or path, and resolves what they extend."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import import_module
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -100,9 +101,8 @@ def _chain(
             example = f"`extends: {DEFAULT_TARGET if noun == 'target' else 'int8-static'}`"
             raise RecipeError(f"{path or f'the {noun}'} should hold keys, such as {example}")
         label = f"{path.name}: " if path else ""
-        section, places = _valid_part(
-            dict(content), schema, lambda p, s=label: problems.append(s + p)
-        )
+        section, places, wrong = _valid_part(dict(content), schema)
+        problems += [label + problem for problem in wrong]
         yield section, path, places
         seen += [path.resolve()] if path else []
         if (parent := getattr(section, "extends", None)) is None:
@@ -119,26 +119,24 @@ def _chain(
             raise RecipeError(f"`extends` goes through more than {MAX_EXTENDS} files; merge some")
 
 
-def _valid_part(
-    content: dict[Any, Any], schema: type[Kind], complain: Callable[[str], None]
-) -> tuple[Kind, list[int]]:
-    """Leaves out wrong keys and rules, so that the rest can still be checked against a model."""
+def _valid_part(content: dict[Any, Any], schema: type[Kind]) -> tuple[Kind, list[int], list[str]]:
+    """Leaves out wrong keys and rules, so that the rest can still be checked against a model.
+
+    Returns the rest, the places that its rules had, and the problems.
+    """
+    problems: list[str] = []
+    wrong: set[tuple[int | str, ...]] = set()
     try:
         section = schema.model_validate(content)
-        return section, list(range(len(getattr(section, "rules", ()))))
     except ValidationError as error:
-        for problem in problems_in(error, schema):
-            complain(problem)
-        places = [detail["loc"] for detail in error.errors()]
-    wrong_rules = {place[1] for place in places if place[0] == "rules" and len(place) > 1}
-    rules = list(content["rules"]) if wrong_rules else None
-    content = {
-        k: v for k, v in content.items() if isinstance(k, str) and k not in {p[0] for p in places}
-    }
-    if rules is None:
-        return _valid_part(content, schema, complain)
-    kept = [i for i in range(len(rules)) if i not in wrong_rules]
-    return schema.model_validate(content | {"rules": [rules[i] for i in kept]}), kept
+        problems = list(problems_in(error, schema))
+        wrong = {d["loc"][: 2 if d["loc"][0] == "rules" else 1] for d in error.errors()}
+        rest = {k: v for k, v in content.items() if k in schema.model_fields and (k,) not in wrong}
+        if rules := rest.get("rules"):
+            rest["rules"] = [rule for i, rule in enumerate(rules) if ("rules", i) not in wrong]
+        section = schema.model_validate(rest)
+    places = (i for i in count() if ("rules", i) not in wrong)
+    return section, list(islice(places, len(getattr(section, "rules", ())))), problems
 
 
 def _locate(name: PathLike, noun: str, folder: Path) -> Path:

@@ -39,9 +39,9 @@ class _StrictLoader(yaml.SafeLoader):
         super().__init__(stream)
         self._depth = 0
         self._values = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise self._error(f"values are nested more than {MAX_DEPTH} deep; flatten them")

@@ -1,18 +1,24 @@
 """Runs work in a child process, because a runtime may abort instead of raising an error.
 
 `multiprocessing` would either fork, which is unsafe beside threads, or import the user's script
-again.
+again. A child that finished its work waits for more, since starting one takes longer than most
+work on a small model.
 """
 
+from __future__ import annotations
+
+import atexit
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
-from typing import IO, ParamSpec, TypeVar
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 from ptq.errors import Error
 from ptq.text import printable
@@ -21,6 +27,8 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _SERVE = "from ptq.runtime.isolation import serve; serve()"
+_idle: dict[int, list[_Child]] = defaultdict(list)
+"""By the id of their parent, so that a fork of this process starts its own."""
 
 
 class RuntimeFailure(Error):
@@ -31,57 +39,111 @@ def isolated(
     work: Callable[Arguments, Iterable[Item]], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Generator[Item, None, None]:
     """Yields what `work` yields in a child process. It, its arguments and its items are pickled."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with tempfile.TemporaryFile() as job, tempfile.TemporaryFile() as log:
-        pickle.dump((work, args, kwargs), job)
-        job.seek(0)
-        command = [sys.executable, "-P", "-c", _SERVE]
-        with subprocess.Popen(
-            command, stdin=job, stdout=subprocess.PIPE, stderr=log, env=environment
-        ) as child:
-            assert child.stdout is not None
-            try:
-                while (message := pickle.load(child.stdout))[0] == "item":
-                    yield message[1]
-            except (EOFError, pickle.UnpicklingError):
-                message = "failed", _ending(child.wait())
-            finally:
-                child.kill()
+    child, is_done = _idle_child() or _Child(), False
+    try:
+        child.send((work, args, kwargs))
+        while (message := child.receive())[0] == "item":
+            yield message[1]
         if message[0] == "error":
             raise message[1]
         if message[0] == "failed":
-            raise RuntimeFailure(_with_log(message[1], log))
+            raise RuntimeFailure(child.with_log(message[1]))
+        is_done = True
+    finally:
+        if is_done:
+            _idle[os.getpid()].append(child)
+        else:
+            child.close()
+
+
+def start_ahead(count: int = 1) -> None:
+    """Lets children start up while this process is still busy with something else."""
+    idle = _idle[os.getpid()]
+    idle += [_Child() for _ in range(count - len(idle))]
+
+
+def _idle_child() -> _Child | None:
+    with suppress(IndexError):
+        while not (child := _idle[os.getpid()].pop()).is_alive():
+            child.close()
+        return child
+    return None
+
+
+@atexit.register
+def _close_idle() -> None:
+    for child in _idle.pop(os.getpid(), []):
+        child.close()
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+        self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SERVE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+        self._process = self._resources.enter_context(process)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, job: object) -> None:
+        assert self._process.stdin is not None
+        self._log.truncate(0)
+        with suppress(BrokenPipeError):  # `receive` finds out why it died.
+            pickle.dump((Path.cwd(), job), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+
+    def receive(self) -> Any:
+        assert self._process.stdout is not None
+        try:
+            return pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = self._process.wait()
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return "failed", f"the runtime died ({how})"
+
+    def with_log(self, reason: str) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        said = [line for line in lines if line.strip() and not line.startswith("INFO:")][-3:]
+        return printable(" ".join("; ".join([reason.strip(), *said]).split()))[:1000]
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(BrokenPipeError):
+            self._resources.close()
 
 
 def serve() -> None:
     # Runtimes print to the standard output, so the messages get a descriptor of their own.
-    channel = os.fdopen(os.dup(1), "wb")
+    jobs, channel = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
 
     def send(kind: str, content: object = None) -> None:
         pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
         channel.flush()
 
-    with suppress(BrokenPipeError, KeyboardInterrupt):
+    def do_one() -> None:
+        folder, (work, args, kwargs) = pickle.load(jobs)
+        os.chdir(folder)
+        for item in work(*args, **kwargs):
+            send("item", item)
+
+    # It ends when the parent closes a pipe, or is gone.
+    with suppress(BrokenPipeError):
         try:
-            work, args, kwargs = pickle.load(sys.stdin.buffer)
-            for item in work(*args, **kwargs):
-                send("item", item)
-            send("done")
+            while jobs.peek(1):
+                do_one()
+                send("done")
         except Error as error:
             send("error", error)
         except Exception as error:
             send("failed", str(error) or type(error).__name__)
     os._exit(0)
-
-
-def _ending(status: int) -> str:
-    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return f"the runtime died ({how})"
-
-
-def _with_log(reason: str, log: IO[bytes]) -> str:
-    log.seek(0)
-    lines = log.read().decode(errors="replace").splitlines()
-    said = [line for line in lines if line.strip() and not line.startswith("INFO:")][-3:]
-    return printable(" ".join("; ".join([reason.strip(), *said]).split()))

@@ -41,6 +41,13 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.buffer.nbytes + index_bytes(tensor)
 
 
+def sparse_source(tensor: Tensor) -> Tensor | None:
+    """The sparse constant that a folded tensor is made from."""
+    while tensor.producer and tensor.is_constant:
+        tensor = tensor.producer.operands[0]
+    return tensor if tensor.sparsity else None
+
+
 def _can_fold(op: Operator) -> bool:
     source, output = op.operands[0], op.outputs[0]
     is_real = [

@@ -101,11 +101,12 @@ def _static_problems(op: Operator, dtype: DType, target: Target) -> Iterator[str
     inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
     weights = [each.tensor for each in weights_of(op) if each.role is not Role.CARGO]
     data = inputs + outputs + (weights if spec.scale is Scale.SAME else [])
+    slopes, narrow = op.input(spec.always_int8), DType.INT8 if dtype is DType.INT16 else dtype
     if any(tensor.form.scale.size != 1 for tensor in data):
         yield "all its data must be quantized, with one scale for each tensor"
-    elif any(t.dtype is not dtype for t in (inputs[:1] if op.kind == "PRELU" else inputs)):
-        yield "its inputs have different types"
-    elif (dtype is DType.INT16 or spec.symmetric) and any(t.form.zero for t in inputs):
+    elif any(t.dtype is not (narrow if t is slopes else dtype) for t in inputs):
+        yield "its inputs do not have the types that the kernel reads"
+    elif any(t.form.zero for t in inputs if t.dtype is DType.INT16 or spec.symmetric):
         yield "its zero points must be 0"
     elif spec.scale is Scale.SAME or op.kind in target.same_scale:
         rescales = dtype is DType.UINT8 and op.kind == "CONCATENATION"

@@ -10,7 +10,7 @@ _RUNTIME = "min_runtime_version"
 _DESCRIPTIONS = "TFLITE_METADATA"
 _STALE = {
     "OfflineMemoryAllocation": "the tensors have changed, so plan the memory again",
-    "model_control_dependencies": "the operators have new numbers; runtimes keep their order without it",
+    "model_control_dependencies": "its operator numbers have changed, and the order is kept",
 }
 _STALE_WITH_INTEGERS = {"reduced_precision_support": "it speaks of float compute only"}
 

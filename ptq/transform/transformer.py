@@ -13,10 +13,11 @@ import numpy as np
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
+from ptq.graph.sparsity import kept_places
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import TensorTransformationParams, Transformation
 from ptq.planning.plan import Plan
-from ptq.transform.folding import OPERATOR_BYTES, is_folded, stored_bytes
+from ptq.transform.folding import OPERATOR_BYTES, is_folded, sparse_source, stored_bytes
 
 
 def transform(model: Model, plan: Plan) -> Model:
@@ -63,7 +64,11 @@ class _Rewrite:
             for params in self._plan.operators.get(op, ())
         }
         count = max([len(op.inputs), *(at + 1 for is_output, at in wanted if not is_output)])
-        inputs = [self._operand(op.input(at), wanted.get((False, at))) for at in range(count)]
+        # Integer kernels want their float constants as such, not behind a DEQUANTIZE.
+        is_integer = any(map(_integer_form, wanted.values()))
+        inputs = [
+            self._operand(op.input(at), wanted.get((False, at)), is_integer) for at in range(count)
+        ]
         while len(inputs) > len(op.inputs) and inputs[-1] is None:
             inputs.pop()
         outputs = [
@@ -78,13 +83,15 @@ class _Rewrite:
         self._operators.append(op)
 
     def _operand(
-        self, old: Tensor | None, params: TensorTransformationParams | None
+        self, old: Tensor | None, params: TensorTransformationParams | None, is_integer: bool
     ) -> Tensor | None:
         tensor = params.operand.tensor if params else old
         if tensor is None:
             return None
         if params is None or params.transformation is Transformation.NO_QUANTIZE:
-            return self._read(tensor, tensor.form)
+            return self._read(
+                tensor, tensor.form, tensor.buffer if is_integer and tensor.producer else None
+            )
         narrow = self._read(tensor, params.form, params.stored)
         if params.transformation is Transformation.QUANTIZE:
             return narrow
@@ -129,6 +136,12 @@ class _Rewrite:
                 self._operators.append(replace(tensor.producer, inputs=inputs, outputs=[new]))
                 return new
             new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
+        elif stored is None and tensor in self._plan.sparse and (old := sparse_source(tensor)):
+            kept = Tensor.constant(
+                old.name, form.encode(tensor.stored()).flat[kept_places(old)], form
+            )
+            kept.shape, kept.sparsity = old.shape, old.sparsity
+            self._operators.append(Operator("DENSIFY", [kept], [new]))
         else:
             key = tensor.buffer, tensor.shape, form
             new.buffer = stored or self._buffers.setdefault(key, tensor.encoded(form))

@@ -48,7 +48,7 @@ def test_encoding_rounds_and_saturates():
     "dtype",
     [
         DType.INT32,
-        pytest.param(DType.INT64, marks=pytest.mark.xfail(reason="2**63 - 1 is no float64")),
+        DType.INT64,
     ],
 )
 def test_wide_types_are_exact_and_do_not_wrap(dtype):
