@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq.graph import Buffer
 from ptq.plugin import (
     Array,
+    Buffer,
     Context,
     DType,
     Form,
     Layer,
     Moments,
     Operand,
+    Request,
     Role,
     Tensor,
     TensorTransformationParams,
@@ -27,7 +28,7 @@ _LEAST_MULTIPLIER = 2.0**-30
 """Kernels turn much smaller ones into 0, which would lose the bias of a dead channel."""
 
 
-def with_room(form: Form, layer: Layer, weights: Weights, context: Context) -> Form:
+def with_room(form: Form, layer: Layer, weights: Weights) -> Form:
     """The weights' form, with scales raised where bias and sums would not fit the accumulator."""
     data, output = _form_of(layer), _form_of(layer, is_output=True)
     limit = _ACCUMULATOR_LIMITS[layer.bias_type]
@@ -48,16 +49,30 @@ def with_room(form: Form, layer: Layer, weights: Weights, context: Context) -> F
     return replace(form, scale=np.maximum(form.scale, least).astype(np.float32))
 
 
+def is_corrected(layer: Layer) -> bool:
+    bias = layer.operand(Role.BIAS)
+    can_change = bias is not None and (bias.tensor is None or bias.tensor.is_constant)
+    return can_change and layer.settings.weights.bias_correction
+
+
 def corrected(
-    bias: Tensor | None, weights: Weights, form: Form, stored: Buffer | None, moments: Moments
-) -> Tensor:
+    bias: Operand, weights: Weights, form: Form, stored: Buffer | None, context: Context
+) -> Operand:
     """The bias, less the mean error that the rounded weights add to each output."""
-    tensor = weights.tensor
-    error = tensor.like("", form, stored or tensor.encoded(form)).real()
-    error -= tensor.stored()
-    shift = weights.matrix(error) @ moments.mean.astype(np.float32)[:, :, None]
-    values = _values(bias, weights)
-    return Tensor.constant(_name(bias, weights), values - shift.reshape(values.shape))
+    tensor, key = weights.tensor, (weights, form, stored)
+    moments = weights.input and context.measurements.get(
+        Request(Moments, weights.input, weights.patches)
+    )
+    if not moments:
+        return bias
+    if key not in context.memo:
+        error = tensor.like("", form, stored or tensor.encoded(form)).real()
+        error -= tensor.stored()
+        shift = weights.matrix(error) @ moments.mean.astype(np.float32)[:, :, None]
+        values = _values(bias.tensor, weights)
+        values = values - shift.reshape(values.shape)
+        context.memo[key] = Tensor.constant(_name(bias.tensor, weights), values)
+    return bias._replace(tensor=context.memo[key])
 
 
 def quantized(

@@ -10,7 +10,6 @@ from __future__ import annotations
 import numpy as np
 
 from ptq.plugin import Array, Form, Weights
-from ptq_algorithms.weight_scales import integer_limits
 
 DAMPING = 0.01
 """Of the mean of H's diagonal. It stands for inputs that the samples did not show."""
@@ -33,7 +32,7 @@ def gptq(weights: Weights, form: Form, hessian: Array) -> Array:
         columns, steps = (
             a[:, rows].swapaxes(1, 2)[:, order].astype(np.float32) for a in (real, scales)
         )
-        rounded = _round(columns, steps, feedback, integer_limits(form.dtype))
+        rounded = _round(columns, steps, feedback, form.limits)
         integers[:, rows, order] = rounded.swapaxes(1, 2)
     return weights.from_matrix(integers)
 

@@ -6,16 +6,14 @@ Choosing scales, rounding and correcting the bias are separate stages, which com
 from __future__ import annotations
 
 from collections.abc import Iterator
-from copy import deepcopy
-from typing import TypeVar
 
 import numpy as np
 
-from ptq.graph import Buffer
 from ptq.graph.buffers import spilled
 from ptq.plugin import (
     Algorithm,
     Array,
+    Buffer,
     Config,
     Context,
     Form,
@@ -23,7 +21,6 @@ from ptq.plugin import (
     Layer,
     Measure,
     Moments,
-    Operand,
     Products,
     Range,
     Request,
@@ -31,13 +28,11 @@ from ptq.plugin import (
     Tensor,
     TensorTransformationParams,
     Transformation,
-    Weights,
 )
-from ptq_algorithms import activation_ranges, bias, weight_scales
-from ptq_algorithms.gptq import gptq
 
-Kind = TypeVar("Kind", bound=Measure)
-Sharers = list[tuple[Layer, Weights]]
+from . import activation_ranges, bias, weight_scales
+from .gptq import gptq
+from .sharing import Shared
 
 
 class Uniform(Algorithm):
@@ -46,7 +41,7 @@ class Uniform(Algorithm):
             return "it makes integers, not float16; `float_casting` stores float16"
         if config.activations is not None and config.mode != "static":
             return (
-                f"activations stay float in {config.mode} mode; add `mode: static`, or remove them"
+                f"activations stay float in {config.mode} mode; remove them or add `mode: static`"
             )
         if config.weightless:
             return f"{config.weightless} has no weights to quantize; do not select it"
@@ -55,12 +50,11 @@ class Uniform(Algorithm):
     def calibrate(self, layer: Layer) -> Iterator[Request[Measure]]:
         settings = layer.settings.weights
         needs_inputs = settings.rounding == "gptq" or settings.bias_correction
-        for weights in layer.weights:
-            if (data := weights.input) and (needs_inputs or settings.range == "mse"):
-                if patches := weights.patches:
-                    yield Request(Moments, data, patches, is_optional=not needs_inputs)
-                    if settings.rounding == "gptq":
-                        yield Request(Products, data, patches)
+        for weights in layer.weights if needs_inputs or settings.range == "mse" else ():
+            if (data := weights.input) and (patches := weights.patches):
+                yield Request(Moments, data, patches, is_optional=not needs_inputs)
+                if settings.rounding == "gptq":
+                    yield Request(Products, data, patches)
         if layer.precision.mode == "static" and layer.settings.activations.range != "minmax":
             for tensor in layer.op.operands + layer.op.outputs:
                 if tensor.is_float and not tensor.is_constant:
@@ -78,113 +72,57 @@ class Uniform(Algorithm):
 
     def materialize(self, layer: Layer, context: Context) -> Iterator[TensorTransformationParams]:
         is_weight_only = layer.precision.mode == "weight_only"
+        how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
         for operand in layer.operands:
-            if operand.weights:
-                form, stored = self._quantized(context.sharers[operand.weights], context)
-                how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
+            if weights := operand.weights:
+                form, stored = self._quantized(Shared(context.sharers[weights], context))
                 yield TensorTransformationParams(operand, how, form, stored)
                 if offset := layer.operand(Role.BIAS):
-                    yield self._bias(offset, layer, operand.weights, form, stored, context)
+                    if bias.is_corrected(layer):
+                        offset = bias.corrected(offset, weights, form, stored, context)
+                    yield bias.quantized(offset, layer, weights, form)
             elif operand.form.is_quantized:
                 yield TensorTransformationParams(operand, Transformation.QUANTIZE, operand.form)
             elif operand.role is not Role.BIAS:
                 yield TensorTransformationParams(operand, Transformation.NO_QUANTIZE)
 
-    def round(self, sharers: Sharers, form: Form, context: Context) -> Array | None:
-        """The integers of the weights, or None for the nearest ones."""
-        layer, weights = sharers[0]
-        if layer.settings.weights.rounding != "gptq":
-            return None
-        moments, products = (_pooled(kind, sharers, context) for kind in (Moments, Products))
-        if moments is None or products is None:
-            return None
-        hessian = products.total / np.float32(max(moments.count, 1))
-        if (
-            len(sharers) == 1
-            and layer.settings.weights.bias_correction
-            and layer.operand(Role.BIAS)
-        ):
-            # The bias takes out the mean error, so rounding need only mind the spread around it.
-            mean = moments.mean.astype(np.float32)
-            hessian -= mean[:, :, None] * mean[:, None, :]
-        return gptq(_measured(sharers)[0], form, hessian)
-
-    def _quantized(self, sharers: Sharers, context: Context) -> tuple[Form, Buffer | None]:
-        layer, weights = sharers[0]
-        settings, memo = layer.settings.weights, context.memo
-        who = tuple(each for _, each in sharers), settings, *layer.precision[1:3]
-        if who not in memo:
-            moments = _pooled(Moments, sharers, context) if settings.range == "mse" else None
-            importance = moments and _importance(_measured(sharers)[0], moments)
-            memo[who] = weight_scales.choose(weights, layer, context, importance)
-            if (
-                moments is None
-                and weights.input
-                and (settings.rounding == "gptq" or settings.bias_correction)
-            ):
-                self._note_if_unseen(sharers, context)
-        form = memo[who]
-        for sharer, each in sharers:
-            if sharer.precision.mode == "static":
-                form = bias.with_room(form, sharer, each, context)
-        if (who, form) not in memo:
-            integers = self.round(sharers, form, context)
-            memo[who, form] = None if integers is None else spilled(form.dtype.pack(integers))
-        return form, memo[who, form]
-
-    def _note_if_unseen(self, sharers: Sharers, context: Context) -> None:
-        if _pooled(Moments, sharers, context) is None:
-            context.notes.append(
-                f"{sharers[0][0].op} is rounded to the nearest, with no bias correction: "
-                "its inputs cannot be measured."
-            )
-
-    def _bias(
-        self,
-        operand: Operand,
-        layer: Layer,
-        weights: Weights,
-        form: Form,
-        stored: Buffer | None,
-        context: Context,
-    ) -> TensorTransformationParams:
-        can_change = operand.tensor is None or operand.tensor.is_constant
-        if layer.settings.weights.bias_correction and can_change:
-            if moments := _pooled(Moments, [(layer, weights)], context):
-                key = weights, form, stored
-                if key not in context.memo:
-                    context.memo[key] = bias.corrected(
-                        operand.tensor, weights, form, stored, moments
-                    )
-                operand = operand._replace(tensor=context.memo[key])
-        return bias.quantized(operand, layer, weights, form)
+    def _quantized(self, shared: Shared) -> tuple[Form, Buffer | None]:
+        """The form of the weights, and their bytes unless they are rounded to the nearest."""
+        layer, memo = shared.layer, shared.context.memo
+        readers = tuple(weights for _, weights in shared.readers)
+        key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
+        if key not in memo:
+            memo[key] = weight_scales.choose(shared)
+            _note_unmeasured(shared)
+        form = memo[key]
+        for reader, weights in shared.readers:
+            if reader.precision.mode == "static":
+                form = bias.with_room(form, reader, weights)
+        if layer.settings.weights.rounding == "nearest":
+            return form, None
+        if (key, form) not in memo:
+            integers = _with_gptq(shared, form)
+            memo[key, form] = None if integers is None else spilled(form.dtype.pack(integers))
+        return form, memo[key, form]
 
 
-def _measured(sharers: Sharers) -> list[Weights]:
-    """Those whose inputs are comparable: the same weights can also be a table, or in other groups."""
-    seen = [weights for _, weights in sharers if weights.patches]
-    return [
-        w
-        for w in seen
-        if w.patches and seen[0].patches and w.patches.groups == seen[0].patches.groups
-    ]
+def _with_gptq(shared: Shared, form: Form) -> Array | None:
+    moments, products = shared.measured(Moments), shared.measured(Products)
+    if moments is None or products is None:
+        return None
+    hessian = products.total / np.float32(max(moments.count, 1))
+    if len(shared.readers) == 1 and bias.is_corrected(shared.layer):
+        # The bias takes out the mean error, so rounding need only mind the spread around it.
+        for group, mean in zip(hessian, moments.mean.astype(np.float32), strict=True):
+            group -= np.outer(mean, mean)
+    return gptq(shared.weights, form, hessian)
 
 
-def _pooled(kind: type[Kind], sharers: Sharers, context: Context) -> Kind | None:
-    """The measure of the inputs of all layers that share the weights."""
-    total = None
-    for weights in _measured(sharers):
-        assert weights.input is not None
-        if measure := context.measurements.get(Request(kind, weights.input, weights.patches)):
-            if total is None:
-                total = deepcopy(measure)
-            else:
-                total.merge(measure)
-    return total
-
-
-def _importance(weights: Weights, moments: Moments) -> Array:
-    """For each weight, the mean square of the input that it multiplies."""
-    groups, width = moments.power.shape
-    shape = (groups, weights.channels // groups, width)
-    return weights.from_matrix(np.broadcast_to(moments.power.astype(np.float32)[:, None], shape))
+def _note_unmeasured(shared: Shared) -> None:
+    settings = shared.layer.settings.weights
+    needs_inputs = settings.rounding == "gptq" or settings.bias_correction
+    if needs_inputs and not shared.weights.is_lookup and shared.measured(Moments) is None:
+        shared.context.notes.append(
+            f"{shared.layer.op} is rounded to the nearest, with no bias correction: "
+            "the inputs of its weights cannot be measured."
+        )

@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ptq.graph.buffers import results
-from ptq.plugin import Array, Context, DType, Form, Layer, Weights
+from ptq.plugin import Array, DType, Form, Moments, Weights
+
+from .sharing import Shared
 
 LEAST_SCALE = 2.0**-60
 """For channels that are all zero. Times any activation's scale, it is still a normal float32."""
@@ -19,17 +21,21 @@ _COARSE_STEPS = 8
 _REFINEMENTS = 2
 
 
-def choose(weights: Weights, layer: Layer, context: Context, importance: Array | None) -> Form:
+def choose(shared: Shared) -> Form:
+    layer, weights, context = shared.layer, shared.weights, shared.context
     dtype, granularity = layer.precision.weights, layer.precision.granularity
     assert dtype is not None
     searches = layer.settings.weights.range == "mse"
+    importance = _importance(weights, shared.measured(Moments)) if searches else None
+    # Narrower types need every level that they have.
+    form = Form(dtype, narrow_range=dtype is DType.INT8)
     if isinstance(granularity, int):
-        return _blockwise(weights, Form(dtype, block_size=granularity), searches, importance)
-    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), dtype)
+        return _blockwise(weights, replace(form, block_size=granularity), searches, importance)
+    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), form)
     if granularity == "channel" and scale.size > 1:
-        form = Form(dtype, np.maximum(scale, LEAST_SCALE), axis=weights.axis)
+        form = replace(form, scale=np.maximum(scale, LEAST_SCALE), axis=weights.axis)
     else:
-        form = Form.per_tensor(dtype, max(scale.max(), LEAST_SCALE))
+        form = replace(form, scale=np.maximum(scale.max(keepdims=True), LEAST_SCALE))
     if not searches:
         return form
 
@@ -42,20 +48,26 @@ def choose(weights: Weights, layer: Layer, context: Context, importance: Array |
     return replace(form, scale=of_rows(weights.tensor.stored(), slice(None)))
 
 
-def integer_limits(dtype: DType) -> tuple[int, int]:
-    """int8 kernels count on weights above -128. Narrower types need every level that they have."""
-    return (-127, 127) if dtype is DType.INT8 else dtype.limits
+def _importance(weights: Weights, moments: Moments | None) -> Array | None:
+    """For each weight, the mean square of the input that it multiplies."""
+    if moments is None or not 0 < moments.power.max() < np.inf:
+        return None
+    # Inputs that no sample excited must not be clipped at will.
+    power = moments.power / moments.power.max()
+    power += 0.01 * np.median(power, 1, keepdims=True) + 1e-9
+    shape = (len(power), weights.channels // len(power), power.shape[1])
+    return weights.from_matrix(np.broadcast_to(power.astype(np.float32)[:, None], shape))
 
 
-def _holding(low: Array, high: Array, dtype: DType) -> Array:
-    least, greatest = integer_limits(dtype)
+def _holding(low: Array, high: Array, form: Form) -> Array:
+    least, greatest = form.limits
     return np.asarray(np.maximum(low / np.float32(least), high / np.float32(greatest)))
 
 
 def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array | None) -> Form:
     def of_rows(values: Array, rows: slice) -> Array:
         blocks = np.ascontiguousarray(form.blocked(values)[0].T)
-        scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form.dtype), LEAST_BLOCK_SCALE)
+        scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form), LEAST_BLOCK_SCALE)
         if searches:
             weighting = None if importance is None else importance[rows]
             scale = _search(
@@ -70,11 +82,7 @@ def _search(values: Array, form: Form, importance: Array | None, shrink: float) 
     """For each scale, the best of a few from it down to `shrink` times it."""
     blocks = form.blocked(values)
     weighting = None if importance is None else form.blocked(importance)
-    if weighting is not None:
-        # Inputs that no sample excited must not be clipped at will.
-        weighting = weighting + np.float32(0.01) * weighting.mean() + np.float32(1e-30)
-        weighting /= weighting.max()
-    in_steps, limits = blocks / form.scale[:, None], integer_limits(form.dtype)
+    in_steps, limits = blocks / form.scale[:, None], form.limits
 
     def error(ratio: Array) -> Array:
         steps = in_steps / ratio[:, None]

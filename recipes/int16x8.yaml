@@ -1,4 +1,5 @@
 # Integers throughout, with int16 activations: more exact than int8, and slower. Needs data.
+prepare: [balance]
 rules:
   - mode: static
     weights: {dtype: int8, granularity: channel}

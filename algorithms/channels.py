@@ -1,0 +1,202 @@
+"""Moves a factor for each channel between layers, without changing the model's function.
+
+Dividing a channel where it is written and multiplying it where it is read changes nothing, as long
+as every operator in between treats channels separately and f(a x) = a f(x) for a > 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ptq.graph import FLOAT, Operator, Options, Subgraph
+from ptq.ops import spec_of, weights_of
+from ptq.plugin import Array, Role, Tensor, Weights
+
+_HOMOGENEOUS = (
+    *("RELU", "LEAKY_RELU", "PRELU", "ABS", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
+    *("RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "PAD", "MEAN", "SUM"),
+)
+_SUMS = ("ADD", "SUB")
+_LINEAR = ("NONE", "RELU")
+
+
+@dataclass
+class Flow:
+    """Tensors whose channels, along the last axis, can only be rescaled together."""
+
+    tensors: list[Tensor]
+    writers: list[Operator] = field(default_factory=list)
+    """Layers, and products with a constant."""
+    readers: list[Operator] = field(default_factory=list)
+
+    def divide(self, factors: Array) -> None:
+        factors = factors.astype(np.float32)
+        for op in self.writers:
+            if weights := layer_weights(op):
+                shape = [
+                    -1 if axis == weights.axis else 1 for axis in range(len(weights.tensor.shape))
+                ]
+                _multiply(op, weights.position, 1 / factors.reshape(shape))
+                _multiply(op, spec_of(op).position(Role.BIAS), 1 / factors)
+            else:
+                _multiply(op, _constant_position(op), 1 / factors)
+        for op in self.readers:
+            if weights := layer_weights(op):
+                by_input = np.broadcast_to(_spread(factors, weights), _matrix_shape(weights))
+                _multiply(op, weights.position, weights.from_matrix(by_input))
+            else:
+                _multiply(op, _constant_position(op), factors)
+
+    @property
+    def reading_weights(self) -> list[Weights]:
+        return [weights for op in self.readers if (weights := layer_weights(op))]
+
+
+def layer_weights(op: Operator) -> Weights | None:
+    """The weights of a layer that reads and writes channels along the last axis."""
+    weights = next(iter(weights_of(op)), None)
+    if weights is None or not weights.tensor.is_float or weights.tensor.sparsity:
+        return None
+    patches, data = weights.patches, weights.input
+    if patches is None or data is None or data.is_constant or patches.channels_first:
+        return None
+    bias = op.input(spec_of(op).position(Role.BIAS))
+    is_plain = data.shape[-1:] == (patches.groups * patches.depth,) and (
+        not bias or bias.is_constant
+    )
+    return weights if is_plain and op.outputs[0].shape[-1:] == (weights.channels,) else None
+
+
+def by_input_channel(weights: Weights) -> Array:
+    """The magnitudes as [groups, outputs, taps, input channels]."""
+    assert weights.patches is not None
+    matrix = np.abs(weights.matrix(weights.tensor.stored()))
+    return matrix.reshape(*matrix.shape[:2], -1, weights.patches.depth)
+
+
+def on_grid(factors: Array) -> Array:
+    """The nearest positive factors that an int8 constant holds exactly."""
+    step = factors.max() / 255
+    return np.asarray(np.maximum(np.rint(factors / step), 1) * step)
+
+
+def flow_of(tensor: Tensor, graph: Subgraph, keep: Collection[Tensor]) -> Flow | None:
+    """All that must be rescaled with `tensor`; None if something there cannot be."""
+    flow, passed = Flow([tensor]), set()
+    for member in flow.tensors:
+        if (
+            member in keep
+            or member in graph.outputs
+            or member.producer is None
+            or member.is_constant
+        ):
+            return None
+        if member.shape[-1:] != tensor.shape[-1:] or not member.is_float:
+            return None
+        ends = [(member.producer, flow.writers), *((op, flow.readers) for op in member.readers)]
+        for op, ends_here in ends:
+            if layer_weights(op) or _constant_position(op) is not None:
+                if (
+                    ends_here is flow.writers
+                    and op.option("fused_activation_function", "NONE") not in _LINEAR
+                ):
+                    return None
+                ends_here.append(op)
+            elif member not in (carried := _carried(op)):
+                return None
+            elif op not in passed:
+                passed.add(op)
+                flow.tensors += [t for t in dict.fromkeys(carried) if t not in flow.tensors]
+    return flow
+
+
+def product_before(layers: list[Operator], tensor: Tensor, graph: Subgraph) -> Flow:
+    """Puts a MUL by ones between a tensor and some of its readers, to take the factors."""
+    scaled = tensor.like(f"{tensor.name}_rescaled", FLOAT)
+    for layer in layers:
+        layer.inputs = [scaled if each is tensor else each for each in layer.inputs]
+    product = _insert_product(tensor, scaled, layers[0], graph, graph.operators.index(layers[0]))
+    tensor.readers = [*(op for op in tensor.readers if op not in layers), product]
+    scaled.readers = list(layers)
+    return Flow([scaled], [product], layers)
+
+
+def product_after(layer: Operator, graph: Subgraph) -> Flow:
+    tensor = layer.outputs[0]
+    scaled = layer.outputs[0] = tensor.like(f"{tensor.name}_rescaled", FLOAT)
+    product = _insert_product(scaled, tensor, layer, graph, graph.operators.index(layer) + 1)
+    scaled.producer, scaled.readers = layer, [product]
+    return Flow([scaled], [layer], [product])
+
+
+def _insert_product(
+    source: Tensor, result: Tensor, layer: Operator, graph: Subgraph, at: int
+) -> Operator:
+    ones = Tensor.constant(f"{result.name}_factors", np.ones(source.shape[-1], np.float32))
+    result.producer = Operator(
+        "MUL", [source, ones], [result], Options("MulOptions"), number=layer.number
+    )
+    graph.operators.insert(at, result.producer)
+    return result.producer
+
+
+def layer_inputs(graph: Subgraph) -> dict[Tensor, list[Operator]]:
+    """Each tensor that layers read, with those layers."""
+    found: dict[Tensor, list[Operator]] = {}
+    for op in graph.operators:
+        if (weights := layer_weights(op)) and weights.input:
+            found.setdefault(weights.input, []).append(op)
+    return found
+
+
+def _carried(op: Operator) -> list[Tensor]:
+    """The tensors that a factor passes through together."""
+    if op.option("fused_activation_function", "NONE") not in _LINEAR:
+        return []
+    if op.kind in _SUMS:
+        return op.operands + op.outputs
+    if op.kind == "MUL" and len({*op.operands}) == 2:
+        # A product follows either factor. In a gate, the one straight from a layer is the free one.
+        from_layer = [t for t in op.operands if t.producer and layer_weights(t.producer)]
+        return from_layer[-1:] + op.outputs if from_layer else []
+    if op.kind not in _HOMOGENEOUS or not op.operands[0].shape:
+        return []
+    if op.kind in ("MEAN", "SUM"):
+        axes, rank = op.operands[1], len(op.operands[0].shape)
+        if not axes.is_constant or rank - 1 in axes.stored() % rank:
+            return []
+    if op.kind == "PAD" and not (
+        op.operands[1].is_constant and not op.operands[1].stored()[-1].any()
+    ):
+        return []
+    return [op.operands[0], op.outputs[0]]
+
+
+def _constant_position(op: Operator) -> int | None:
+    """Of a MUL's one constant."""
+    found = [at for at, tensor in enumerate(op.operands) if tensor.is_constant and tensor.is_float]
+    if op.kind != "MUL" or len(found) != 1:
+        return None
+    return found[0] if op.operands[1 - found[0]].shape[-1:] == op.outputs[0].shape[-1:] else None
+
+
+def _matrix_shape(weights: Weights) -> tuple[int, int, int]:
+    patches = weights.patches
+    assert patches is not None
+    return patches.groups, weights.channels // patches.groups, patches.width
+
+
+def _spread(factors: Array, weights: Weights) -> Array:
+    """A factor for each input channel, as one for each column of the matrix."""
+    patches = weights.patches
+    assert patches is not None
+    return np.tile(factors.reshape(patches.groups, 1, -1), patches.width // patches.depth)
+
+
+def _multiply(op: Operator, position: int | None, factors: Array) -> None:
+    """Gives the operator its own changed copy, since others may share the constant."""
+    if position is not None and (old := op.input(position)):
+        op.inputs[position] = Tensor.constant(old.name, old.stored() * factors)

@@ -1,0 +1,68 @@
+"""Cross-layer equalization (Nagel et al., 2019).
+
+Gives each channel the same range in the layers that write it and in those that read it. It needs no
+data, and helps most where a layer's weights share one scale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from ptq.ops import spec_of
+from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Role, Tensor
+from ptq.text import counted
+
+from .channels import Flow, by_input_channel, flow_of, layer_inputs, layer_weights
+
+_ROUNDS = 8
+"""A layer is in two flows, so each change asks for a smaller one next door."""
+_SETTLED = 1.05
+_LIMIT = 256
+"""On a channel's factor: a nearly dead one would get a huge bias and flood its tensor's range."""
+
+
+class Equalize(Preparation):
+    def apply(
+        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
+    ) -> Rewrite | None:
+        flows: dict[frozenset[Tensor], Flow] = {}
+        for graph in model.subgraphs:
+            for tensor in layer_inputs(graph):
+                flow = flow_of(tensor, graph, keep)
+                if flow and all(map(layer_weights, flow.writers + flow.readers)):
+                    flows[frozenset(flow.tensors)] = flow
+        totals: dict[int, Array] = {}
+        for _ in range(_ROUNDS):
+            for number, flow in enumerate(flows.values()):
+                so_far = totals.get(number, np.ones(1))
+                factors = (_factors(flow) * so_far).clip(1 / _LIMIT, _LIMIT) / so_far
+                if np.maximum(factors, 1 / factors).max() > _SETTLED:
+                    flow.divide(factors)
+                    totals[number] = so_far * factors
+        if not totals:
+            return None
+        return Rewrite(f"equalize: evened out the channels at {counted(len(totals), 'place')}.")
+
+
+def _factors(flow: Flow) -> Array:
+    written, biases = [], []
+    for op in flow.writers:
+        weights = layer_weights(op)
+        assert weights is not None
+        written.append(by_input_channel(weights).max((2, 3)).ravel())
+        if (bias := op.input(spec_of(op).position(Role.BIAS))) is not None:
+            biases.append(np.abs(bias.stored()).ravel())
+    writes = np.max(written, 0)
+    reads = np.max([by_input_channel(w).max((1, 2)).ravel() for w in flow.reading_weights], 0)
+    alive = (writes > 0) & (reads > 0)
+    if not alive.any():
+        return np.ones(len(alive))
+    factors = np.sqrt(np.divide(writes, reads, out=np.ones_like(writes), where=alive), dtype=float)
+    factors[alive] /= np.exp(np.log(factors[alive]).mean())
+    # No bias may grow beyond the greatest one, or it would set the range of the activations.
+    for sizes in biases:
+        if sizes.any():
+            factors = np.maximum(factors, sizes / sizes.max())
+    return np.asarray(factors)

@@ -1,0 +1,9 @@
+# int4 weights and int8 activations, for the smallest integer models. Needs data.
+#
+# Four bits are too few for nearest rounding, so this uses the accurate methods.
+extends: int8-static-accurate
+rules:
+  - weights: {dtype: int4}
+  # Few weights, and each one counts.
+  - select: {ops: [DEPTHWISE_CONV_2D]}
+    weights: {dtype: int8}
