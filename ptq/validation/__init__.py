@@ -39,7 +39,7 @@ def validate(
     inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
         check_output(report, inputs)
-    samples = load_samples(data, read_model(float_path))
+    samples = load_samples(data, original := read_model(float_path))
     classes = None if labels is None else load_labels(labels, samples)
     result = Validation(
         **dict(compare(*paths, samples, backend, classes)),
@@ -49,6 +49,8 @@ def validate(
         min_snr_db=min_snr,
         layers=None,
     )
+    if any(tensor.form.is_quantized for op in original.operators for tensor in op.operands):
+        result.warnings.append(f"{float_path} is itself quantized; the float model comes first")
     if layers or report is not None:
         from ptq.validation.layers.analysis import analyze_layers
 

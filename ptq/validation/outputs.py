@@ -107,7 +107,8 @@ class _Columns:
             return None
         spread = self._signal - self._total**2 / self._rows
         varies = spread > 1e-9 * self._signal
-        is_lost = varies & (self._noise > spread / 2) & (100 * spread < self._signal.max())
+        is_small = 100 * self._signal < self._signal.max()
+        is_lost = varies & (self._noise > spread / 2) & is_small
         if not (lost := np.flatnonzero(is_lost)).size:
             return None
         return (

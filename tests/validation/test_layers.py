@@ -84,6 +84,18 @@ def test_rescaled_channels_are_no_error(tmp_path, inserted):
     assert not layers.warnings()
 
 
+def test_equalization_is_no_error_even_in_dead_channels(tmp_path):
+    net = Net(count=8)
+    sizes = np.float32([1e-30, 1e-30, 0.2, 0.5, 1, 2, 3, 5]).reshape(8, 1, 1, 1)
+    weights = net.const(net.normal(8, 1, 1, 3) * sizes)
+    x = net.conv(net.input(1, 6, 6, 3), weights=weights, bias=net.const([1] * 8), activation="RELU")
+    model = net.bytes(y=net.conv(net.depthwise(x, activation="RELU"), size=1))
+    quantized = quantize(model, net.data, extends="int8-weight-only", prepare=["equalize"])
+    layers = written(tmp_path, model, quantized, net.data).layers()
+    assert {op.index for op in layers.operators if op.rescaled} == {0, 1}
+    assert layers.operators[0].own_snr_db > 30
+
+
 def test_a_gain_that_nothing_undoes_is_an_error(tmp_path):
     model, data = chain()
     damaged, _ = chain(2, undone=False)

@@ -89,6 +89,8 @@ class Attribution:
         }
         self._masked = _before_softmax(graph)
         self._results = {unconverted(tensor) for tensor in graph.outputs}
+        inner = (t for op in self.tallies for t in op.outputs if t not in self._results)
+        self._domains = {tensor: domain for tensor in inner if (domain := _domain(tensor))}
 
     def add(self, exact: Fetch, computed: Fetch) -> None:
         """Takes real values: of the float model's tensors, and of the quantized model's."""
@@ -113,7 +115,12 @@ class Attribution:
         return exact if gain is None else exact * gain
 
     def meaningful(self, tensor: Tensor, values: Array) -> Array:
-        return np.asarray(values[self._counts(tensor, values)])
+        return self._as_read(tensor, np.asarray(values[self._counts(tensor, values)]))
+
+    def _as_read(self, tensor: Tensor, values: Array) -> Array:
+        """Without what every reader discards, such as the negative values before a RELU."""
+        domain = self._domains.get(unconverted(tensor))
+        return values if domain is None else values.clip(*domain)
 
     def _counts(self, tensor: Tensor, values: Array) -> Array | EllipsisType:
         """An index that leaves out masks and infinities."""
@@ -128,7 +135,8 @@ class Attribution:
         def noise(a: Values, b: Values) -> float:
             if any(not a[t].shape == b[t].shape == want[t].shape for t in want):
                 return 0
-            return sum(_energy(((a[t] - b[t]) / self.gains.get(t, 1))[counts[t]]) for t in want)
+            errors = {t: self._as_read(t, a[t]) - self._as_read(t, b[t]) for t in want}
+            return sum(_energy((errors[t] / self.gains.get(t, 1))[counts[t]]) for t in want)
 
         tally.signal += noise(want, {t: np.zeros_like(values) for t, values in want.items()})
         tally.accumulated += noise(want, {tensor: computed(tensor) for tensor in want})
@@ -163,7 +171,7 @@ class Attribution:
             fed = self._in_float(op, {**inputs, **rounded})
         results = run_operator(self._model, op, stored, self._rounding)
         found = {t: t.form.decode(y) for t, y in zip(op.outputs, results, strict=True)}
-        # Clipping may be harmless, as before a RELU, so its effect on the readers is what counts.
+        # Clipping may be harmless, so its effect on the readers is what counts.
         fed = {t: y.clip(*t.form.span) if self._is_passed_on(t) else y for t, y in fed.items()}
         tally.output = (tally.output or 0) + noise(fed, found)
 
@@ -206,6 +214,11 @@ def _has_narrow_constants(op: Operator) -> bool:
     calls = op.options and op.options.callees
     is_narrow = any(unconverted(t).form.is_quantized for t in op.operands if is_stored(t))
     return bool(calls) or is_narrow or precision_of(op).weights is not None
+
+
+def _domain(tensor: Tensor) -> tuple[float, float] | None:
+    ends = [end for op in readers(tensor) for end in spec_of(op).domain]
+    return (min(ends), max(ends)) if ends and (min(ends), max(ends)) != (-inf, inf) else None
 
 
 def _before_softmax(graph: Subgraph) -> set[Tensor]:

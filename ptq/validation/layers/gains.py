@@ -78,14 +78,30 @@ def _fit(op: Operator, match: Match, input_gain: Array | None) -> _Fit | None:
             return None
         got = got * input_gain.reshape(len(got), 1, 1, -1)
     want, got = (m.reshape(m.shape[0] * m.shape[1], -1) for m in (want, got))
+
+    def errors(gain: Array) -> Array:
+        return np.asarray(np.square(got / gain[..., None] - want).sum(-1))
+
     with np.errstate(all="ignore"):
-        energy = np.vecdot(want, want)
-        gain = np.vecdot(want, got) / energy
-        gain[~(np.isfinite(gain) & (gain > 0))] = 1
-        error, residue = (
-            np.square(got / g - want).sum() / energy.sum() for g in (1, gain[:, None])
+        gain = np.vecdot(got, got) / np.vecdot(want, got)
+        # Biases are hardly rounded, so they show a gain better, unless they were corrected.
+        of_bias = np.resize(_bias(op) / _bias(match.operators.get(op, op)), gain.size)
+        contradicts = errors(of_bias) > 1.5 * errors(gain)
+        gain = np.where(_is_gain(of_bias) & ~contradicts, of_bias, gain)
+        gain[~_is_gain(gain)] = 1
+        energy = np.square(want).sum()
+        return _Fit(
+            gain, errors(np.ones(1, np.float32)).sum() / energy, errors(gain).sum() / energy
         )
-    return _Fit(gain, float(error), float(residue))
+
+
+def _is_gain(values: Array) -> Array:
+    return np.asarray(np.isfinite(values) & (values > 0))
+
+
+def _bias(op: Operator) -> Array:
+    bias = op.input(spec_of(op).position(Role.BIAS))
+    return real_values(bias).ravel() if bias and is_stored(bias) else np.zeros(1, np.float32)
 
 
 def _matrices(op: Operator, match: Match) -> tuple[Array, Array] | None:

@@ -72,15 +72,14 @@ def _empty(
     greatest: float,
 ) -> Histogram:
     """With several scales, the range is the widest of them."""
-    low, high = (
-        (limit - form.zero_point) * form.scale.astype(float) for limit in form.dtype.limits
-    )
+    ends = (np.array(form.dtype.limits)[:, None] - form.zero_point) * form.scale
+    low, high = float(ends.min()), float(ends.max())
     return Histogram(
         index=finding.original.number,
         of=of,
         dtype=form.dtype.value,
-        extent=(min(least, low.min()), max(greatest, high.max())),
-        range=(low.min(), high.max()),
+        extent=(min(least, low), max(greatest, high)),
+        range=(low, high),
         counts=[0] * BINS,
     )
 

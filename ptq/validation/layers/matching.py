@@ -96,7 +96,8 @@ def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
         return likeness, other.name == op.name, other.options == op.options, -other.number
 
     near = {r: None for source in sources if source for r in readers(source)}
-    if found := [other for other in near if _kind(other) == _kind(op) and other in unmatched]:
+    alike = (other for other in near if _kind(other) == _kind(op) and other in unmatched)
+    if found := [other for other in alike if _is_rescaling(other) == _is_rescaling(op)]:
         most = max(map(shared_inputs, found))
         found = [other for other in found if shared_inputs(other) == most]
     # Here the converter has added, removed or replaced an operator.
