@@ -36,7 +36,7 @@ class Balance(Preparation):
     ) -> Rewrite | None:
         numbers = []
         for graph in model.subgraphs:
-            for tensor, layers in layer_inputs(graph).items():
+            for tensor, layers in layer_inputs(graph, keep).items():
                 for layer in layers:
                     weights = layer_weights(layer)
                     if weights and (factors := _factors(weights)) is not None:

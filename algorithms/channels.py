@@ -98,6 +98,8 @@ def flow_of(tensor: Tensor, graph: Subgraph, keep: Collection[Tensor]) -> Flow |
             return None
         ends = [(member.producer, flow.writers), *((op, flow.readers) for op in member.readers)]
         for op, ends_here in ends:
+            if any(operand in keep for operand in op.operands if operand.is_constant):
+                return None
             if layer_weights(op) or _constant_position(op) is not None:
                 if (
                     ends_here is flow.writers
@@ -143,11 +145,11 @@ def _insert_product(
     return result.producer
 
 
-def layer_inputs(graph: Subgraph) -> dict[Tensor, list[Operator]]:
-    """Each tensor that layers read, with those layers."""
+def layer_inputs(graph: Subgraph, keep: Collection[Tensor]) -> dict[Tensor, list[Operator]]:
+    """Each tensor that is read by layers whose weights may change, with those layers."""
     found: dict[Tensor, list[Operator]] = {}
     for op in graph.operators:
-        if (weights := layer_weights(op)) and weights.input:
+        if (weights := layer_weights(op)) and weights.input and weights.tensor not in keep:
             found.setdefault(weights.input, []).append(op)
     return found
 

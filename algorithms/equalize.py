@@ -19,6 +19,7 @@ from .channels import Flow, by_input_channel, flow_of, layer_inputs, layer_weigh
 _ROUNDS = 8
 """A layer is in two flows, so each change asks for a smaller one next door."""
 _SETTLED = 1.05
+_DEAD = 0.02
 _LIMIT = 256
 """On a channel's factor: a nearly dead one would get a huge bias and flood its tensor's range."""
 
@@ -29,7 +30,7 @@ class Equalize(Preparation):
     ) -> Rewrite | None:
         flows: dict[frozenset[Tensor], Flow] = {}
         for graph in model.subgraphs:
-            for tensor in layer_inputs(graph):
+            for tensor in layer_inputs(graph, keep):
                 flow = flow_of(tensor, graph, keep)
                 if flow and all(map(layer_weights, flow.writers + flow.readers)):
                     flows[frozenset(flow.tensors)] = flow
@@ -56,11 +57,13 @@ def _factors(flow: Flow) -> Array:
             biases.append(np.abs(bias.stored()).ravel())
     writes = np.max(written, 0)
     reads = np.max([by_input_channel(w).max((1, 2)).ravel() for w in flow.reading_weights], 0)
-    alive = (writes > 0) & (reads > 0)
+    # Nearly dead channels have arbitrary ratios, and must not sway the others.
+    strength = np.sqrt(writes * reads, dtype=float)
+    alive = strength > _DEAD * strength.max()
     if not alive.any():
         return np.ones(len(alive))
     factors = np.sqrt(np.divide(writes, reads, out=np.ones_like(writes), where=alive), dtype=float)
-    factors[alive] /= np.exp(np.log(factors[alive]).mean())
+    factors[alive] /= np.exp(np.average(np.log(factors[alive]), weights=strength[alive]))
     # No bias may grow beyond the greatest one, or it would set the range of the activations.
     for sizes in biases:
         if sizes.any():

@@ -7,65 +7,126 @@ columns before it, is w_j + (w - q)[:j] U[:j, j]. So one Cholesky factor is enou
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
 from ptq.plugin import Array, Form, Weights
 
-DAMPING = 0.01
-"""Of the mean of H's diagonal. It stands for inputs that the samples did not show."""
+_LEAST_DAMPING = 0.005
 _BATCH = 64
 """Columns whose errors are passed on together, in one matrix product."""
-_ROWS = 8192
+_PART_WEIGHTS = 1 << 22
+"""How many weights are worked on at a time."""
+_RATIOS = (0.85, 1.3)
+_GAINS = (0.95, 1.05)
+_TRIES = (5, 256)
+_TRIED_WEIGHTS = 1 << 23
+_TRIED_COLUMNS = 1 << 15
 
 
-def gptq(weights: Weights, form: Form, hessian: Array) -> Array:
-    """The integers, in the shape of the weights. `hessian` is [groups, inputs, inputs]."""
-    # The inputs with the most energy go first, while many are left to make up for them.
-    order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
-    feedback = np.stack([_feedback(group, order) for group in hessian])
-    real = weights.tensor.stored()
-    scales = np.broadcast_to(form.scale[:, None], form.blocked(real).shape).reshape(real.shape)
-    real, scales = weights.matrix(real), weights.matrix(scales)
-    integers = np.empty(real.shape, np.int8)
-    for start in range(0, real.shape[1], _ROWS):
-        rows = slice(start, start + _ROWS)
-        columns, steps = (
-            a[:, rows].swapaxes(1, 2)[:, order].astype(np.float32) for a in (real, scales)
-        )
-        rounded = _round(columns, steps, feedback, form.limits)
-        integers[:, rows, order] = rounded.swapaxes(1, 2)
-    return weights.from_matrix(integers)
+class Gptq:
+    def __init__(self, weights: Weights, hessian: Array, rows: int) -> None:
+        """`hessian` is [groups, inputs, inputs], the mean over so many rows."""
+        self._weights, self._hessian = weights, hessian
+        # The inputs with the most energy go first, while many are left to make up for them.
+        self._order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
+        factors = [_factored(group, self._order, rows) for group in hessian]
+        self._feedback, self._costs = (np.stack(part) for part in zip(*factors, strict=True))
+
+    def round(self, form: Form) -> Array:
+        """The integers, in the shape of the weights."""
+        real = self._weights.tensor.stored()
+        scales = np.broadcast_to(form.scale[:, None], form.blocked(real).shape).reshape(real.shape)
+        real, scales = self._weights.matrix(real), self._weights.matrix(scales)
+        integers = np.empty(real.shape, np.int8)
+        for part in self._parts(real.shape[1], 1):
+            columns, steps = self._columns(real[:, part]), self._columns(scales[:, part])
+            rounded, _ = self._by_columns(columns, steps, form.limits)
+            integers[:, part, self._order] = rounded.swapaxes(1, 2)
+        return self._weights.from_matrix(integers)
+
+    def rescaled(self, form: Form) -> Form:
+        """For each channel, the scale near the given one that leaves the least error.
+
+        Every scale rounds differently, and the fewer inputs there are, the more luck matters. So
+        narrow layers, which are also the cheap ones, try the most.
+        """
+        real = self._weights.matrix(self._weights.tensor.stored())
+        groups, outputs, width = real.shape
+        tries = int(np.clip(min(_TRIED_WEIGHTS // real.size, _TRIED_COLUMNS // width), *_TRIES))
+        ratios = np.geomspace(*_RATIOS, tries, dtype=np.float32)
+        scales = form.scale.reshape(groups, outputs).copy()
+        for part in self._parts(outputs, tries):
+            tried = scales[:, part, None] * ratios
+            columns = np.repeat(self._columns(real[:, part]), tries, axis=2)
+            steps = np.broadcast_to(tried.reshape(groups, 1, -1), columns.shape)
+            losses = self._by_columns(columns, steps, form.limits)[1].reshape(tried.shape)
+            scales[:, part] *= ratios[losses.argmin(2)]
+        return replace(form, scale=scales.ravel())
+
+    def unbiased(self, form: Form, integers: Array) -> Form:
+        """Scales with which each output follows the float one at full size.
+
+        Clipping shrinks every layer a little, and unlike noise that adds up from layer to layer.
+        """
+        real = self._weights.matrix(self._weights.tensor.stored())
+        rounded = self._weights.matrix(form.decode(integers))
+        directions = real @ self._hessian
+        wanted, found = (np.einsum("goi,goi->go", directions, w).ravel() for w in (real, rounded))
+        gains = np.divide(wanted, found, out=np.ones_like(wanted), where=found > 0)
+        return replace(form, scale=form.scale * gains.clip(*_GAINS))
+
+    def _parts(self, outputs: int, tries: int) -> Iterator[slice]:
+        count = max(1, _PART_WEIGHTS // (self._costs.size * tries))
+        return (slice(start, start + count) for start in range(0, outputs, count))
+
+    def _columns(self, matrix: Array) -> Array:
+        return np.ascontiguousarray(matrix.swapaxes(1, 2)[:, self._order], np.float32)
+
+    def _by_columns(
+        self, real: Array, scales: Array, limits: tuple[int, int]
+    ) -> tuple[Array, Array]:
+        """The arrays are [groups, inputs, outputs]."""
+        feedback, width = self._feedback, real.shape[1]
+        errors, targets, integers = np.zeros_like(real), real.copy(), np.empty_like(real)
+        for start in range(0, width, _BATCH):
+            batch = slice(start, start + _BATCH)
+            targets[:, batch] += feedback[:, batch, :start] @ errors[:, :start]
+            for j in range(start, min(start + _BATCH, width)):
+                targets[:, j] += (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+                integers[:, j] = np.rint(targets[:, j] / scales[:, j]).clip(*limits)
+                errors[:, j] = real[:, j] - integers[:, j] * scales[:, j]
+        return integers, (self._costs[:, None] @ np.square(targets - integers * scales))[:, 0]
 
 
-def _round(real: Array, scales: Array, feedback: Array, limits: tuple[int, int]) -> Array:
-    """All arrays are [groups, inputs, outputs]."""
-    errors, integers = np.zeros_like(real), np.empty(real.shape, np.int8)
-    for start in range(0, real.shape[1], _BATCH):
-        batch = slice(start, start + _BATCH)
-        wanted = real[:, batch] + feedback[:, batch, :start] @ errors[:, :start]
-        for j in range(start, min(start + _BATCH, real.shape[1])):
-            target = (
-                wanted[:, j - start] + (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
-            )
-            integers[:, j] = rounded = np.rint(target / scales[:, j]).clip(*limits)
-            errors[:, j] = real[:, j] - rounded * scales[:, j]
-    return integers
-
-
-def _feedback(hessian: Array, order: Array) -> Array:
-    """UT: row j says how much of each earlier column's error column j takes on."""
+def _factored(hessian: Array, order: Array, rows: int) -> tuple[Array, Array]:
+    """UT, whose row j says how much of each earlier error column j takes on, and D."""
     from scipy.linalg import LinAlgError, cholesky
 
     size = np.trace(hessian) / len(hessian)
     if 0 < size < np.inf:
         # Factoring the matrix backwards turns the usual lower factor into an upper one.
-        backwards = hessian[np.ix_(order[::-1], order[::-1])] / size
-        for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):
-            backwards[np.diag_indices(len(order))] += damping
+        backwards = hessian[order[::-1]][:, order[::-1]] / size
+        damping = _damping(backwards, rows)
+        for factor in (1, 10, 100):
+            backwards[np.diag_indices(len(order))] += factor * damping
             try:
                 upper = cholesky(backwards, lower=True, check_finite=False)[::-1, ::-1]
             except LinAlgError:
                 continue
-            return np.ascontiguousarray((upper / upper.diagonal()).T)
+            return np.ascontiguousarray((upper / upper.diagonal()).T), upper.diagonal() ** 2
     # Dead inputs say nothing about rounding, so each weight goes to its nearest.
-    return np.zeros_like(hessian)
+    return np.zeros_like(hessian), np.ones_like(hessian[0])
+
+
+def _damping(hessian: Array, rows: int) -> float:
+    """What to add to a diagonal whose mean is 1, for the inputs that the samples did not show.
+
+    With few rows, H has structure by chance, and errors pushed into its gaps come back on new data.
+    The share of its spread that chance explains is shrunk away (Chen et al., 2010).
+    """
+    width, spread = len(hessian), float(np.einsum("ij,ij", hessian, hessian))
+    by_chance = min((spread + width**2) / ((rows + 1) * max(spread - width, 1e-9)), 0.99)
+    return _LEAST_DAMPING + max(by_chance / (1 - by_chance), 0.05 * width / rows)

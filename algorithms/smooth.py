@@ -47,9 +47,9 @@ _LOUD = 3
 
 
 class Smooth(Preparation):
-    def calibrate(self, model: Model) -> Iterator[Request[Measure]]:
+    def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterator[Request[Measure]]:
         for graph in model.subgraphs:
-            for tensor, layers in _candidates(graph).items():
+            for tensor, layers in _candidates(graph, keep).items():
                 yield from _requests(tensor)
                 yield from (Request(Peaks, layer.outputs[0]) for layer in layers)
 
@@ -59,7 +59,7 @@ class Smooth(Preparation):
         rescaled: set[Tensor] = set()
         products: list[Operator] = []
         for graph in model.subgraphs:
-            candidates = _candidates(graph)
+            candidates = _candidates(graph, keep)
             for tensor, layers in candidates.items():
                 peaks, moments = (measurements.get(request) for request in _requests(tensor))
                 if not (isinstance(peaks, Peaks) and isinstance(moments, Moments)):
@@ -99,13 +99,15 @@ class Smooth(Preparation):
         return Rewrite(f"{note}, with {counted(len(products), 'added MUL')}.", products + beside)
 
 
-def _candidates(graph: Subgraph) -> dict[Tensor, list[Operator]]:
-    """The inputs of matrix products. Convolutions follow batch normalization, and have no need."""
-    return {
-        tensor: layers
-        for tensor, layers in layer_inputs(graph).items()
-        if all(layer.option("stride_w") is None for layer in layers)
+def _candidates(graph: Subgraph, keep: Collection[Tensor]) -> dict[Tensor, list[Operator]]:
+    """The inputs of matrix products. CNNs keep their channels even through batch normalization."""
+    inputs = layer_inputs(graph, keep)
+    products = {
+        t: ops for t, ops in inputs.items() if all(op.option("stride_w") is None for op in ops)
     }
+    is_cnn = len(products) < len(inputs)
+    # In a CNN, a product with a single row is the classifier.
+    return {t: ops for t, ops in products.items() if not (is_cnn and t.size == t.shape[-1])}
 
 
 def _requests(tensor: Tensor) -> tuple[Request[Measure], ...]:

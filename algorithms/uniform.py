@@ -6,13 +6,13 @@ Choosing scales, rounding and correcting the bias are separate stages, which com
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from ptq.graph.buffers import spilled
 from ptq.plugin import (
     Algorithm,
-    Array,
     Buffer,
     Config,
     Context,
@@ -31,7 +31,7 @@ from ptq.plugin import (
 )
 
 from . import activation_ranges, bias, weight_scales
-from .gptq import gptq
+from .gptq import Gptq
 from .sharing import Shared
 
 
@@ -91,8 +91,12 @@ class Uniform(Algorithm):
         layer, memo = shared.layer, shared.context.memo
         readers = tuple(weights for _, weights in shared.readers)
         key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
+        solver = cache(lambda: _gptq(shared))
         if key not in memo:
-            memo[key] = weight_scales.choose(shared)
+            form = weight_scales.choose(shared)
+            if _has_fitted_scales(layer, form) and (gptq := solver()):
+                form = gptq.rescaled(form)
+            memo[key] = form
             _note_unmeasured(shared)
         form = memo[key]
         for reader, weights in shared.readers:
@@ -101,21 +105,37 @@ class Uniform(Algorithm):
         if layer.settings.weights.rounding == "nearest":
             return form, None
         if (key, form) not in memo:
-            integers = _with_gptq(shared, form)
-            memo[key, form] = None if integers is None else spilled(form.dtype.pack(integers))
-        return form, memo[key, form]
+            memo[key, form] = _rounded(layer, form, solver())
+        result: tuple[Form, Buffer | None] = memo[key, form]
+        return result
 
 
-def _with_gptq(shared: Shared, form: Form) -> Array | None:
-    moments, products = shared.measured(Moments), shared.measured(Products)
-    if moments is None or products is None:
+def _has_fitted_scales(layer: Layer, form: Form) -> bool:
+    """With few levels, the best scale for nearest rounding is not the best for GPTQ."""
+    return layer.settings.weights.range == "mse" and form.axis is not None and form.dtype.bits < 8
+
+
+def _rounded(layer: Layer, form: Form, gptq: Gptq | None) -> tuple[Form, Buffer | None]:
+    if gptq is None:
+        return form, None
+    integers = gptq.round(form)
+    if _has_fitted_scales(layer, form):
+        form = gptq.unbiased(form, integers)
+    return form, spilled(form.dtype.pack(integers))
+
+
+def _gptq(shared: Shared) -> Gptq | None:
+    if shared.layer.settings.weights.rounding != "gptq":
         return None
-    hessian = products.total / np.float32(max(moments.count, 1))
+    moments, products = shared.measured(Moments), shared.measured(Products)
+    if moments is None or products is None or not moments.count:
+        return None
+    hessian = products.total / np.float32(moments.count)
     if len(shared.readers) == 1 and bias.is_corrected(shared.layer):
         # The bias takes out the mean error, so rounding need only mind the spread around it.
         for group, mean in zip(hessian, moments.mean.astype(np.float32), strict=True):
             group -= np.outer(mean, mean)
-    return gptq(shared.weights, form, hessian)
+    return Gptq(shared.weights, hessian, moments.count)
 
 
 def _note_unmeasured(shared: Shared) -> None:

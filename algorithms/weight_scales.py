@@ -69,7 +69,8 @@ def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array |
         blocks = np.ascontiguousarray(form.blocked(values)[0].T)
         scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form), LEAST_BLOCK_SCALE)
         if searches:
-            weighting = None if importance is None else importance[rows]
+            # With nothing known of the inputs, the large weights of a block are those that matter.
+            weighting = np.square(values) if importance is None else importance[rows]
             scale = _search(
                 values, replace(form, scale=scale), weighting, _SHRINK[form.dtype] ** 0.3
             )

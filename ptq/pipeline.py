@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from ptq.errors import CheckError, RecipeError, listing
-from ptq.graph import DType, Model, Tensor, model_size
+from ptq.graph import DType, Model, Operator, Tensor, model_size
 from ptq.planning.algorithm import Context
 from ptq.planning.choices import Chooser
 from ptq.planning.fillers import find_fillers
@@ -17,7 +17,7 @@ from ptq.planning.plugins import refusals
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce
 from ptq.planning.workbench import Workbench
-from ptq.recipe import LoadedRecipe, Target, load_target, match_rules
+from ptq.recipe import LoadedRecipe, Settings, Target, load_target, match_rules, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports
 from ptq.transform import violations
 from ptq.transform.metadata import refresh_metadata
@@ -32,6 +32,7 @@ class Job:
     target: Target
     inputs: DType
     outputs: DType
+    settings: dict[Operator, Settings]
 
     @classmethod
     def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
@@ -48,7 +49,12 @@ class Job:
         static = [s.activations.dtype for s in matches.settings.values() if s.mode == "static"]
         inputs = recipe.io.inputs or target.default_io(static[:1])
         outputs = recipe.io.outputs or target.default_io(static[-1:])
-        return cls(recipe, target, DType(inputs), DType(outputs))
+        return cls(recipe, target, DType(inputs), DType(outputs), matches.settings)
+
+    def settings_in(self, prepared: Model) -> dict[Operator, Settings]:
+        """Rules speak of the user's model. What `prepare` adds follows the operator that it serves."""
+        by_number = {op.number: settings for op, settings in self.settings.items()}
+        return {op: by_number[op.number] for op in prepared.operators}
 
 
 _HEADING = "the recipe has errors"
@@ -57,17 +63,20 @@ _HEADING = "the recipe has errors"
 class Pipeline:
     """Each stage is a method, since `plan` and `calibrate` stop early."""
 
-    def __init__(self, bench: Workbench, job: Job, *, prepare: bool = True) -> None:
+    def __init__(self, bench: Workbench, job: Job) -> None:
         recipe, target = job.recipe, job.target
         self._bench, self._job = bench, job
-        self._prepared = bench.prepared(recipe.prepare if prepare else (), recipe.ranges)
+        for op in (op for op, settings in job.settings.items() if settings.mode != "float"):
+            bench.constants.refuse_broken(op)
+        self._prepared = bench.prepared(
+            recipe.prepare, {t.name for t in stated_ranges(recipe, bench.model)}
+        )
         self.model = self._prepared.model
-        matches = match_rules(recipe, self.model)
         self._chooser = Chooser(self.model, target, bench.constants)
-        self.choices = self._chooser.choose(matches.settings)
+        self.choices = self._chooser.choose(job.settings_in(self.model))
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
         unmeasured = bench.calibrator.measure(self.model, self._prepared.stage, ())
-        self._ranges = Ranges(matches.ranges, unmeasured, bench.constants)
+        self._ranges = Ranges(stated_ranges(recipe, self.model), unmeasured, bench.constants)
         self._fillers: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
@@ -83,7 +92,13 @@ class Pipeline:
             operators = self.model.operators
             moved = [operators[position] for position in sorted(self._prepared.keep_float)]
             hazards = chain(
-                [Hazard(moved, "it holds outliers that `prepare` took out of a layer")],
+                [
+                    Hazard(
+                        moved,
+                        "it holds outliers that `prepare` took out of a layer",
+                        ignores_rules=True,
+                    )
+                ],
                 Hazards(self.choices, self._ranges, self._fillers),
             )
             narrow = {t for t, dtype in self._manager.outputs.items() if dtype.bits == 8}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, store_of
@@ -19,6 +20,10 @@ from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.report import Report
 from ptq.result import Result
 from ptq.transform.folding import fold_constants
+
+if TYPE_CHECKING:
+    from ptq.graph import Array
+    from ptq.tuning import Metric, Tuned
 
 SavedStatistics = Statistics | PathLike
 
@@ -35,8 +40,8 @@ class Quantizer:
         if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
         self._model = read_model(model if isinstance(model, str | os.PathLike) else bytes(model))
-        require_float_model(self._model)
         fold_constants(self._model)
+        require_float_model(self._model)
 
     def quantize(
         self,
@@ -105,9 +110,32 @@ class Quantizer:
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
         job = self._job(recipe, target=target, io=io, strict=strict)
-        pipeline = Pipeline(Workbench(self._model, Calibrator()), job, prepare=False)
+        pipeline = Pipeline(Workbench(self._model, Calibrator(), is_dry=True), job)
         pipeline.review()
         return pipeline.report()
+
+    def tune(
+        self,
+        data: Data,
+        *,
+        max_size: int | str | None = None,
+        min_snr: float | None = None,
+        max_drop: float | None = None,
+        labels: PathLike | Array | None = None,
+        metric: Metric | None = None,
+        start: RecipeSource | None = None,
+        target: PathLike | None = None,
+        io: str | None = None,
+    ) -> Tuned:
+        """Chooses each operator's precision to meet one goal, or raises CheckError.
+
+        `max_drop` is in points of top-1 accuracy on `labels`, or in the unit of
+        `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
+        """
+        from ptq.tuning import Goal, Start, tune
+
+        goal = Goal.checked(max_size, min_snr, max_drop)
+        return tune(self._model, data, goal, Start(start, target, io), labels, metric)
 
     def _job(self, recipe: RecipeSource, **overrides: object) -> Job:
         return Job.checked(load_recipe(recipe, **overrides), self._model)

@@ -4,6 +4,8 @@
 extends: int8-static-accurate
 rules:
   - weights: {dtype: int4}
-  # Few weights, and each one counts.
+  # These have few weights, and each one counts.
   - select: {ops: [DEPTHWISE_CONV_2D]}
+    weights: {dtype: int8}
+  - select: {layer: [0, -1]}
     weights: {dtype: int8}

@@ -76,6 +76,8 @@ class Statistics:
                         continue
                     arrays.append(field.name)
                     info = zipfile.ZipInfo(f"{number}/{field.name}.npy")
+                    if value.dtype.kind == "i":  # Counts are mostly 0; floats do not compress.
+                        info.compress_type = zipfile.ZIP_DEFLATED
                     with archive.open(info, "w", force_zip64=True) as member:
                         np.save(member, value)
                 entries.append(key._asdict() | {"numbers": numbers, "arrays": arrays})

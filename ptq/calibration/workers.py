@@ -20,9 +20,9 @@ from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.data import Sample, Samples
 from ptq.errors import Error
-from ptq.graph.buffers import CORES
 from ptq.progress import announce
 from ptq.runtime import isolated
+from ptq.threads import CORES
 
 Measures = list[tuple[Key, Measure]]
 

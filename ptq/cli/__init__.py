@@ -1,5 +1,6 @@
 """The command line. Commands import their work only when they run, so that it starts fast."""
 
+import os
 import signal
 import sys
 from pkgutil import resolve_name
@@ -8,6 +9,7 @@ import click
 
 from ptq.cli.terminal import complain, showing_progress
 from ptq.errors import CheckError, Error
+from ptq.threads import QUIET_BLAS
 
 COMMANDS = (
     "apply",
@@ -16,6 +18,7 @@ COMMANDS = (
     "validate",
     "run",
     "inspect",
+    "tune",
     "export",
     "recipes",
 )
@@ -59,4 +62,5 @@ def ptq() -> None:
 def main() -> None:
     # Leaving through an exception removes partial and temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    os.environ.update(QUIET_BLAS | os.environ)
     ptq()

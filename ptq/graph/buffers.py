@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ptq.graph.dtypes import Array
+from ptq.threads import CORES
 
 Result = TypeVar("Result")
 
@@ -22,7 +23,6 @@ PIECE_BYTES = 1 << 20
 """A piece stays in the processor's cache while it is worked on."""
 SMALL_BYTES = 1 << 16
 """Below this, a thread or a system call costs more than it saves."""
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Piece(NamedTuple, Generic[Result]):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ptq.errors import ModelError
 from ptq.graph import Model, Operator, Subgraph
-from ptq.ops.precision import is_stored, precision_of
-from ptq.ops.table import CONVERSIONS, OPERATORS, Role, spec_of
-from ptq.ops.weights import weights_of
+from ptq.ops.precision import precision_of
+from ptq.ops.table import CONVERSIONS, Role, spec_of
+from ptq.ops.weights import Weights, weights_of
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 _WEIGHT_RANKS = dict.fromkeys(_CONVOLUTIONS, 4) | {"FULLY_CONNECTED": 2}
@@ -45,26 +45,32 @@ def faults(graph: Subgraph) -> Iterator[str]:
 def _fault_of(op: Operator) -> str | None:
     spec = spec_of(op)
     if op.kind in CONVERSIONS:
-        is_sound = len(op.operands) == len(op.outputs) == 1
-        is_sound = is_sound and (
-            not is_stored(op.operands[0]) or op.operands[0].size == op.outputs[0].size
+        return (
+            None if len(op.operands) == len(op.outputs) == 1 else "needs one input and one output"
         )
-        return None if is_sound else "needs one input and one output of the same size"
-    if op.kind not in OPERATORS or not (spec.int8 or spec.int16):
+    if not (spec.int8 or spec.int16):
         return None
     letters = enumerate(spec.operands.rstrip("*"))
     required = [i for i, letter in letters if letter not in (Role.BIAS, Role.OTHER)]
     if not all(map(op.input, required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
         return "lacks an operand"
-    if op.kind not in _WEIGHT_RANKS:
-        is_flat = op.kind == "BATCH_MATMUL" and any(len(t.shape) == 1 for t in op.operands)
-        return "has an operand of the wrong rank" if is_flat else None
-    bias = op.input(spec.position(Role.BIAS))
-    for weights in weights_of(op):
-        if len(weights.tensor.shape) != _WEIGHT_RANKS[op.kind]:
-            return f"has weights of shape {list(weights.tensor.shape)}"
-        if bias and bias.is_constant and bias.size != weights.channels:
-            return f"has {weights.channels} channels and {bias.size} biases"
-    if op.kind in _CONVOLUTIONS and min(op.option(f"stride_{s}", 0) for s in "hw") < 1:
-        return "has no stride"
+    layers = (weights for weights in weights_of(op) if weights.input)
+    return next(filter(None, map(_fault_of_layer, layers)), None)
+
+
+def _fault_of_layer(weights: Weights) -> str | None:
+    op, shape, data = weights.op, weights.tensor.shape, weights.input
+    assert data is not None
+    is_convolution = op.kind in _CONVOLUTIONS
+    if len(shape) != _WEIGHT_RANKS.get(op.kind, max(len(shape), 2)):
+        return f"has weights of shape {list(shape)}"
+    if is_convolution != (min(op.option("stride_h", 0), op.option("stride_w", 0)) > 0):
+        return "has the wrong options, or no stride"
+    if is_convolution and len(data.shape) == 4 and (patches := weights.patches):
+        groups = data.shape[3] / patches.depth
+        if groups < 1 or groups % 1 or weights.channels % groups:
+            return f"has weights of shape {list(shape)} for an input of {list(data.shape)}"
+    bias = op.input(spec_of(op).position(Role.BIAS))
+    if bias and bias.is_constant and bias.size != weights.channels:
+        return f"has {weights.channels} channels and {bias.size} biases"
     return None

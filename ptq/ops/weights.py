@@ -39,7 +39,7 @@ class Weights:
 
     @property
     def patches(self) -> Patches | None:
-        """How that input meets the matrix; None for tables, batches and recurrent weights."""
+        """How that input meets the matrix; None for tables, batches, cells and unknown ranks."""
         op, shape, data = self.op, self.tensor.shape, self.input
         if data is None:
             return None
@@ -47,6 +47,8 @@ class Weights:
             width = shape[-1 if self.axis < len(shape) - 1 else -2]
             is_batch = self.tensor.size != width * self.channels
             return None if is_batch else Patches(width, channels_first=op.option("adj_x", False))
+        if len(data.shape) != 4:
+            return None
         depth = shape[3] if self.axis == 0 else 1
         return Patches(
             depth,
@@ -77,6 +79,8 @@ def weights_of(op: Operator) -> list[Weights]:
     cargo: list[Weights] = []
     for position, tensor in enumerate(op.inputs):
         if tensor is None or not tensor.is_constant or not tensor.shape or not tensor.size:
+            continue
+        if tensor.sparsity:  # Only a few float kernels read these directly.
             continue
         if not (holds_reals(tensor) or tensor.dtype is DType.FLOAT16):
             continue

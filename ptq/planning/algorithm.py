@@ -121,7 +121,7 @@ class Rewrite(NamedTuple):
 class Preparation(ABC):
     """A plug-in of the group `ptq.prepare`: it rewrites the float model, keeping its function."""
 
-    def calibrate(self, model: Model) -> Iterable[Request[Measure]]:
+    def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterable[Request[Measure]]:
         return ()
 
     @abstractmethod

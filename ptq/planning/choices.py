@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
-import numpy as np
-
-from ptq.errors import ModelError
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops import (
     FLOAT_PRECISION,
@@ -77,7 +73,6 @@ class Chooser:
             if any(t.is_float for t in op.operands + op.outputs) and not is_folded(op):
                 weights = [each for each in weights_of(op) if each.tensor.is_float]
                 choices[op] = Choice(op, rule, weights, _asked(op, rule, weights))
-                self._refuse_nan(choices[op])
                 self.settle(choices[op])
         self._store_tables_once(list(choices.values()))
         return choices
@@ -113,24 +108,10 @@ class Chooser:
             op.kind, precision
         )
 
-    def _refuse_nan(self, choice: Choice) -> None:
-        if choice.asked.mode == "float" or not choice.weights:
-            return
-        peaks = {w.tensor: self._constants.peak(w.tensor, w.axis) for w in choice.weights}
-        bias = choice.op.input(spec_of(choice.op).position(Role.BIAS))
-        if bias and bias.is_constant and bias.is_float and np.isnan(bias.stored()).any():
-            peaks[bias] = math.nan
-        for tensor, peak in peaks.items():
-            if math.isnan(peak) or (math.isinf(peak) and choice.is_layer):
-                raise ModelError(
-                    f"the weights {tensor} of {choice.op} hold NaN or infinity; "
-                    "the float model is broken, so train or export it again"
-                )
-
     def keep_sparse(self, choices: Iterable[Choice]) -> set[Tensor]:
         """For a model that would grow: the weights that can be both sparse and quantized.
 
-        Only static int8 kernels read those rightly, so other layers stay as they are.
+        Only static int8 convolutions read those rightly, so other layers stay as they are.
         """
         tensors = set()
         for choice in choices:
@@ -140,7 +121,7 @@ class Chooser:
             )
             if not sparse or self.refusal("DENSIFY", Precision("static", activations=DType.INT8)):
                 continue
-            if choice.is_static and is_plain:
+            if choice.is_static and is_plain and choice.op.kind == "CONV_2D":
                 tensors |= sparse
             else:
                 self._keep_if_smaller(choice)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ptq.calibration import Range
-from ptq.graph import Array, Tensor
+from ptq.errors import ModelError
+from ptq.graph import Array, Operator, Tensor
 from ptq.graph.buffers import results
 from ptq.graph.forms import blocked
+from ptq.ops import Role, spec_of, weights_of
 
 
 class Constants:
@@ -36,6 +40,23 @@ class Constants:
         """The greatest magnitude; NaN if any value is."""
         low, high = self.extremes(tensor, axis)
         return float(np.maximum(-low, high).max())
+
+    def refuse_broken(self, op: Operator) -> None:
+        """Raises if the operator's weights or bias are not numbers. Tables may hold masks."""
+        broken = []
+        for weights in weights_of(op):
+            peak = self.peak(weights.tensor, weights.axis) if weights.tensor.is_float else 0
+            broken += (
+                [weights.tensor] if math.isnan(peak) or (math.isinf(peak) and weights.input) else []
+            )
+        bias = op.input(spec_of(op).position(Role.BIAS))
+        if bias and bias.is_constant and bias.is_float and np.isnan(bias.stored()).any():
+            broken.append(bias)
+        if broken:
+            raise ModelError(
+                f"the weights {broken[0]} of {op} hold NaN or infinity; "
+                "the float model is broken, so train or export it again"
+            )
 
     def range(self, tensor: Tensor) -> Range:
         key = tensor.buffer, tensor.shape

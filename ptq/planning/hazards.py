@@ -30,6 +30,8 @@ class Hazard:
     reason: str
     is_fatal: bool = False
     """No integer form holds the values, so not even the recipe can insist."""
+    ignores_rules: bool = False
+    """The rules on these operators were meant for their layers, and do not pin them."""
     is_indivisible: bool = False
     """If one operator has to stay in integers, nothing is won by moving the others."""
     remedy: str | None = None

@@ -62,7 +62,7 @@ def _against_compute(op: Operator, weights: list[Weights], precision: Precision)
         role = spec.role(position)
         if tensor is not None and role is Role.WEIGHTS and not tensor.is_constant:
             return "its weights are computed at run time"
-        if tensor is not None and role in (Role.WEIGHTS, Role.BIAS) and tensor.sparsity:
+        if tensor is not None and tensor.sparsity:
             return "it reads sparse weights directly"
         if tensor and role is Role.BIAS and precision.mode == "static" and not tensor.is_constant:
             return "its bias is computed at run time"

@@ -24,7 +24,7 @@ def avoid(
         forced = {
             choice: why
             for choice in ([] if hazard.is_fatal else members)
-            if (why := hazard.remedy or _forced_by(choice, chooser, narrow_outputs))
+            if (why := hazard.remedy or _forced_by(choice, hazard, chooser, narrow_outputs))
         }
         for choice, why in forced.items():
             warnings.setdefault(
@@ -46,8 +46,10 @@ def _way_out(choice: Choice) -> Precision:
     return choice.got._replace(activations=DType.INT16) if choice.is_layer else FLOAT_PRECISION
 
 
-def _forced_by(choice: Choice, chooser: Chooser, narrow_outputs: Collection[Tensor]) -> str | None:
-    if choice.settings.is_pinned:
+def _forced_by(
+    choice: Choice, hazard: Hazard, chooser: Chooser, narrow_outputs: Collection[Tensor]
+) -> str | None:
+    if choice.settings.is_pinned and not hazard.ignores_rules:
         return "a rule asks for this, so change that rule to avoid it"
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"

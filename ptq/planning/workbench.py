@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from ptq.calibration import Calibrator
 from ptq.calibration.statistics import fingerprint
-from ptq.graph import Model
+from ptq.graph import Model, Tensor
 from ptq.planning.constants import Constants
 from ptq.planning.plugins import find_preparation
 
@@ -25,7 +28,9 @@ class Prepared:
 
 
 class Workbench:
-    def __init__(self, model: Model, calibrator: Calibrator) -> None:
+    def __init__(self, model: Model, calibrator: Calibrator, *, is_dry: bool = False) -> None:
+        """A dry one has no data, and leaves out the `prepare` steps that need some."""
+        self._is_dry = is_dry
         self.model, self.calibrator, self.constants = model, calibrator, Constants()
         self.bytes_before = model.source.nbytes if model.source else 0
         self._prepared: dict[object, Prepared] = {}
@@ -43,11 +48,18 @@ class Workbench:
 
     def _after(self, before: Prepared, name: str, keep: Collection[str]) -> Prepared:
         step, model = find_preparation(name), before.model.copy()
-        measurements = self.calibrator.measure(model, before.stage, step.calibrate(model))
         tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
         known = {tensor.buffer for tensor in tensors}
+        kept = {tensor for tensor in tensors if tensor.name in keep} | _shared(tensors)
         floats = [op for at, op in enumerate(model.operators) if at in before.keep_float]
-        rewrite = step.apply(model, measurements, {t for t in tensors if t.name in keep})
+        requests = list(step.calibrate(model, kept))
+        if requests and self._is_dry:
+            return replace(
+                before, notes=(*before.notes, f"{name}: not shown, since it needs data.")
+            )
+        measurements = self.calibrator.measure(model, before.stage, requests)
+        with np.errstate(all="ignore"):
+            rewrite = step.apply(model, measurements, kept)
         if rewrite is None:
             return before
         for graph in model.subgraphs:
@@ -61,3 +73,10 @@ class Workbench:
             (*before.notes, rewrite.note),
             frozenset(at for at, op in enumerate(model.operators) if op in keep_float),
         )
+
+
+def _shared(tensors: list[Tensor]) -> set[Tensor]:
+    """Matrices that several operators read: a changed copy for each would make the file grow."""
+    matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
+    readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
+    return {tensor for tensor in matrices if readers[tensor.buffer] > 1}

@@ -7,7 +7,7 @@ from functools import cache
 
 from ptq.errors import suggestion
 from ptq.graph import Model, Operator, Tensor
-from ptq.ops import Mode, spec_of
+from ptq.ops import Mode, spec_of, weights_of
 from ptq.recipe.loading import LoadedRecipe
 from ptq.recipe.schema import ActivationSettings, Rule, Select, WeightSettings
 
@@ -64,7 +64,6 @@ class Aim:
 @dataclass
 class Matches:
     settings: dict[Operator, Settings]
-    ranges: dict[Tensor, tuple[float, float]]
     aims: list[Aim]
     problems: list[str]
 
@@ -74,7 +73,7 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
     # Stand-ins let a rule be checked for the types that it names and this model lacks.
     named = {kind for rule in recipe.rules if rule.select for kind in rule.select.ops or ()}
     absent = [Operator(kind, [], []) for kind in sorted(named - {op.kind for op in operators})]
-    found = Matches(dict.fromkeys(operators + absent, Settings()), {}, [], [])
+    found = Matches(dict.fromkeys(operators + absent, Settings()), [], [])
     for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
         select = rule.select or Select()
         if problems := list(_unmatched(select, operators)):
@@ -88,27 +87,45 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
         found.aims.append(Aim(settings.label, settings))
     for op in absent:
         del found.settings[op]
-    _match_ranges(recipe, model, found)
+    names = _float_tensors(model) if recipe.ranges else {}
+    for name in (name for name in recipe.ranges if name not in names):
+        hint = suggestion(name, names)
+        found.problems.append(f"ranges: no float tensor is named {name!r}; {hint}")
     return found
 
 
 def _selected(
     select: Select, ops: list[Operator], absent: Sequence[Operator] = ()
 ) -> list[Operator]:
+    count = _count(ops)
+    if select.layer:
+        layers = _layers(ops)
+        wanted = {place + len(layers) * (place < 0) for place in select.layer}
+        ops = [op for place, op in enumerate(layers) if place in wanted]
     if select.index:
-        count = max((op.number for op in ops), default=-1) + 1
         numbers = {index + count * (index < 0) for index in select.index}
         ops = [op for op in ops if op.number in numbers]
     if select.name is not None:
         search = re.compile(select.name).search
         ops = [op for op in ops if any(search(tensor.name) for tensor in op.outputs)]
-    if not select.index and select.name is None:
+    if select.given().keys() <= {"ops"}:
         ops = [*ops, *absent]
     return [op for op in ops if op.kind in select.ops] if select.ops else ops
 
 
+def _count(ops: list[Operator]) -> int:
+    return max((op.number for op in ops), default=-1) + 1
+
+
+def _layers(ops: list[Operator]) -> list[Operator]:
+    return [op for op in ops if any(weights.input for weights in weights_of(op))]
+
+
 def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
-    count = max((op.number for op in ops), default=-1) + 1
+    count, layers = _count(ops), len(_layers(ops)) if select.layer else 0
+    for place in select.layer or ():
+        if layers and not -layers <= place < layers:
+            yield f"layer: {place} matches nothing; the layers are numbered 0 to {layers - 1}"
     wrong = [index for index in select.index or () if not -count <= index < count]
     for index in wrong:
         yield f"index: {index} matches nothing; the operators are numbered 0 to {count - 1}"
@@ -141,18 +158,17 @@ def _aims(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterato
             yield Aim(label, settings, weightless=kind)
 
 
-def _match_ranges(recipe: LoadedRecipe, model: Model, found: Matches) -> None:
-    if not recipe.ranges:
-        return
+def stated_ranges(recipe: LoadedRecipe, model: Model) -> dict[Tensor, tuple[float, float]]:
+    names = _float_tensors(model) if recipe.ranges else {}
+    return {tensor: limits for name, limits in recipe.ranges.items() for tensor in names[name]}
+
+
+def _float_tensors(model: Model) -> dict[str, list[Tensor]]:
+    """By their own names, and by those that signatures give them."""
     names: dict[str, list[Tensor]] = {}
     for entry in model.entries:
         inner = [(tensor.name, tensor) for tensor in entry.subgraph.tensors]
         for name, tensor in [*entry.inputs.items(), *entry.outputs.items(), *inner]:
             if tensor.is_float:
                 names.setdefault(name, []).append(tensor)
-    for name, limits in recipe.ranges.items():
-        if name not in names:
-            found.problems.append(
-                f"ranges: no float tensor is named {name!r}; {suggestion(name, names)}"
-            )
-        found.ranges.update(dict.fromkeys(names.get(name, ()), limits))
+    return names

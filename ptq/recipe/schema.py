@@ -43,6 +43,8 @@ class Select(Section):
     """A regular expression, searched in the names of the operator's outputs."""
     index: OneOrMore[StrictInt] | None = None
     """Operator numbers as `ptq inspect` shows them; negative ones count from the end."""
+    layer: OneOrMore[StrictInt] | None = None
+    """The same, counting only the operators that multiply by weights: 0 is the first of those."""
 
     @field_validator("name")
     @classmethod
@@ -53,7 +55,7 @@ class Select(Section):
             raise ValueError(f"not a regular expression ({error}); escape it with \\") from None
         return pattern
 
-    @field_validator("ops", "index")
+    @field_validator("ops", "index", "layer")
     @classmethod
     def _is_not_empty(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
         if not values:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ptq.errors import Error, suggestion
 from ptq.graph import Array, Model
-from ptq.graph.buffers import CORES
+from ptq.threads import CORES
 
 BACKENDS = {
     "litert": "ptq.runtime.litert:default_kernels",

@@ -22,6 +22,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ptq.errors import Error
 from ptq.text import printable
+from ptq.threads import QUIET_BLAS
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -85,7 +86,7 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=QUIET_BLAS | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
         self._process = self._resources.enter_context(process)
 

@@ -13,6 +13,7 @@ from ptq.graph.buffers import Computed
 from ptq.graph.sparsity import densified, index_bytes
 from ptq.ops import CONVERSIONS
 
+_FLOATS = (DType.FLOAT16, DType.FLOAT32)
 OPERATOR_BYTES = 128
 """About what the tables of one more operator and tensor take in a file."""
 
@@ -49,12 +50,12 @@ def sparse_source(tensor: Tensor) -> Tensor | None:
 
 
 def _can_fold(op: Operator) -> bool:
+    if len(op.operands) != 1 or len(op.outputs) != 1:
+        return False
     source, output = op.operands[0], op.outputs[0]
-    is_real = [
-        t.form.is_quantized or t.dtype in (DType.FLOAT16, DType.FLOAT32) for t in (source, output)
-    ]
-    is_sparse = source.sparsity is not None
-    return source.is_constant and all(is_real) and is_sparse == (op.kind == "DENSIFY")
+    are_real = all(t.form.is_quantized or t.dtype in _FLOATS for t in (source, output))
+    fits = source.size == output.size and (source.sparsity is not None) == (op.kind == "DENSIFY")
+    return source.is_constant and are_real and fits
 
 
 def _converted(source: Tensor, form: Form) -> Array:

@@ -15,9 +15,9 @@ import numpy as np
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, Error, ModelError
 from ptq.graph import Array, read_model
-from ptq.graph.buffers import CORES
 from ptq.progress import tracked
 from ptq.runtime import RuntimeFailure, isolated, open_backend, run_real
+from ptq.threads import CORES
 from ptq.validation.metrics import OutputError, Result
 from ptq.validation.outputs import OutputTally
 from ptq.validation.pairing import Pairing, pair_entry
@@ -76,7 +76,7 @@ def compare(
     }
     if not tallies:
         raise ModelError(f"{float_path} has no outputs to compare; export it with its outputs")
-    scores = None if labels is None else _Scores(labels)
+    scores = None if labels is None else Scores(labels)
     seconds = []
     wanted = _runs("float", ModelError, float_path, "litert", samples, unchanged)
     found = _runs("quantized", CheckError, quantized_path, backend, samples, pairings)
@@ -135,7 +135,7 @@ def _refuse_nan(run: _Run, sample: Sample) -> None:
             )
 
 
-class _Scores:
+class Scores:
     """Counts right answers for every output that can name the labels' classes."""
 
     def __init__(self, labels: Array) -> None:
