@@ -1,0 +1,88 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ptq
+from ptq import Quantizer, Statistics
+from ptq.calibration import calibrator
+from tests.algorithms.test_prepare import outlier_channels
+from tests.builder import small_cnn
+from tests.judges import outputs, snr, worst_snr
+from tests.shortcuts import quantized
+
+MODEL, DATA = small_cnn()
+HALVES = DATA["x"][:10], DATA["x"][10:]
+SAVED = Path(__file__).parent / "saved"
+
+
+def from_statistics(recipe, statistics, model=MODEL):
+    return quantized(model, recipe, statistics=statistics).to_bytes()
+
+
+@pytest.mark.parametrize("recipe", ["int8-static", "int4-static"])
+def test_saved_statistics_give_the_bytes_that_the_data_gives(tmp_path, recipe):
+    Quantizer(MODEL).calibrate(recipe, DATA).save(tmp_path / "s")
+    assert from_statistics(recipe, tmp_path / "s") == quantized(MODEL, recipe, DATA).to_bytes()
+
+
+def test_merged_extremes_are_exact_and_serve_other_recipes():
+    first, second = (Quantizer(MODEL).calibrate("int8-static", half) for half in HALVES)
+    before = from_statistics("int8-static", first)
+    assert first.merge(second).samples == 32
+    for recipe in ("int8-static", "int16x8"):
+        assert from_statistics(recipe, [second, first]) == quantized(MODEL, recipe, DATA).to_bytes()
+    assert from_statistics("int8-static", first) == before
+
+
+def test_merged_sums_agree_to_rounding():
+    recipe = "int16x8-accurate"
+    merged = from_statistics(recipe, [Quantizer(MODEL).calibrate(recipe, half) for half in HALVES])
+    whole = quantized(MODEL, recipe, DATA).to_bytes()
+    assert snr(outputs(whole, DATA)["y"], outputs(merged, DATA)["y"]) > 50
+
+
+def test_passes_in_little_memory_give_the_same_bytes(monkeypatch):
+    whole = quantized(MODEL, "int4-static", DATA).to_bytes()
+    monkeypatch.setattr(calibrator, "PASS_BYTES", 10_000)
+    assert quantized(MODEL, "int4-static", DATA).to_bytes() == whole
+
+
+def test_statistics_of_another_model_are_refused():
+    other = Quantizer(small_cnn(seed=1)[0]).calibrate("int8-static", DATA)
+    with pytest.raises(ptq.Error, match="another model"):
+        from_statistics("int8-static", other)
+    with pytest.raises(ptq.Error, match="different models"):
+        other.merge(Quantizer(MODEL).calibrate("int8-static", DATA))
+
+
+def test_statistics_that_lack_what_a_recipe_needs_are_refused():
+    with pytest.raises(ptq.Error, match="calibrate` with this recipe"):
+        from_statistics("int4-static", Quantizer(MODEL).calibrate("int8-static", DATA))
+
+
+def test_statistics_of_differently_smoothed_models_do_not_merge():
+    model, data = outlier_channels()
+    parts = [Quantizer(model).calibrate("int8-static-accurate", data["x"][i::2]) for i in (0, 1)]
+    with pytest.raises(ptq.Error, match="in one run"):
+        parts[0].merge(parts[1])
+
+
+def test_newer_and_damaged_files_are_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
+        archive.writestr("header.json", json.dumps({"format": "ptq-statistics", "version": 2}))
+    np.savez(tmp_path / "data.npz", **DATA)
+    Quantizer(MODEL).calibrate("int8-static", DATA).save(tmp_path / "cut")
+    (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-30])
+    for name, cause in {"newer": "upgrade", "data.npz": "no statistics", "cut": "damaged"}.items():
+        with pytest.raises(ptq.Error, match=cause):
+            Statistics.load(tmp_path / name)
+
+
+def test_format_version_1_still_opens():
+    """These files were saved by the first release, and must never be made again."""
+    model = (SAVED / "model.tflite").read_bytes()
+    content = from_statistics(SAVED / "recipe.yaml", SAVED / "version1.statistics", model)
+    assert worst_snr(model, content, dict(np.load(SAVED / "samples.npz"))) > 25

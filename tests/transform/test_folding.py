@@ -1,0 +1,116 @@
+"""Files whose weights are already float16, integers behind a DEQUANTIZE, or sparse."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+
+from ptq.graph import DType, Form, Tensor, model_bytes, read_model
+from ptq.graph.buffers import Stored
+from ptq.graph.sparsity import densified
+from tests.builder import Net, small_cnn
+from tests.judges import worst_snr
+from tests.shortcuts import kinds, quantized
+
+MODEL, DATA = small_cnn()
+RECIPES = ["fp16", "int8-weight-only", "int8-dynamic", "int8-static", "int16x8"]
+
+
+@pytest.mark.parametrize("second", RECIPES)
+@pytest.mark.parametrize("first", ["fp16", "int8-weight-only"])
+def test_narrow_weights_can_be_quantized_again(first, second):
+    narrow = quantized(MODEL, first).to_bytes()
+    result = quantized(narrow, second, DATA, io="int8" if second == "int8-static" else None)
+    assert worst_snr(narrow, result.to_bytes(), DATA) > 28
+    assert len(result.to_bytes()) <= len(narrow) * (1 if first == "fp16" else 1.1)
+    assert ("DEQUANTIZE" in kinds(result)) == (second not in ("int8-static", "int8-dynamic"))
+
+
+def test_fake_quantized_weights_and_float16_biases_are_folded():
+    net = Net()
+    integers = net.op("QUANTIZE", [net.weights(64, 1, 1, 8)], dtype="int8")
+    integers.form = Form.per_tensor(DType.INT8, 0.01)
+    weights = net.op("DEQUANTIZE", [integers], version=2)
+    bias = net.op("DEQUANTIZE", [net.const(net.normal(64), np.float16)], version=3)
+    model = net.bytes(y=net.conv(net.input(1, 4, 4, 8), weights=weights, bias=bias))
+    result = quantized(model, "int8-dynamic")
+    assert kinds(result) == ["CONV_2D"]
+    assert worst_snr(model, result.to_bytes(), net.data) > 35
+
+
+def sparse(values, block=1):
+    """A matrix with its rows compressed, in blocks of one row by `block` columns."""
+    blocks = values.reshape(len(values), -1, block)
+    kept = blocks.any(2)
+
+    def vector(numbers):
+        return schema.Int32VectorT(values=np.asarray(numbers, np.int32))
+
+    rows = schema.DimensionMetadataT(format=0, denseSize=len(values))
+    columns = schema.DimensionMetadataT(
+        format=1,
+        arraySegmentsType=1,
+        arraySegments=vector([0, *np.cumsum(kept.sum(1))]),
+        arrayIndicesType=1,
+        arrayIndices=vector(np.nonzero(kept)[1]),
+    )
+    inner = [schema.DimensionMetadataT(format=0, denseSize=block)] * (block > 1)
+    tensor = Tensor.constant("sparse", blocks[kept].astype(np.float32))
+    tensor.shape = values.shape
+    tensor.sparsity = schema.SparsityParametersT(
+        traversalOrder=np.arange(2 + len(inner), dtype=np.int32),
+        blockMap=np.array([1], np.int32) if inner else None,
+        dimMetadata=[rows, columns, *inner],
+    )
+    return tensor
+
+
+def sparse_model(density, block=1):
+    net = Net()
+    values = net.normal(64, 128) * np.repeat(net.rng.random((64, 128 // block)) < density, block, 1)
+    assert np.array_equal(densified(sparse(values, block)), values)
+    weights = net.op("DENSIFY", [sparse(values, block)])
+    return net.bytes(y=net.dense(net.input(2, 128), weights=weights)), net.data
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_sparse_weights_become_dense_integers(block):
+    model, data = sparse_model(0.5, block)
+    result = quantized(model, "int8-static", data, io="int8")
+    assert kinds(result) == ["FULLY_CONNECTED"]
+    assert worst_snr(model, result.to_bytes(), data) > 30
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_very_sparse_model_never_grows(recipe):
+    model, data = sparse_model(0.08)
+    result = quantized(model, recipe, data)
+    assert len(result.to_bytes()) <= len(model) + 100
+    assert worst_snr(model, result.to_bytes(), data) > 30
+
+
+def with_metadata(**entries):
+    model = read_model(MODEL)
+    model.metadata = [(name, Stored(content)) for name, content in entries.items()]
+    file = io.BytesIO(model_bytes(model))
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("labels.txt", "cat\ndog")
+    return file.getvalue()
+
+
+def test_metadata_survives_unless_it_goes_stale():
+    stale = ["OfflineMemoryAllocation", "model_control_dependencies", "reduced_precision_support"]
+    model = with_metadata(min_runtime_version=b"99.0.0", own=b"mine", **dict.fromkeys(stale, b"?"))
+    result = quantized(model, "int8-static", DATA)
+    found = {n: b.read().tobytes().rstrip(b"\0") for n, b in read_model(result.to_bytes()).metadata}
+    assert found == {"min_runtime_version": b"1.14.0", "own": b"mine"}
+    assert all(name in str(result.report) for name in stale)
+    assert zipfile.ZipFile(io.BytesIO(result.to_bytes())).read("labels.txt") == b"cat\ndog"
+
+
+def test_descriptions_of_float_inputs_bring_a_warning_when_those_change():
+    model = with_metadata(TFLITE_METADATA=b"described")
+    assert quantized(model, "int8-static", DATA).report.warnings == []
+    assert "TFLITE_METADATA" in quantized(model, "int8-static", DATA, io="uint8").report.warnings[0]
