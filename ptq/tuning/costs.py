@@ -1,0 +1,45 @@
+"""Estimates of what an operator costs. Only their differences matter; real files correct them."""
+
+from math import prod
+
+from ptq.graph import DType, Operator, Tensor
+from ptq.ops import Precision, Role, data_inputs, spec_of, weights_of
+from ptq.recipe import Target
+from ptq.transform.folding import OPERATOR_BYTES
+
+_SCALE_BYTES = 4
+
+
+def work(op: Operator) -> int:
+    """Multiplications for one sample, or else the values that it writes."""
+    terms = sum(w.tensor.size // w.channels for w in weights_of(op) if not w.is_lookup)
+    return max(terms, 1) * sum(abs(prod(tensor.shape)) for tensor in op.outputs)
+
+
+def conversion_bytes(tensor: Tensor) -> int:
+    return OPERATOR_BYTES + len(tensor.name)
+
+
+def constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[object, int]:
+    """By buffer, since operators can share one."""
+    data = precision.activations or DType.FLOAT32
+    found: dict[object, int] = {
+        tensor.buffer: data.nbytes(tensor.size)
+        for tensor in [*data_inputs(op).values(), *(w.tensor for w in weights_of(op))]
+        if tensor.is_constant
+    }
+    for weights in weights_of(op) if precision.weights else ():
+        assert precision.weights is not None
+        tensor, granularity = weights.tensor, precision.granularity
+        scales = _SCALE_BYTES * weights.channels * (granularity == "channel")
+        if isinstance(granularity, int):
+            scales = DType.FLOAT16.nbytes(tensor.size // granularity)
+        widening = conversion_bytes(tensor) * (precision.mode == "weight_only")
+        found[tensor.buffer] = precision.weights.nbytes(tensor.size) + scales + widening
+    if (position := spec_of(op).position(Role.BIAS)) is not None:
+        channels = sum(weights.channels for weights in weights_of(op)[:1])
+        is_static, has_bias = precision.mode == "static", op.input(position) is not None
+        scales = _SCALE_BYTES * channels * (is_static and precision.granularity == "channel")
+        values = target.bias_type(precision.activations).nbytes(channels)
+        found[op] = values * (is_static or has_bias) + scales
+    return found

@@ -1,0 +1,73 @@
+"""What tuning tried and chose: as data, and as a short summary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ptq.inspection.tables import table
+from ptq.report import Report
+from ptq.text import counted, printable
+from ptq.validation.metrics import Result
+
+
+class Point(Result):
+    """One model that was tried."""
+
+    bytes: int
+    snr_db: float
+    """Of the worst output, on samples that were held back."""
+    drop: float | None
+    """Of top-1 accuracy in points, or of the user's metric."""
+    meets_goal: bool
+    is_start: bool
+    is_chosen: bool
+    changes: str
+    """From the starting recipe."""
+
+    @property
+    def remark(self) -> str:
+        words = {"chosen": self.is_chosen, "start": self.is_start, "misses": not self.meets_goal}
+        return ", ".join(word for word, holds in words.items() if holds)
+
+
+class Tuning(Result):
+    goal: str
+    bytes: int
+    snr_db: float
+    drop: float | None
+    samples: int
+    """The chosen model is calibrated on all of them."""
+    held_back_samples: int
+    """Each was judged by a model of the same recipe that was calibrated without it."""
+    points: list[Point]
+    """By size."""
+    recipe: str
+    """As YAML."""
+    report: Report
+
+    @property
+    def basis(self) -> str:
+        return (
+            f"on {counted(self.held_back_samples, 'sample')} held back from calibration, a fold at "
+            f"a time; the model itself is calibrated on all {self.samples}"
+        )
+
+    def __str__(self) -> str:
+        has_drop = self.drop is not None
+        rows = (
+            [f"{p.bytes:,}", f"{p.snr_db:.1f} dB"]
+            + ([f"{p.drop:.3g}"] if has_drop else [])
+            + [p.remark, p.changes]
+            for p in self.points
+        )
+        headings = [">bytes", ">SNR", *[">drop"] * has_drop, "", "operators changed"]
+        return "\n\n".join([table(headings, rows), "\n".join(map(printable, self._lines()))])
+
+    def _lines(self) -> Iterator[str]:
+        # The report's own error is that on calibration samples, which would only confuse here.
+        lines = str(self.report).splitlines()
+        yield from lines[: next(i for i, line in enumerate(lines) if line.startswith("Error"))]
+        drop = "" if self.drop is None else f", drop {self.drop:.3g}"
+        yield f"Goal       {self.goal}"
+        yield f"Reached    {self.bytes:,} bytes, SNR {self.snr_db:.1f} dB{drop}"
+        yield f"Judged     {self.basis}"
