@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from ptq.ops import weights_of
 from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Tensor, Weights
 
 from .channels import (
@@ -27,24 +28,29 @@ _DEAD = _FAINT / 100
 _SHARE = 0.2
 _LEAST_OUTPUTS = 16
 """With fewer, an input can be faint in all of them by chance."""
-_PROBED_OUTPUTS = 32
+_STRENGTH = 0.75
 
 
 class Balance(Preparation):
+    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
+        found = (weights for op in model.operators for weights in weights_of(op))
+        return any(_may_be_faint(weights) for weights in found if weights.tensor not in keep)
+
     def apply(
         self, model: Model, measurements: Measurements, keep: Collection[Tensor]
     ) -> Rewrite | None:
         numbers = []
         for graph in model.subgraphs:
             for tensor, layers in layer_inputs(graph, keep).items():
-                for layer in layers:
-                    weights = layer_weights(layer)
-                    if weights and (factors := _factors(weights)) is not None:
-                        flow = flow_of(tensor, graph, keep)
-                        if flow is None or flow.readers != [layer]:
-                            flow = product_before([layer], tensor, graph)
-                        flow.divide(1 / factors)
-                        numbers.append(f"#{layer.number}")
+                for weights in filter(_may_be_faint, filter(None, map(layer_weights, layers))):
+                    reach = _reach(by_input_channel(weights)[0])
+                    if np.mean((reach > _DEAD) & (reach < _FAINT)) < _SHARE:
+                        continue
+                    flow = flow_of(tensor, graph, keep)
+                    if flow is None or flow.readers != [weights.op]:
+                        flow = product_before([weights.op], tensor, graph)
+                    flow.divide(1 / on_grid(np.maximum(reach, _FAINT / 4) ** _STRENGTH))
+                    numbers.append(f"#{weights.op.number}")
         if not numbers:
             return None
         return Rewrite(
@@ -52,26 +58,18 @@ class Balance(Preparation):
         )
 
 
-def _factors(weights: Weights) -> Array | None:
-    """By how much to multiply each input channel; None if there is no need."""
-    assert weights.patches is not None
-    if weights.patches.groups > 1 or weights.channels < _LEAST_OUTPUTS:
-        return None
-    # More outputs can only make fewer inputs faint, so a few of them clear most layers.
-    first = weights.matrix(weights.tensor.stored())[0, :_PROBED_OUTPUTS]
-    if (
-        np.mean(_reach(np.abs(first).reshape(len(first), -1, weights.patches.depth)) < _FAINT)
-        < _SHARE
-    ):
-        return None
-    reach = _reach(by_input_channel(weights)[0])
-    if not np.mean((reach > _DEAD) & (reach < _FAINT)) >= _SHARE:
-        return None
-    return on_grid(np.maximum(reach, _FAINT / 4) ** 0.75)
+def _may_be_faint(weights: Weights) -> bool:
+    """More outputs can only make fewer inputs faint, so a few of them clear most layers."""
+    tensor = weights.tensor
+    patches = weights.patches if weights.channels >= _LEAST_OUTPUTS and tensor.is_float else None
+    if patches is None or patches.groups > 1:
+        return False
+    rows = tensor.stored() if weights.axis == 0 else weights.matrix(tensor.stored())[0]
+    reach = _reach(np.abs(rows[:_LEAST_OUTPUTS]).reshape(_LEAST_OUTPUTS, -1, patches.depth))
+    return bool(np.count_nonzero(reach < _FAINT) >= _SHARE * len(reach))
 
 
 def _reach(magnitudes: Array) -> Array:
     """For each input, its greatest weight as a share of the greatest in the same row."""
-    peaks = magnitudes.max((1, 2), keepdims=True)
-    with np.errstate(invalid="ignore"):
-        return np.asarray((magnitudes / np.maximum(peaks, 1e-30)).max((0, 1)))
+    peaks = magnitudes.max((1, 2), keepdims=True, initial=1e-30)
+    return np.asarray((magnitudes / peaks).max((0, 1)))

@@ -13,6 +13,9 @@ from ptq.plugin import Measurements, Model, Preparation, Rewrite, Tensor
 
 
 class PoolAsMean(Preparation):
+    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
+        return any(map(_is_global_average, model.operators))
+
     def apply(
         self, model: Model, measurements: Measurements, keep: Collection[Tensor]
     ) -> Rewrite | None:
@@ -24,7 +27,7 @@ class PoolAsMean(Preparation):
                 Tensor.constant(f"{op.name}_axes", np.array([1, 2], np.int32)),
             ]
         numbers = ", ".join(f"#{op.number}" for op in pools)
-        return Rewrite(f"pool_as_mean: MEAN replaces the pooling of {numbers}.") if pools else None
+        return Rewrite(f"pool_as_mean: MEAN replaces the pooling of {numbers}.")
 
 
 def _is_global_average(op: Operator) -> bool:

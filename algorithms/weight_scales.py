@@ -27,15 +27,12 @@ def choose(shared: Shared) -> Form:
     assert dtype is not None
     searches = layer.settings.weights.range == "mse"
     importance = _importance(weights, shared.measured(Moments)) if searches else None
-    # Narrower types need every level that they have.
-    form = Form(dtype, narrow_range=dtype is DType.INT8)
     if isinstance(granularity, int):
-        return _blockwise(weights, replace(form, block_size=granularity), searches, importance)
-    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), form)
-    if granularity == "channel" and scale.size > 1:
-        form = replace(form, scale=np.maximum(scale, LEAST_SCALE), axis=weights.axis)
-    else:
-        form = replace(form, scale=np.maximum(scale.max(keepdims=True), LEAST_SCALE))
+        return _blockwise(weights, Form(dtype, block_size=granularity), searches, importance)
+    axis = weights.axis if granularity == "channel" and weights.channels > 1 else None
+    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), dtype)
+    scale = np.maximum(scale if axis is not None else scale.max(keepdims=True), LEAST_SCALE)
+    form = Form(dtype, scale, axis=axis, narrow_range=_is_narrow(dtype))
     if not searches:
         return form
 
@@ -59,15 +56,21 @@ def _importance(weights: Weights, moments: Moments | None) -> Array | None:
     return weights.from_matrix(np.broadcast_to(power.astype(np.float32)[:, None], shape))
 
 
-def _holding(low: Array, high: Array, form: Form) -> Array:
-    least, greatest = form.limits
+def _is_narrow(dtype: DType) -> bool:
+    """int8 kernels count on weights above -128. Narrower types need every level that they have."""
+    return dtype is DType.INT8
+
+
+def _holding(low: Array, high: Array, dtype: DType) -> Array:
+    least, greatest = dtype.limits
+    least += _is_narrow(dtype)
     return np.asarray(np.maximum(low / np.float32(least), high / np.float32(greatest)))
 
 
 def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array | None) -> Form:
     def of_rows(values: Array, rows: slice) -> Array:
         blocks = np.ascontiguousarray(form.blocked(values)[0].T)
-        scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form), LEAST_BLOCK_SCALE)
+        scale = np.maximum(_holding(blocks.min(0), blocks.max(0), form.dtype), LEAST_BLOCK_SCALE)
         if searches:
             # With nothing known of the inputs, the large weights of a block are those that matter.
             weighting = np.square(values) if importance is None else importance[rows]

@@ -20,6 +20,7 @@ from ptq.planning.workbench import Workbench
 from ptq.recipe import LoadedRecipe, Settings, Target, load_target, match_rules, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports
 from ptq.transform import violations
+from ptq.transform.grouping import group_depthwise
 from ptq.transform.metadata import refresh_metadata
 from ptq.transform.transformer import transform
 
@@ -33,6 +34,7 @@ class Job:
     inputs: DType
     outputs: DType
     settings: dict[Operator, Settings]
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
@@ -49,10 +51,11 @@ class Job:
         static = [s.activations.dtype for s in matches.settings.values() if s.mode == "static"]
         inputs = recipe.io.inputs or target.default_io(static[:1])
         outputs = recipe.io.outputs or target.default_io(static[-1:])
-        return cls(recipe, target, DType(inputs), DType(outputs), matches.settings)
+        warnings = tuple(dict.fromkeys([*recipe.warnings, *matches.warnings]))
+        return cls(recipe, target, DType(inputs), DType(outputs), matches.settings, warnings)
 
     def settings_in(self, prepared: Model) -> dict[Operator, Settings]:
-        """Rules speak of the user's model. What `prepare` adds follows the operator that it serves."""
+        """Rules speak of the user's model. What `prepare` adds follows the operator it serves."""
         by_number = {op.number: settings for op, settings in self.settings.items()}
         return {op: by_number[op.number] for op in prepared.operators}
 
@@ -113,6 +116,7 @@ class Pipeline:
         is_sparse = any(op.kind == "DENSIFY" for op in self.model.operators)
         if is_sparse and model_size(result) > self._bench.bytes_before:
             result = self._transformed(context, self._chooser.keep_sparse(self.choices.values()))
+        context.notes += group_depthwise(result)
         notes, warnings = refresh_metadata(result)
         if found := violations(result, self._job.target):
             raise CheckError(
@@ -125,7 +129,7 @@ class Pipeline:
 
     def _transformed(self, context: Context, sparse: Collection[Tensor] = ()) -> Model:
         plan = self._manager.plan(self.choices.values(), self._ranges, self._fillers, context)
-        return transform(self.model, replace(plan, sparse=sparse))
+        return transform(self.model, replace(plan, sparse=sparse, widened=self._chooser.widened))
 
     def report(self) -> Report:
         return Report(
@@ -136,5 +140,5 @@ class Pipeline:
             bytes_before=self._bench.bytes_before,
             operators=operator_reports(self.model, self.choices),
             notes=list(self._prepared.notes),
-            warnings=self._warnings,
+            warnings=[*self._job.warnings, *self._warnings],
         )

@@ -148,7 +148,7 @@ def test_broken_weights_are_named(recipe, value):
     values = net.normal(32, 16)
     values[3, 5] = value
     model = net.bytes(y=net.dense(net.input(1, 16), weights=net.const(values)))
-    with pytest.raises(ptq.Error, match="weights 'const0' .* NaN or infinity"):
+    with pytest.raises(ptq.Error, match=r"weights 'const0' .* NaN or infinity"):
         quantized(model, recipe, net.data)
 
 
@@ -158,7 +158,7 @@ def test_float_model_that_gives_nan_is_refused_with_the_sample(recipe):
     samples = np.ones((8, 1, 4), np.float32)
     samples[5] = -1
     model = net.bytes(y=net.dense(net.op("SQRT", [net.input(samples=samples)])))
-    with pytest.raises(ptq.Error, match="NaN.* sample 5|sample 5.* NaN"):
+    with pytest.raises(ptq.Error, match=r"NaN.* sample 5|sample 5.* NaN"):
         Quantizer(model).quantize(recipe, samples)
 
 

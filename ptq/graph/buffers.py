@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import IO, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -45,8 +45,30 @@ class Buffer(ABC):
     def read(self) -> Array:
         return np.concatenate([np.empty(0, np.uint8), *results(self.pieces())])
 
-    def release(self, start: int = 0, stop: int | None = None) -> None:  # noqa: B027
-        """Gives back the memory of bytes that were read. They can still be read again."""
+    def will_read(self, start: int, nbytes: int) -> None:  # noqa: B027
+        """Announces work on a part of what `read` gave, so that memory can be kept in bounds."""
+
+
+class MappedFile(mmap.mmap):
+    """Gives its pages back now and then. They would count as this process's memory for good."""
+
+    _BLOCK_BYTES = 1 << 21
+    """Reading one byte can map this much."""
+    _HELD_BYTES = 24 << 20
+    _held = 0
+    _last_block = -1
+
+    @classmethod
+    def of(cls, file: IO[bytes]) -> MappedFile:
+        return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def will_read(self, start: int, nbytes: int) -> None:
+        if self._held > self._HELD_BYTES and hasattr(self, "madvise"):
+            self._held = 0
+            self.madvise(mmap.MADV_DONTNEED)
+        block = start // self._BLOCK_BYTES
+        self._held += nbytes + self._BLOCK_BYTES * (block != self._last_block)
+        self._last_block = block
 
 
 class Stored(Buffer):
@@ -54,27 +76,24 @@ class Stored(Buffer):
 
     __slots__ = ("_source", "_start")
 
-    def __init__(self, source: mmap.mmap | bytes, start: int = 0, nbytes: int | None = None):
+    def __init__(self, source: MappedFile | bytes, start: int = 0, nbytes: int | None = None):
         self._source, self._start = source, start
         self.nbytes = len(source) if nbytes is None else nbytes
 
     def read(self) -> Array:
-        return np.frombuffer(self._source, np.uint8, self.nbytes, self._start)
+        return self._view(0, self.nbytes)
 
     def pieces(self) -> Iterator[Piece[Array]]:
         for start in range(0, self.nbytes, PIECE_BYTES):
-            yield Piece(min(PIECE_BYTES, self.nbytes - start), partial(self._copy, start))
+            yield Piece(0, partial(self._view, start, min(PIECE_BYTES, self.nbytes - start)))
 
-    def _copy(self, start: int) -> Array:
-        piece = self.read()[start : start + PIECE_BYTES].copy()
-        self.release(start, start + piece.size)
-        return piece
+    def will_read(self, start: int, nbytes: int) -> None:
+        if isinstance(self._source, MappedFile):
+            self._source.will_read(self._start + start, nbytes)
 
-    def release(self, start: int = 0, stop: int | None = None) -> None:
-        length = (self.nbytes if stop is None else stop) - start
-        if length >= SMALL_BYTES and hasattr(self._source, "madvise"):
-            skew = (self._start + start) % mmap.PAGESIZE
-            self._source.madvise(mmap.MADV_DONTNEED, self._start + start - skew, length + skew)
+    def _view(self, start: int, nbytes: int) -> Array:
+        self.will_read(start, nbytes)
+        return np.frombuffer(self._source, np.uint8, nbytes, self._start + start)
 
 
 class Computed(Buffer):
@@ -100,7 +119,7 @@ def spilled(raw: Array) -> Stored:
     with tempfile.TemporaryFile() as file:
         file.write(np.ascontiguousarray(raw).data)
         file.flush()
-        return Stored(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return Stored(MappedFile.of(file))
 
 
 def results(pieces: Iterable[Piece[Result]]) -> Iterator[Result]:

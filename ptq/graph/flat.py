@@ -6,13 +6,13 @@ running time on graphs with many operators. They serve for the rare tables only.
 
 from __future__ import annotations
 
-import mmap
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ptq.graph.buffers import MappedFile
 from ptq.graph.dtypes import Array
 
 OFFSET = "offset"
@@ -32,7 +32,7 @@ class Layout:
 class Parser:
     """Positions are counted from the start; 0 means absent. Bad ones raise struct.error."""
 
-    def __init__(self, data: mmap.mmap | bytes) -> None:
+    def __init__(self, data: MappedFile | bytes) -> None:
         self.data = data
         self.unknown_tables: set[str] = set()
         self._plans: dict[tuple[int, Layout], list[tuple[str, int, Any, bool]]] = {}
@@ -67,6 +67,15 @@ class Parser:
         if any(offsets[known:]):
             self.unknown_tables.add(table)
         return offsets
+
+    def inline_bytes(self, position: int) -> bytes:
+        """A table's vtable and fields, without what they point at."""
+        vtable = position - _INT32.unpack_from(self.data, position)[0]
+        vtable_bytes, table_bytes = struct.unpack_from("<HH", self.data, vtable)
+        return (
+            self.data[vtable : vtable + vtable_bytes]
+            + self.data[position + 4 : position + table_bytes]
+        )
 
     def length(self, position: int, item_bytes: int = 1) -> int:
         count: int = _UINT32.unpack_from(self.data, position)[0] if position else 0
@@ -141,7 +150,10 @@ class Builder:
     def table(self, layout: Layout, /, **fields: int | None) -> int:
         """Fields that are None or hold their default are left out."""
         defaults = layout.defaults
-        key = (layout, *[n for n, value in fields.items() if value not in (None, defaults[n])])
+        key = (
+            layout,
+            *[n for n, value in fields.items() if value is not None and value != defaults[n]],
+        )
         if key not in self._plans:
             self._plans[key] = self._plan(layout, key[1:])
         packer, alignment, vtable, places = self._plans[key]

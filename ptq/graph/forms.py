@@ -9,6 +9,8 @@ import numpy as np
 
 from ptq.graph.dtypes import Array, DType
 
+_NO_OFFSET = np.broadcast_to(np.int64(0), 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Form:
@@ -21,7 +23,7 @@ class Form:
     dtype: DType
     scale: Array = field(default_factory=lambda: np.empty(0, np.float32))
     """Float32, or float16 for blocks: exactly what the file holds."""
-    zero_point: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    zero_point: Array = field(default_factory=lambda: _NO_OFFSET)
     """One for each scale, or one for them all."""
     axis: int | None = None
     block_size: int | None = None
@@ -64,7 +66,7 @@ class Form:
 
     def rows(self, rows: slice, shape: tuple[int, ...]) -> Form:
         """The form of some rows (indices along axis 0) of a tensor of this shape."""
-        if self.axis != 0 and self.block_size is None:
+        if rows == slice(None) or (self.axis != 0 and self.block_size is None):
             return self
         scale = self.scale.reshape(shape[0], -1)[rows].reshape(-1)
         zero_point = self.zero_point if self.zero_point.size == 1 else self.zero_point[rows]
@@ -78,7 +80,7 @@ class Form:
         with np.errstate(over="ignore"):
             steps = np.divide(self.blocked(real), self.scale[:, None], dtype=exact)
         np.rint(steps, out=steps)
-        if self.zero_point.any():
+        if np.count_nonzero(self.zero_point):
             steps += self.zero_point[:, None].astype(exact)
         least, greatest = self.limits
         # The greatest int64 is no float64, and would round up and wrap.
@@ -99,7 +101,9 @@ class Form:
         return self.dtype, self.scale.tobytes(), zero_points, self.axis, self.block_size
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Form) and self._key() == other._key())
+        if not isinstance(other, Form) or self.dtype is not other.dtype:
+            return False
+        return self is other or self._key() == other._key()
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.scale[:16].tobytes()))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ptq.graph.buffers import PIECE_BYTES, Buffer, Computed, Piece, Result, spilled
+from ptq.graph.buffers import PIECE_BYTES, SMALL_BYTES, Buffer, Computed, Piece, Result, spilled
 from ptq.graph.dtypes import Array, DType
 from ptq.graph.forms import FLOAT, PLAIN, Form
 from ptq.graph.options import Options
@@ -66,16 +66,18 @@ class Tensor:
 
     def pieces(self, work: Callable[[Array, slice], Result]) -> Iterator[Piece[Result]]:
         """Splits `work(values, rows)` over runs of a constant's rows, in bounded memory."""
-        values, buffer = np.atleast_1d(self.stored()), self.buffer
+        values, buffer = self.stored().reshape(self.shape or (1,)), self.buffer
         assert buffer is not None
+        if values.nbytes < SMALL_BYTES:
+            yield Piece(0, partial(work, values, slice(None)))
+            return
         row_bytes = max(1, values[:1].nbytes)
         # A multiple of four rows ends on a byte at any width.
         count = max(1, PIECE_BYTES // (4 * row_bytes)) * 4
 
         def on_rows(rows: slice) -> Result:
-            result = work(values[rows], rows)
-            buffer.release(rows.start * row_bytes, rows.stop * row_bytes)
-            return result
+            buffer.will_read(rows.start * row_bytes, values[rows].nbytes)
+            return work(values[rows], rows)
 
         for start in range(0, len(values), count):
             rows = slice(start, min(start + count, len(values)))
@@ -118,6 +120,16 @@ class Operator:
 
     def option(self, name: str, default: Any = None) -> Any:
         return default if self.options is None else self.options.get(name, default)
+
+    def rewired(
+        self,
+        inputs: list[Tensor | None],
+        outputs: list[Tensor],
+        intermediates: Iterable[Tensor] = (),
+    ) -> Operator:
+        """The same operator on other tensors."""
+        identity = self.options, self.version, self.number, self.custom_code
+        return Operator(self.kind, inputs, outputs, *identity, tuple(intermediates), self.opaque)
 
     @property
     def operands(self) -> list[Tensor]:
@@ -210,11 +222,10 @@ class Model:
                 outputs=copied(graph.outputs),
                 tensors=copied(graph.tensors),
                 operators=[
-                    replace(
-                        op,
-                        inputs=[tensor and twins[tensor] for tensor in op.inputs],
-                        outputs=copied(op.outputs),
-                        intermediates=tuple(copied(op.intermediates)),
+                    op.rewired(
+                        [t and twins[t] for t in op.inputs],
+                        copied(op.outputs),
+                        copied(op.intermediates),
                     )
                     for op in graph.operators
                 ],

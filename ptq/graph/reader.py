@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from ptq.errors import ModelError
 from ptq.files import PathLike
 from ptq.graph import layouts
 from ptq.graph.archive import appended_archive
-from ptq.graph.buffers import Buffer, Stored
+from ptq.graph.buffers import Buffer, MappedFile, Stored
 from ptq.graph.dtypes import DType
 from ptq.graph.flat import Layout, Parser
 from ptq.graph.forms import PLAIN, Form
@@ -60,11 +59,11 @@ def read_model(source: PathLike | bytes) -> Model:
     return model
 
 
-def _mapped(path: Path) -> mmap.mmap | bytes:
+def _mapped(path: Path) -> MappedFile | bytes:
     try:
         with path.open("rb") as file:
             is_empty = path.stat().st_size == 0
-            return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return b"" if is_empty else MappedFile.of(file)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
 
@@ -89,13 +88,14 @@ def _limit(amount: int, limit: int, noun: str) -> None:
 
 
 class _Reader(Parser):
-    def __init__(self, data: mmap.mmap | bytes) -> None:
+    def __init__(self, data: MappedFile | bytes) -> None:
         super().__init__(data)
         self._seen: Counter[str] = Counter()
         self._numbers = count()
         self._buffers: list[Buffer | None] = []
         self._codes: list[tuple[str, str | None, int]] = []
         self._options: dict[Options, Options] = {}
+        self._flat_options: dict[object, Options] = {}
 
     def tables(self, position: int, layout: Layout) -> Iterator[dict[str, Any]]:
         self._seen[layout.table] += self.length(position, 4)
@@ -139,6 +139,7 @@ class _Reader(Parser):
     def buffer(self, fields: dict[str, Any]) -> Buffer | None:
         if fields["offset"] > 1:
             return self.outside(fields["offset"], fields["size"])
+        Stored(self.data).will_read(fields["data"], 0)
         nbytes = self.length(fields["data"])
         return Stored(self.data, fields["data"] + 4, nbytes) if nbytes else None
 
@@ -270,10 +271,18 @@ class _Reader(Parser):
                     raise _Unsupported(
                         f"{kind} has options of a newer kind; upgrade ai-edge-litert"
                     )
-                self.slots(fields[key], tables[code], slot_count(tables[code]))
-                options = Options.unpack(tables[code], self.data, fields[key])
-                return self._options.setdefault(options, options)
+                return self.options_at(fields[key], tables[code])
         return None
+
+    def options_at(self, position: int, table: str) -> Options:
+        key = table, self.inline_bytes(position)
+        if (options := self._flat_options.get(key)) is None:
+            self.slots(position, table, slot_count(table))
+            options = Options.unpack(table, self.data, position)
+            options = self._options.setdefault(options, options)
+            if options.is_flat:
+                self._flat_options[key] = options
+        return options
 
     def signature(self, fields: dict[str, Any], graphs: list[Subgraph]) -> Signature:
         graph = _pick(graphs, fields["subgraph_index"], "subgraph")

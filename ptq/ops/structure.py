@@ -18,7 +18,8 @@ def require_float_model(model: Model) -> None:
     for graph in model.subgraphs:
         for fault in faults(graph):
             raise ModelError(f"{label} is damaged: {fault}; export or download it again")
-    for op in model.operators:
+    quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
+    for op in (reader for tensor in quantized for reader in tensor.readers):
         if op.kind not in CONVERSIONS and precision_of(op).mode in ("static", "dynamic"):
             raise ModelError(
                 f"{label} is already quantized: {op} is {precision_of(op)}; "
@@ -50,9 +51,7 @@ def _fault_of(op: Operator) -> str | None:
         )
     if not (spec.int8 or spec.int16):
         return None
-    letters = enumerate(spec.operands.rstrip("*"))
-    required = [i for i, letter in letters if letter not in (Role.BIAS, Role.OTHER)]
-    if not all(map(op.input, required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
+    if not all(map(op.input, spec.required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
         return "lacks an operand"
     layers = (weights for weights in weights_of(op) if weights.input)
     return next(filter(None, map(_fault_of_layer, layers)), None)

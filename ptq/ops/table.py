@@ -25,6 +25,9 @@ class Role(StrEnum):
     """Indices, sizes, conditions and state, which stay as they are."""
 
 
+WEIGHT_ROLES = (Role.WEIGHTS, Role.TABLE, Role.CARGO)
+
+
 class Scale(Enum):
     FREE = auto()
     """Inputs and output each have their own scale and zero point."""
@@ -66,14 +69,23 @@ class OpSpec:
         return self._roles[-1] if self.operands.endswith("*") else Role.OTHER
 
     def position(self, role: Role) -> int | None:
-        return self._roles.index(role) if role in self._roles else None
+        return self._positions.get(role)
 
     def version(self, activations: DType | None) -> int | None:
         return self.int16 if activations is INT16 else self.int8
 
     @cached_property
     def takes_weights(self) -> bool:
-        return bool({Role.WEIGHTS, Role.TABLE, Role.CARGO} & {*self._roles})
+        return any(role in WEIGHT_ROLES for role in self._roles)
+
+    @cached_property
+    def required(self) -> list[int]:
+        """The inputs that no operator with an integer kernel may lack."""
+        return [i for i, role in enumerate(self._roles) if role not in (Role.BIAS, Role.OTHER)]
+
+    @cached_property
+    def _positions(self) -> dict[Role, int]:
+        return {role: self._roles.index(role) for role in self._roles}
 
     @cached_property
     def _roles(self) -> list[Role]:

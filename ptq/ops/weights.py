@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ptq.graph import Array, DType, Operator, Tensor
 from ptq.ops.patches import Patches
-from ptq.ops.table import Role, Scale, holds_reals, spec_of
+from ptq.ops.table import WEIGHT_ROLES, Role, Scale, holds_reals, spec_of
 
 
-@dataclass(frozen=True, slots=True)
-class Weights:
+class Weights(NamedTuple):
     op: Operator
     position: int
     tensor: Tensor
     role: Role
     axis: int
     """The axis that runs over output channels, or over the rows of a table."""
+    input: Tensor | None = None
+    """What the weights multiply, if the operator is one linear map of it."""
 
     @property
     def channels(self) -> int:
@@ -28,14 +29,6 @@ class Weights:
     def is_lookup(self) -> bool:
         """The operator copies rows out, instead of multiplying by them."""
         return spec_of(self.op).scale is Scale.SAME
-
-    @property
-    def input(self) -> Tensor | None:
-        """What the weights multiply, if the operator is one linear map of it."""
-        spec = spec_of(self.op)
-        if self.role is Role.CARGO or self.is_lookup or spec.int8 is None:
-            return None
-        return self.op.inputs[spec.position(Role.DATA) or 0]
 
     @property
     def patches(self) -> Patches | None:
@@ -78,17 +71,19 @@ def weights_of(op: Operator) -> list[Weights]:
     found: list[Weights] = []
     cargo: list[Weights] = []
     for position, tensor in enumerate(op.inputs):
-        if tensor is None or not tensor.is_constant or not tensor.shape or not tensor.size:
-            continue
-        if tensor.sparsity:  # Only a few float kernels read these directly.
-            continue
-        if not (holds_reals(tensor) or tensor.dtype is DType.FLOAT16):
-            continue
         role = spec.role(position)
-        if role in (Role.WEIGHTS, Role.TABLE):
-            axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0))
-            found.append(Weights(op, position, tensor, role, axis % len(tensor.shape)))
-        elif role is Role.CARGO and sum(size > 1 for size in tensor.shape) > 1:
-            longer = [axis for axis, size in enumerate(tensor.shape) if size > 1]
+        if role not in WEIGHT_ROLES or tensor is None or not _can_be_weights(tensor):
+            continue
+        if role is not Role.CARGO:
+            axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0)) % len(tensor.shape)
+            is_linear = spec.int8 and spec.scale is Scale.FREE
+            data = op.input(spec.position(Role.DATA) or 0) if is_linear else None
+            found.append(Weights(op, position, tensor, role, axis, data))
+        elif len(longer := [axis for axis, size in enumerate(tensor.shape) if size > 1]) > 1:
             cargo.append(Weights(op, position, tensor, role, longer[0]))
     return found or cargo
+
+
+def _can_be_weights(tensor: Tensor) -> bool:
+    is_dense = tensor.is_constant and not tensor.sparsity and min(tensor.shape, default=0) > 0
+    return is_dense and (holds_reals(tensor) or tensor.dtype is DType.FLOAT16)

@@ -121,6 +121,10 @@ class Rewrite(NamedTuple):
 class Preparation(ABC):
     """A plug-in of the group `ptq.prepare`: it rewrites the float model, keeping its function."""
 
+    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
+        """False saves copying the graph, where a look at it shows that nothing would change."""
+        return True
+
     def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterable[Request[Measure]]:
         return ()
 

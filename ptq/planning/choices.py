@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops import (
@@ -24,6 +25,7 @@ from ptq.planning.constants import Constants
 from ptq.planning.obstacles import obstacle
 from ptq.recipe import Settings, Target
 from ptq.transform.folding import is_folded, sparse_source, stored_bytes
+from ptq.transform.legality import missing_kernel
 
 _WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
 _MODES: dict[tuple[Mode, DType | None], tuple[Mode, ...]] = {
@@ -63,6 +65,8 @@ class Chooser:
     def __init__(self, model: Model, target: Target, constants: Constants) -> None:
         self._constants = constants
         self.refusal = cache(target.refusal)
+        folded = filter(is_folded, model.operators)
+        self.widened = {op.outputs[0] for op in folded if missing_kernel(op, self.refusal)}
         called = {entry.subgraph for entry in model.entries}
         self._hidden = {op for g in model.subgraphs if g not in called for op in g.operators}
 
@@ -74,6 +78,8 @@ class Chooser:
                 weights = [each for each in weights_of(op) if each.tensor.is_float]
                 choices[op] = Choice(op, rule, weights, _asked(op, rule, weights))
                 self.settle(choices[op])
+            elif not is_folded(op) and (why := missing_kernel(op, self.refusal)):
+                choices[op] = Choice(op, rule, [], FLOAT_PRECISION, reasons=[why], runs=False)
         self._store_tables_once(list(choices.values()))
         return choices
 
@@ -81,7 +87,7 @@ class Chooser:
         """Takes the first candidate that nothing stands against."""
         choice.reasons, choice.runs = [], True
         last_mode = None
-        for candidate in _candidates(choice):
+        for candidate in _candidates(choice.asked, choice.weights):
             if not_static_because and candidate.mode == "static":
                 why: str | None = not_static_because
             else:
@@ -104,9 +110,15 @@ class Chooser:
         op = choice.op
         if precision.mode == "static" and op in self._hidden and _has_activations(op):
             return "values inside a loop, a branch or a composite cannot be calibrated"
-        return obstacle(op, choice.weights, precision, self._constants) or self.refusal(
-            op.kind, precision
-        )
+        why = obstacle(op, choice.weights, precision, self._constants)
+        return why or self.target_refusal(choice, precision)
+
+    def target_refusal(self, choice: Choice, precision: Precision) -> str | None:
+        """To leave static mode, an operator also needs a DEQUANTIZE in front of it."""
+        why, asked = self.refusal(choice.op.kind, precision), choice.asked
+        if why is None and asked.mode == "static" and precision.mode != "static":
+            return self.refusal("DEQUANTIZE", Precision("static", activations=asked.activations))
+        return why
 
     def keep_sparse(self, choices: Iterable[Choice]) -> set[Tensor]:
         """For a model that would grow: the weights that can be both sparse and quantized.
@@ -129,6 +141,8 @@ class Chooser:
 
     def _keep_if_smaller(self, choice: Choice) -> None:
         narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
+        if missing_kernel(choice.op, self.refusal) or self.widened.intersection(tensors):
+            return
         if narrow and all(t.producer and stored_bytes(t) <= narrow.nbytes(t.size) for t in tensors):
             choice.got, choice.is_kept = precision_of(choice.op), True
             if choice.got != choice.asked:
@@ -164,23 +178,25 @@ def _asked(op: Operator, settings: Settings, weights: list[Weights]) -> Precisio
     return Precision("static", activations=activations) if is_static else FLOAT_PRECISION
 
 
-def _candidates(choice: Choice) -> Iterator[Precision]:
+def _candidates(asked: Precision, weights: list[Weights]) -> Iterator[Precision]:
     """Nearest first: a coarser granularity, a wider type, float compute, float."""
-    asked = choice.asked
     if asked.mode == "static" and asked.weights is None:
         yield asked
         yield asked._replace(activations=DType.INT16)
     elif asked.weights is not None:
         dtypes = _WIDTHS[_WIDTHS.index(asked.weights) :] if asked.granularity else (asked.weights,)
         # A static lookup copies the table's own 8 bits; readers convert the rows as they need.
-        activations = DType.INT8 if choice.weights[0].is_lookup else asked.activations
-        for mode in _MODES[asked.mode, asked.activations]:
-            for dtype in dtypes:
-                for granularity in _granularities(asked.granularity):
-                    yield Precision(
-                        mode, dtype, granularity, activations if mode == "static" else None
-                    )
+        activations = DType.INT8 if weights[0].is_lookup else asked.activations
+        # Fewer than 8 bits with a single scale lose too much, so a wider type comes first.
+        forms = sorted(
+            product(dtypes, _granularities(asked.granularity)),
+            key=lambda form: form[0].bits < 8 and form[1] == "tensor" != asked.granularity,
+        )
+        for mode, (dtype, granularity) in product(_MODES[asked.mode, asked.activations], forms):
+            yield Precision(mode, dtype, granularity, activations if mode == "static" else None)
     yield FLOAT_PRECISION
+    if asked.activations is DType.INT16:  # For targets without float.
+        yield from _candidates(asked._replace(activations=DType.INT8), weights)
 
 
 def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:

@@ -53,7 +53,7 @@ def _forced_by(
         return "a rule asks for this, so change that rule to avoid it"
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"
-    if _way_out(choice) == choice.got or chooser.refusal(choice.op.kind, _way_out(choice)):
+    if _way_out(choice) == choice.got or chooser.target_refusal(choice, _way_out(choice)):
         return "the target has no way around this"
     return None
 

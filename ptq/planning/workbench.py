@@ -47,10 +47,12 @@ class Workbench:
         return self._prepared[key]
 
     def _after(self, before: Prepared, name: str, keep: Collection[str]) -> Prepared:
-        step, model = find_preparation(name), before.model.copy()
-        tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
-        known = {tensor.buffer for tensor in tensors}
-        kept = {tensor for tensor in tensors if tensor.name in keep} | _shared(tensors)
+        step = find_preparation(name)
+        if not step.applies_to(before.model, _kept(before.model, keep)):
+            return before
+        model = before.model.copy()
+        known = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+        kept = _kept(model, keep)
         floats = [op for at, op in enumerate(model.operators) if at in before.keep_float]
         requests = list(step.calibrate(model, kept))
         if requests and self._is_dry:
@@ -75,8 +77,10 @@ class Workbench:
         )
 
 
-def _shared(tensors: list[Tensor]) -> set[Tensor]:
-    """Matrices that several operators read: a changed copy for each would make the file grow."""
+def _kept(model: Model, names: Collection[str]) -> set[Tensor]:
+    """Those named, and matrices with several readers: a changed copy for each would take room."""
+    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
     readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
-    return {tensor for tensor in matrices if readers[tensor.buffer] > 1}
+    shared = {tensor for tensor in matrices if readers[tensor.buffer] > 1}
+    return shared | {tensor for tensor in tensors if tensor.name in names}

@@ -75,8 +75,8 @@ class _Rewrite:
             self._produce(tensor, _integer_form(wanted.get((True, at))) or tensor.form)
             for at, tensor in enumerate(op.outputs)
         ]
-        inner = tuple(self._read(tensor, tensor.form) for tensor in op.intermediates)
-        self._emit(replace(op, inputs=inputs, outputs=outputs, intermediates=inner))
+        inner = [self._read(tensor, tensor.form) for tensor in op.intermediates]
+        self._emit(op.rewired(inputs, outputs, inner))
 
     def _emit(self, op: Operator) -> None:
         select_kernel(op)
@@ -130,10 +130,11 @@ class _Rewrite:
         new = self._new(tensor, form)
         if stored is None and form == tensor.form:
             assert tensor.buffer is not None
-            if tensor.producer and stored_bytes(tensor) + OPERATOR_BYTES < tensor.buffer.nbytes:
+            is_smaller = stored_bytes(tensor) + OPERATOR_BYTES < tensor.buffer.nbytes
+            if tensor.producer and is_smaller and tensor not in self._plan.widened:
                 source = tensor.producer.operands[0]
-                inputs: list[Tensor | None] = [self._read(source, source.form)]
-                self._operators.append(replace(tensor.producer, inputs=inputs, outputs=[new]))
+                op = tensor.producer.rewired([self._read(source, source.form)], [new])
+                self._operators.append(op)
                 return new
             new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
         elif stored is None and tensor in self._plan.sparse and (old := sparse_source(tensor)):

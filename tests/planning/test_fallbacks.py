@@ -82,7 +82,7 @@ def test_operators_without_kernels_stay_float_between_conversions():
 
 
 def test_strict_lists_them_all_before_it_needs_data():
-    with pytest.raises(ptq.Error, match="CUMSUM.*\n.*SIN"):
+    with pytest.raises(ptq.Error, match=r"CUMSUM.*\n.*SIN"):
         quantized(with_float_operators()[0], "int8-static", strict=True)
 
 
@@ -95,7 +95,7 @@ def test_custom_operator_stays_and_is_named_when_it_cannot_run():
     assert Quantizer(content).plan("int8-static").operators[-1].reasons == [
         "it is a custom operator"
     ]
-    with pytest.raises(ptq.Error, match="cannot run the float model.*Sparkle"):
+    with pytest.raises(ptq.Error, match=r"cannot run the float model.*Sparkle"):
         quantized(content, "int8-static", net.data)
 
 

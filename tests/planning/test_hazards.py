@@ -166,5 +166,5 @@ def test_fixed_scale_that_does_not_fit(kind, width, gain, why):
 
 
 def test_strict_recipe_fails_on_a_hazard():
-    with pytest.raises(ptq.Error, match="strict(.|\n)*CONCATENATION(.|\n)*RESHAPE"):
+    with pytest.raises(ptq.Error, match=r"strict(.|\n)*CONCATENATION(.|\n)*RESHAPE"):
         quantized(*detector()[:1], "int8-static", detector()[1], strict=True)
