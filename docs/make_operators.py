@@ -12,11 +12,11 @@ INTRODUCTION = """\
 What each operator can get on the `litert` target. Other [targets](targets.md) run a part of this.
 Any operator that is not listed, and any custom one, stays float and is reported.
 
-- **Scales**: *free* inputs and outputs each have their own; *same* ones share one; with *fixed*, the
-  kernel dictates the output's.
+- **Scales**: *free* inputs and outputs each have their own; *same* ones share one; with *fixed*,
+  the kernel dictates the output's.
 - A number is the operator's least version in that mode. Some features need a later one.
-- Weights list their types, with the finest granularity of each. Every operator with weights can also
-  store them as float16, or as int8, int4 or int2 per channel, and compute in float.
+- Weights list their types, with the finest granularity of each. Every operator with weights can
+  also store them as float16, or as int8, int4 or int2 per channel, and compute in float.
 - A lookup in a constant table copies int8 rows in both static modes.
 
 | Operator | Scales | int8 | 16x8 | Static weights | Dynamic weights |

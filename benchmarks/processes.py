@@ -1,0 +1,79 @@
+"""Runs ptq and litert-quantizer as whole processes, and measures them. Needs Linux."""
+
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+PTQ = [sys.executable, "-m", "ptq"]
+RIVAL_HELP = "A Python that has litert-quantizer 0.11.0, which needs an environment of its own."
+_RIVAL = Path(__file__).with_name("rival.py")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    """The peak resident memory of the process and its children together."""
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def ptq_apply(recipe: str, model: Path, output: Path, data: Path | None = None) -> list[object]:
+    return [
+        *PTQ,
+        "apply",
+        recipe,
+        model,
+        "-o",
+        output,
+        "--no-check",
+        *["--data", data] * bool(data),
+    ]
+
+
+def rival_apply(
+    python: str, recipe: str, model: Path, output: Path, data: Path | None = None, mode: str = ""
+) -> list[object]:
+    return [python, _RIVAL, recipe, model, output, data or "", mode]
+
+
+def measured(command: list[object], repeats: int = 1) -> Cost:
+    """The run with the median time."""
+    return sorted(_once(command) for _ in range(repeats))[repeats // 2]
+
+
+def _once(command: list[object]) -> Cost:
+    peak, is_over = [0], threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.025):
+            peak[0] = max(peak[0], _resident(process.pid))
+
+    start = time.perf_counter()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), **quiet) as process:
+        threading.Thread(target=watch).start()
+        status = process.wait()
+        seconds = time.perf_counter() - start
+        is_over.set()
+    if status:
+        raise SystemExit(f"this failed with status {status}: {' '.join(map(str, command))}")
+    return Cost(seconds, peak[0] / 1e6)
+
+
+def _resident(pid: int) -> int:
+    """What a process and its children hold now, or the most that one of them has held alone."""
+    now = most = 0
+    family = [pid]
+    for member in family:
+        with suppress(OSError, KeyError):
+            for children in Path(f"/proc/{member}/task").glob("*/children"):
+                family += map(int, children.read_text().split())
+            lines = Path(f"/proc/{member}/status").read_text().splitlines()
+            sizes = {line.split(":")[0]: line.split()[1] for line in lines if line[:2] == "Vm"}
+            now, most = now + int(sizes["VmRSS"]), max(most, int(sizes["VmHWM"]))
+    return 1024 * max(now, most)
