@@ -1,4 +1,4 @@
-"""Quantizes with litert-quantizer: rival.py RECIPE MODEL OUTPUT DATA MODE. The last two may be ""."""
+"""Quantizes with litert-quantizer: rival.py RECIPE MODEL OUTPUT DATA MODE; two may be empty."""
 
 import sys
 

@@ -34,6 +34,10 @@ def apply(
 
     RECIPE is a YAML file or a built-in name; `ptq recipes` lists those.
     """
+    if settings["data"] is not None:
+        from ptq.runtime.isolation import start_ahead
+
+        start_ahead(settings["jobs"])
     from ptq.files import check_output
     from ptq.quantizer import Quantizer
 

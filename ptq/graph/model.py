@@ -9,8 +9,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ptq.graph.buffers import PIECE_BYTES, SMALL_BYTES, Buffer, Computed, Piece, Result, spilled
 from ptq.graph.dtypes import Array, DType
 from ptq.graph.forms import FLOAT, PLAIN, Form

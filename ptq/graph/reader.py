@@ -159,7 +159,7 @@ class _Reader(Parser):
         for tensor, table in zip(tensors, tables, strict=True):
             if table["quantization"]:
                 self.quantization(tensor, table["quantization"], tensors)
-        return Subgraph(
+        graph = Subgraph(
             self.name(fields["name"]),
             self.picked(fields["inputs"], tensors),
             self.picked(fields["outputs"], tensors),
@@ -167,6 +167,10 @@ class _Reader(Parser):
             tensors,
             fields["debug_metadata_index"],
         )
+        for tensor in tensors:
+            if tensor.producer:
+                tensor.buffer = None  # Bytes that an operator overwrites are no constant.
+        return graph
 
     def indices(self, position: int) -> tuple[int, ...]:
         _limit(self.length(position, 4), MAX_OPERANDS, "operands in one list")

@@ -17,7 +17,7 @@ from ptq.graph.sparsity import kept_places
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import TensorTransformationParams, Transformation
 from ptq.planning.plan import Plan
-from ptq.transform.folding import OPERATOR_BYTES, is_folded, sparse_source, stored_bytes
+from ptq.transform.folding import is_cheaper_computed, is_folded, sparse_source
 
 
 def transform(model: Model, plan: Plan) -> Model:
@@ -129,12 +129,10 @@ class _Rewrite:
     def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
         new = self._new(tensor, form)
         if stored is None and form == tensor.form:
-            assert tensor.buffer is not None
-            is_smaller = stored_bytes(tensor) + OPERATOR_BYTES < tensor.buffer.nbytes
-            if tensor.producer and is_smaller and tensor not in self._plan.widened:
-                source = tensor.producer.operands[0]
-                op = tensor.producer.rewired([self._read(source, source.form)], [new])
-                self._operators.append(op)
+            op = None if tensor in self._plan.widened else tensor.producer
+            if op and is_cheaper_computed(tensor):
+                inputs = [source and self._read(source, source.form) for source in op.inputs]
+                self._operators.append(op.rewired(inputs, [new]))
                 return new
             new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
         elif stored is None and tensor in self._plan.sparse and (old := sparse_source(tensor)):

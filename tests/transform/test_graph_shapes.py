@@ -107,6 +107,12 @@ def tied_embedding(net):
 
 
 @shape
+def weights_behind_a_transpose(net):
+    turned = net.op("TRANSPOSE", [net.weights(64, 32, axis=1), net.ints([1, 0])], (32, 64))
+    return net.model(y=net.conv(net.input(1, 2, 2, 64), weights=net.reshape(turned, 32, 1, 1, 64)))
+
+
+@shape
 def two_signatures(net):
     weights, other = net.weights(64, 64), Net(seed=1)
     first = net.signature("first", y=net.dense(net.input(4, 64), weights=weights))
