@@ -5,9 +5,10 @@ from math import prod
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Precision, Role, data_inputs, spec_of, weights_of
 from ptq.recipe import Target
-from ptq.transform.folding import OPERATOR_BYTES
 
 _SCALE_BYTES = 4
+_CONVERSION_BYTES = 128
+"""The tables of one more operator and tensor, without its name."""
 
 
 def work(op: Operator) -> int:
@@ -17,7 +18,7 @@ def work(op: Operator) -> int:
 
 
 def conversion_bytes(tensor: Tensor) -> int:
-    return OPERATOR_BYTES + len(tensor.name)
+    return _CONVERSION_BYTES + len(tensor.name)
 
 
 def constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[object, int]:

@@ -12,8 +12,7 @@ from ptq.ops.versions import select_kernel
 from ptq.pipeline import Job, Pipeline
 from ptq.planning.workbench import Workbench
 from ptq.progress import tracked
-from ptq.recipe import LoadedRecipe
-from ptq.recipe.schema import IO
+from ptq.recipe import LoadedRecipe, load_target, match_rules
 from ptq.tuning.judge import Build, Judge
 from ptq.tuning.space import Option, Space, Unit, activations
 from ptq.tuning.start import Keys, Start, with_rules
@@ -46,7 +45,8 @@ class Effects:
     """Noise over signal. The errors of different choices are independent, so they add up."""
 
     def __init__(self, space: Space, start: Start, judge: Judge) -> None:
-        self._start = start
+        self._start, self._litert = start, load_target("litert")
+        self._prepared = cache(lambda bench: self._pipeline(start.recipe, bench).model)
         self._uniform = cache(self._quantized_uniformly)
         probes: dict[Hashable, Build] = {}
         for unit in space.units:
@@ -76,6 +76,12 @@ class Effects:
     def of_activation(self, tensor: Tensor, dtype: DType) -> float:
         return self._noise.get((tensor, dtype), 0)
 
+    def _pipeline(self, recipe: LoadedRecipe, bench: Workbench) -> Pipeline:
+        """For LiteRT, with float inputs and outputs, whatever the user's target is."""
+        recipe, ends = recipe.model_copy(update={"strict": False}), DType.FLOAT32
+        settings = match_rules(recipe, bench.model).settings
+        return Pipeline(bench, Job(recipe, self._litert, ends, ends, settings))
+
     def _with_weights(self, unit: Unit, option: Option, bench: Workbench) -> Model:
         rules: list[Keys] = [{"mode": "float"}]
         for op, precision, first in zip(
@@ -91,15 +97,14 @@ class Effects:
                 select = {"index": op.number}
                 rules.append({"select": select, "mode": precision.mode, "weights": weights})
         recipe = self._start.recipe
-        return _quantized(with_rules(recipe, [*recipe.rules, *rules]), bench)
+        return self._pipeline(with_rules(recipe, [*recipe.rules, *rules]), bench).quantize()[0]
 
     def _quantized_uniformly(self, dtype: DType, bench: Workbench) -> Model:
         level = Precision("static", DType.INT8, activations=dtype)
-        return _quantized(self._start.uniform(level), bench)
+        return self._pipeline(self._start.uniform(level), bench).quantize()[0]
 
     def _with_activation(self, place: _Place, dtype: DType, bench: Workbench) -> Model:
-        recipe = _for_litert(with_rules(self._start.recipe, []))
-        model = Pipeline(bench, Job.checked(recipe, bench.model)).model.copy()
+        model = self._prepared(bench).copy()
         tensor, twin = place.tensor_in(model), place.tensor_in(self._uniform(dtype, bench))
         if tensor and twin and twin.form.is_quantized:
             _round(model, tensor, twin.form)
@@ -122,14 +127,6 @@ def _stored(option: Option) -> Option:
         p._replace(mode="weight_only", activations=None) if p.mode != "dynamic" else p
         for p in option
     )
-
-
-def _for_litert(recipe: LoadedRecipe) -> LoadedRecipe:
-    return recipe.model_copy(update={"target": None, "io": IO(), "strict": False})
-
-
-def _quantized(recipe: LoadedRecipe, bench: Workbench) -> Model:
-    return Pipeline(bench, Job.checked(_for_litert(recipe), bench.model)).quantize()[0]
 
 
 def _round(model: Model, tensor: Tensor, form: Form) -> None:

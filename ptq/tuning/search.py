@@ -46,14 +46,15 @@ class Search:
     def __init__(
         self, bench: Workbench, start: Start, space: Space, program: Program, judge: Judge
     ) -> None:
-        self._bench, self._start, self._space = bench, start, space
-        self._program, self._judge = program, judge
+        self._bench, self._program, self._judge = bench, program, judge
+        self._job = cache(
+            lambda chosen: Job.checked(start.tuned(space.changes(chosen)), bench.model)
+        )
         self._size = cache(self._real_size)
         self.trials: dict[Selection, Trial] = {}
 
     def quantized(self, selection: Selection, bench: Workbench) -> tuple[Model, Report]:
-        recipe = self._start.tuned(self._space.changes(selection))
-        return Pipeline(bench, Job.checked(recipe, bench.model)).quantize()
+        return Pipeline(bench, self._job(selection)).quantize()
 
     def best(self, goal: Goal) -> Trial:
         first = self._try(self._program.start)
