@@ -23,7 +23,8 @@ from ptq.plugin import (
     Weights,
 )
 
-_ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 2.0**46}
+_ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 0.9 * 2**39}
+"""Some NPUs keep only 40 bits of an int64 bias."""
 _LEAST_MULTIPLIER = 2.0**-30
 """Kernels turn much smaller ones into 0, which would lose the bias of a dead channel."""
 

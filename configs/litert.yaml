@@ -2,14 +2,15 @@
 #
 # The last entry that covers an operator decides. An entry without `ops` covers every operator
 # that has such a kernel at all: see docs/operators.md.
+needs_int64_bias: DEPTHWISE_CONV_2D
 kernels:
-  - {mode: float}
+  - {mode: [float, plain]}
 
   # A DEQUANTIZE in front of the float kernel. It reads no blocks.
   - {mode: weight_only}
   - {mode: weight_only, granularity: block, runs: false, why: DEQUANTIZE cannot read blocks}
 
-  - {mode: dynamic, weights: int8, granularity: tensor}
+  - {mode: dynamic, weights: [int8, uint8], granularity: tensor}
   - mode: dynamic
     ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV, BATCH_MATMUL, EMBEDDING_LOOKUP]
     weights: int8
@@ -28,6 +29,11 @@ kernels:
 
   - {mode: static, weights: none}
   - {mode: static, weights: int8, granularity: tensor}
+  - {mode: static, weights: uint8, granularity: tensor, activations: uint8}
+  - {mode: static, ops: [LSTM, UNIDIRECTIONAL_SEQUENCE_LSTM, SVDF], activations: int16, runs: false}
+  - mode: static
+    ops: [RNN, UNIDIRECTIONAL_SEQUENCE_RNN, BIDIRECTIONAL_SEQUENCE_RNN, BIDIRECTIONAL_SEQUENCE_LSTM]
+    runs: false
   - mode: static
     ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
     weights: int8

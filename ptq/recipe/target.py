@@ -15,24 +15,29 @@ class Kernels(Section):
     """Speaks of every combination of the listed values. A key that is left out means any."""
 
     ops: OneOrMore[OperatorName] | None = None
-    mode: OneOrMore[Mode] | None = None
-    weights: OneOrMore[Literal[WeightType, "none"]] | None = None
+    except_ops: OneOrMore[OperatorName] = ()
+    """Operators that the entry does not speak of."""
+    mode: OneOrMore[Literal[Mode, "plain"]] | None = None
+    """`plain` is an operator with no real values at all: only indices, sizes or booleans."""
+    weights: OneOrMore[Literal[WeightType, "uint8", "int16", "none"]] | None = None
     granularity: OneOrMore[Literal["tensor", "channel", "block"]] | None = None
-    activations: OneOrMore[ActivationType] | None = None
+    activations: OneOrMore[Literal[ActivationType, "uint8"]] | None = None
     runs: bool = True
     why: str = ""
     """With `runs: false`, the reason that reports give."""
 
-    def covers(self, kind: str, precision: Precision) -> bool:
-        granularity = "block" if isinstance(precision.granularity, int) else precision.granularity
+    def covers(self, kind: str, precision: Precision | None) -> bool:
+        mode, weights, granularity, activations = precision or ("plain", None, None, None)
         conditions = (
             (kind, self.ops),
-            (precision.mode, self.mode),
-            (precision.weights or "none", self.weights),
-            (granularity, self.granularity),
-            (precision.activations, self.activations),
+            (mode, self.mode),
+            (weights or "none", self.weights),
+            ("block" if isinstance(granularity, int) else granularity, self.granularity),
+            (activations, self.activations),
         )
-        return all(listed is None or value in listed for value, listed in conditions)
+        return kind not in self.except_ops and all(
+            listed is None or value in listed for value, listed in conditions
+        )
 
 
 class Target(Section):
@@ -47,20 +52,31 @@ class Target(Section):
     io: OneOrMore[IOType] = Field(default=("float32", "int8", "uint8", "int16"), min_length=1)
     """The types that inputs and outputs may have."""
     bias_16x8: Literal["int32", "int64"] = "int64"
-    """The type of biases beside int16 activations."""
+    """The type of biases beside int16 activations. With int32, no int64 bias runs."""
+    needs_int64_bias: OneOrMore[OperatorName] = ()
+    """Operators that cannot read an int32 bias beside int16 activations."""
     same_scale: OneOrMore[OperatorName] = ()
     """Further operators whose input and output must share a scale here."""
 
-    def refusal(self, kind: str, precision: Precision) -> str | None:
-        """Why an operator type does not run in a precision, or None if it does."""
+    def refusal(self, kind: str, precision: Precision | None) -> str | None:
+        """Why an operator type does not run in a precision, or None if it does.
+
+        An operator without real values has no precision.
+        """
         entry = next((k for k in reversed(self.kernels) if k.covers(kind, precision)), None)
         if entry and entry.runs:
             return None
-        return (entry and entry.why) or f"{self.name} has no kernel for it in {precision}"
+        case = f"in {precision}" if precision else "on plain integers or booleans"
+        return (entry and entry.why) or f"{self.name} has no kernel for it {case}"
 
     def default_io(self, activations: Sequence[str]) -> str:
-        """float32 if it is allowed, else the type of the nearest static operator, if any."""
-        return next(dtype for dtype in ("float32", *activations, *self.io) if dtype in self.io)
+        """float32 if the nearest static operator, if any, can be reached from it; else its type."""
+        is_cut_off = any(
+            self.refusal("DEQUANTIZE", Precision("static", activations=DType(dtype)))
+            for dtype in activations
+        )
+        wishes = activations if is_cut_off else ("float32", *activations)
+        return next(dtype for dtype in (*wishes, *self.io) if dtype in self.io)
 
     def bias_type(self, activations: DType | None) -> DType:
         if activations is None:

@@ -12,21 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.graph import DType, Model, Operator, Tensor
-from ptq.ops import (
-    CONVERSIONS,
-    OPERATORS,
-    Precision,
-    Role,
-    Scale,
-    precision_of,
-    spec_of,
-    weights_of,
-)
+from ptq.ops import Precision, Role, Scale, precision_of, spec_of, weights_of
+from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.structure import faults
-from ptq.ops.table import data_inputs, data_outputs
+from ptq.ops.table import data_inputs, data_outputs, holds_reals
 from ptq.recipe import Target
 
-Refusal = Callable[[str, Precision], str | None]
+Refusal = Callable[[str, Precision | None], str | None]
 
 _ADD_RATIO_LIMITS = {DType.INT16: 2.0**14}
 _ADD_RATIO_LIMIT = 2.0**19
@@ -52,13 +44,25 @@ def violations(model: Model, target: Target) -> list[Violation]:
         found += [Violation(op, problem) for problem in _problems(op, target, refusal)]
     for entry in model.entries:
         for tensor in entry.subgraph.inputs + entry.subgraph.outputs:
-            if (tensor.is_float or tensor.form.is_quantized) and tensor.dtype not in target.io:
-                allowed = ", ".join(target.io)
-                problem = (
-                    f"{tensor} is {tensor.dtype}; {target.name} takes and gives only {allowed}"
-                )
-                found.append(Violation(None, problem))
+            if holds_reals(tensor) and tensor.dtype not in target.io:
+                rule = f"{target.name} takes and gives only {', '.join(target.io)}"
+                found.append(Violation(None, f"{tensor} is {tensor.dtype}; {rule}"))
     return found
+
+
+def missing_kernel(op: Operator, refusal: Refusal) -> str | None:
+    """Why the target does not run an operator with the types that it has."""
+    if op.kind == "DEQUANTIZE" and is_stored(source := op.operands[0]):
+        return refusal(op.kind, Precision("weight_only", source.dtype, granularity_of(source.form)))
+    if not any(holds_reals(tensor) for tensor in op.operands + op.outputs):
+        return refusal(op.kind, None)
+    precision = precision_of(op)
+    if precision.weights is DType.INT16 and spec_of(op).position(Role.TABLE) is not None:
+        precision = Precision(precision.mode, activations=precision.activations)  # It is data.
+    why = refusal(op.kind, precision)
+    if why and precision.granularity == "tensor" and all(w.channels == 1 for w in weights_of(op)):
+        return refusal(op.kind, precision._replace(granularity="channel")) and why
+    return why
 
 
 def _problems(op: Operator, target: Target, refusal: Refusal) -> Iterator[str]:
@@ -66,21 +70,19 @@ def _problems(op: Operator, target: Target, refusal: Refusal) -> Iterator[str]:
         if problem := _bad_form(tensor):
             yield f"{tensor} {problem}"
             return
-    if op.kind in CONVERSIONS:
-        return  # Judged with the operator that reads the result.
-    if not any(t.is_float or t.form.is_quantized for t in op.operands + op.outputs):
-        return
     precision, spec = precision_of(op), spec_of(op)
-    why = refusal(op.kind, precision)
-    if why and precision.granularity == "tensor" and all(w.channels == 1 for w in weights_of(op)):
-        why = why and refusal(op.kind, precision._replace(granularity="channel"))
-    if why:
+    if why := missing_kernel(op, refusal):
         yield why
-    elif precision.activations and op.kind in OPERATORS:
-        if spec.version(precision.activations) is None and spec.hybrid is None:
-            yield f"there is no kernel for it with {precision.activations} activations"
-        elif spec.int8 or spec.int16:
-            yield from _static_problems(op, precision.activations, target)
+    elif not (spec.int8 or spec.int16):
+        return  # Conversions, calls and recurrent operators: the target alone speaks of them.
+    elif precision.activations is None:
+        is_mixed = any(tensor.form.is_quantized for tensor in data_inputs(op).values())
+        if is_mixed or (precision.mode == "dynamic" and spec.hybrid is None):
+            yield "it has no kernel that reads both floats and quantized constants"
+    elif spec.version(precision.activations) is None:
+        yield f"there is no kernel for it with {precision.activations} activations"
+    else:
+        yield from _static_problems(op, precision.activations, target)
 
 
 def _bad_form(tensor: Tensor) -> str | None:
@@ -106,7 +108,7 @@ def _static_problems(op: Operator, dtype: DType, target: Target) -> Iterator[str
         yield "all its data must be quantized, with one scale for each tensor"
     elif any(t.dtype is not (narrow if t is slopes else dtype) for t in inputs):
         yield "its inputs do not have the types that the kernel reads"
-    elif any(t.form.zero for t in inputs if t.dtype is DType.INT16 or spec.symmetric):
+    elif any(t.form.zero for t in inputs + outputs if t.dtype is DType.INT16 or spec.symmetric):
         yield "its zero points must be 0"
     elif spec.scale is Scale.SAME or op.kind in target.same_scale:
         rescales = dtype is DType.UINT8 and op.kind == "CONCATENATION"
@@ -136,22 +138,29 @@ def _layer_problems(op: Operator, data: Tensor, weights: Tensor, target: Target)
     if not weights.form.is_quantized:
         yield "its weights must be quantized"
         return
-    if weights.form.zero_point.any() and weights.dtype is not DType.UINT8:
+    is_matrix_product = op.option("stride_w") is None and weights.form.scale.size == 1
+    if weights.form.zero_point.any() and not (is_matrix_product or weights.dtype is DType.UINT8):
         yield "its weights' zero points must be 0"
     products = data.form.step * weights.form.scale.astype(np.float64)
     if products.max() / op.outputs[0].form.step >= _MULTIPLIER_LIMIT:
         yield "its output's scale is too small for those of its input and weights"
-    position = spec_of(op).position(Role.BIAS)
-    if (bias := op.input(position)) is None:
+    if (bias := op.input(spec_of(op).position(Role.BIAS))) is None:
         if op.kind.endswith("CONV_2D"):
             yield "it needs a bias"
-        return
-    is_declared = op.option("quantized_bias_type") == "INT32"
-    if bias.dtype is not target.bias_type(data.dtype) and not (
-        is_declared and target.bias_16x8 == "int64"
-    ):
-        yield f"its bias is {bias.dtype}, and {target.name} needs {target.bias_type(data.dtype)}"
-    elif data.dtype is DType.INT16 and is_declared != (bias.dtype is DType.INT32):
+    elif bias.dtype not in (types := _bias_types(op, data.dtype, target)):
+        yield f"its bias is {bias.dtype}, and {target.name} needs {types[0]}"
+    elif data.dtype is DType.INT16 and _misdeclares(op, bias):
         yield "the type of its bias differs from the one in its options"
     elif bias.form.scale.size != products.size or abs(bias.form.scale / products - 1).max() > 1e-3:
         yield "its bias must have the input's scale times the weights'"
+
+
+def _bias_types(op: Operator, activations: DType, target: Target) -> list[DType]:
+    if activations is DType.INT16 and op.kind in target.needs_int64_bias:
+        return [DType.INT64]
+    return [target.bias_type(activations), DType.INT32]
+
+
+def _misdeclares(op: Operator, bias: Tensor) -> bool:
+    declared = op.option("quantized_bias_type")
+    return declared is not None and (declared == "INT32") != (bias.dtype is DType.INT32)
