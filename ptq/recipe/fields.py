@@ -56,7 +56,13 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+class _OrJustOne:
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        several = handler(core)
+        return {"anyOf": [several["items"], several]}
+
+
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list), _OrJustOne()]
 OperatorName = Annotated[
     str, BeforeValidator(_operator_name), WithJsonSchema({"enum": sorted(OPERATOR_NAMES.values())})
 ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 
@@ -13,6 +13,7 @@ from ptq.data import names_code
 from ptq.errors import RecipeError, listing, suggestion
 from ptq.files import PathLike
 from ptq.recipe.fields import Section, problems_in
+from ptq.recipe.foreign import Translation, is_foreign, translate
 from ptq.recipe.schema import IO, Images, RecipeKeys
 from ptq.recipe.target import Target
 from ptq.recipe.yaml_files import read_yaml
@@ -35,6 +36,7 @@ class LoadedRecipe(RecipeKeys):
     """Where each rule stands, for messages."""
     problems: tuple[str, ...] = ()
     """What was wrong and is left out. They are raised with those that only a model shows."""
+    warnings: tuple[str, ...] = ()
 
 
 def built_in(noun: str) -> dict[str, Path]:
@@ -52,6 +54,7 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     for recipe, path, places in reversed(on_top + chain):
         keys, folder = recipe.given(), path.parent if path else Path()
         label = f"{path.name}: " if path else ""
+        keys.pop("places", None)
         keys["rules"] = merged["rules"] + recipe.rules
         keys["rule_labels"] = merged["rule_labels"] + tuple(f"{label}rules[{i}]" for i in places)
         keys["ranges"] = merged["ranges"] | recipe.ranges
@@ -95,6 +98,10 @@ def _chain(
     path = _locate(source, noun, Path()) if isinstance(source, str | os.PathLike) else None
     while True:
         content = read_yaml(path) if path else source
+        if issubclass(Translation, schema) and is_foreign(content):
+            translation = translate(content, path)
+            yield cast(Kind, translation), path, list(translation.places)
+            return
         if isinstance(content, RecipeKeys):
             content = content.given()
         if not isinstance(content, Mapping) or not content:

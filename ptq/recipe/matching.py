@@ -66,6 +66,7 @@ class Matches:
     settings: dict[Operator, Settings]
     aims: list[Aim]
     problems: list[str]
+    warnings: list[str] = field(default_factory=list)
 
 
 def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
@@ -77,7 +78,8 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
     for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
         select = rule.select or Select()
         if problems := list(_unmatched(select, operators)):
-            found.problems += [f"{label}.select.{problem}" for problem in problems]
+            said = found.problems if rule.must_match else found.warnings
+            said += [f"{label}.select.{problem}" for problem in problems]
             continue
         selected = _selected(select, operators, absent)
         after = cache(lambda settings, rule=rule, label=label: settings.after(rule, label))
@@ -108,6 +110,8 @@ def _selected(
     if select.name is not None:
         search = re.compile(select.name).search
         ops = [op for op in ops if any(search(tensor.name) for tensor in op.outputs)]
+    if limit := select.weights_under:
+        ops = [op for op in ops if 0 < sum(w.tensor.size for w in weights_of(op)) < limit]
     if select.given().keys() <= {"ops"}:
         ops = [*ops, *absent]
     return [op for op in ops if op.kind in select.ops] if select.ops else ops
@@ -126,13 +130,14 @@ def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
     for place in select.layer or ():
         if layers and not -layers <= place < layers:
             yield f"layer: {place} matches nothing; the layers are numbered 0 to {layers - 1}"
+    any_size = select.model_copy(update={"weights_under": None})
     wrong = [index for index in select.index or () if not -count <= index < count]
     for index in wrong:
         yield f"index: {index} matches nothing; the operators are numbered 0 to {count - 1}"
     if select.name is not None and not _selected(Select(name=select.name), ops):
         hint = suggestion(select.name, [op.name for op in ops])
         yield f"name: {select.name!r} matches no operator's output; {hint}"
-    elif not wrong and (select.index or select.name) and not _selected(select, ops):
+    elif not wrong and (select.index or select.name) and not _selected(any_size, ops):
         keys = " and ".join(sorted(select.given()))
         yield f"{keys} together match nothing; `ptq inspect` lists the operators"
 

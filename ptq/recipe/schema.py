@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -45,6 +45,8 @@ class Select(Section):
     """Operator numbers as `ptq inspect` shows them; negative ones count from the end."""
     layer: OneOrMore[StrictInt] | None = None
     """The same, counting only the operators that multiply by weights: 0 is the first of those."""
+    weights_under: Annotated[StrictInt, Field(gt=0)] | None = None
+    """Operators that have weights, but fewer than this many."""
 
     @field_validator("name")
     @classmethod
@@ -100,6 +102,8 @@ class ActivationSettings(Section):
 
 class Rule(Section):
     """A later rule overrides only the fields that it names."""
+
+    must_match: ClassVar[bool] = True
 
     select: Select | None = None
     """Without it, the rule covers every operator."""

@@ -24,6 +24,8 @@ def read_yaml(path: Path) -> Any:
         raise RecipeError(
             f"{path} is over the limit of 1 MiB for YAML files; is it the right file?"
         )
+    if path.suffix == ".json":  # JSON is YAML, except that it may be indented with tabs.
+        content = content.replace(b"\t", b" ")
     try:
         return yaml.load(content, _StrictLoader)
     except yaml.MarkedYAMLError as error:
