@@ -1,0 +1,3 @@
+extends: int8-weight-only
+rules:
+  - algorithm: power_of_two
