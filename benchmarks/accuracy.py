@@ -22,7 +22,7 @@ from ptq.text import byte_size
 
 def first_outputs(path: Path, data: Path) -> Iterator[np.ndarray]:
     model = read_model(path)
-    backend = open_backend("litert", model)
+    backend = open_backend("litert", model, threads=1)
     for sample in load_samples(data, model):
         yield next(iter(run_real(backend, sample.entry, sample.inputs).values()))[0]
 

@@ -94,7 +94,7 @@ class Quantizer:
                 "calibration needs samples; give them with --data (in Python, data=...)"
             )
         samples = load_samples(data, self._model)
-        calibrator = Calibrator(samples, workers=Workers(jobs, scheduler))
+        calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
         Pipeline(Workbench(self._model, calibrator), job).calibrate()
         assert self._model.source is not None
         model, inputs = fingerprint(self._model.source), self._files(job, data)

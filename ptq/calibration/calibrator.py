@@ -68,6 +68,8 @@ class Calibrator:
     store: Store = field(default_factory=Store)
     is_saved: bool = False
     """The store holds the user's statistics, and nothing is added to them."""
+    is_partial: bool = False
+    """Signatures may go without samples, since other statistics will be merged in."""
     workers: Workers = field(default_factory=Workers)
 
     def measure(
@@ -99,7 +101,7 @@ class Calibrator:
     ) -> None:
         fed = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
         for key, request in missing.items():
-            if key.subgraph not in fed and not request.is_optional:
+            if key.subgraph not in fed and not (request.is_optional or self.is_partial):
                 entry = next(
                     e for e in model.entries if e.subgraph is model.subgraphs[key.subgraph]
                 )

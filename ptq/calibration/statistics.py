@@ -57,10 +57,15 @@ class Statistics:
                 "adapted to each set of samples; calibrate on all samples in one run (see --jobs)"
             )
         merged = Store()
-        for key in self._store:
-            if all(key in part._store for part in parts):
-                for part in parts:
-                    merged.absorb(key, copy.deepcopy(part._store[key]))
+        signatures = [{key.subgraph for key in part._store} for part in parts]
+        for key in dict.fromkeys(key for part in parts for key in part._store):
+            # A measure counts only if it covers all samples of its signature.
+            fed = [
+                p._store for p, seen in zip(parts, signatures, strict=True) if key.subgraph in seen
+            ]
+            if all(key in store for store in fed):
+                for store in fed:
+                    merged.absorb(key, copy.deepcopy(store[key]))
         return Statistics(self._model, sum(part.samples for part in parts), merged)
 
     def save(self, path: PathLike) -> None:

@@ -32,7 +32,8 @@ def find_fillers(operators: Iterable[Operator], ranges: Ranges) -> dict[Tensor, 
             if tensor.is_float and tensor not in found and (seen := ranges.of(tensor)):
                 if tensor.is_constant and _is_filler_constant(tensor, seen, ranges):
                     found[tensor] = from_constants[tensor] = _extreme(seen)
-                elif seen.has_fillers:
+                # Masks are negative. Large positive values that stand apart may well be real.
+                elif seen.has_fillers and (_extreme(seen) < 0 or seen.peak >= FILLER):
                     found[tensor] = _extreme(seen)
         carries = spec.scale is Scale.SAME or op.kind in _CARRIERS
         for tensor in inputs if carries else [bias] if bias else []:

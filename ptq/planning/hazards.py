@@ -64,12 +64,12 @@ class Hazards:
                 (filler < 0 or tensor.is_constant) and self._may_saturate(op, filler, outputs)
             ):
                 continue
-            harm = f"({filler:.1g}), which would flatten the other values"
-            if self.choices[op].is_layer and abs(filler) < FILLER:
+            is_huge, harm = abs(filler) >= FILLER, f"({filler:.1g}), which would flatten the rest"
+            if self.choices[op].is_layer and not is_huge:
                 remedy = "`prepare: [smooth]` or `mode: dynamic` may help"
                 yield Hazard([op], f"{tensor} holds outliers {harm}", remedy=remedy)
             else:
-                yield Hazard([op], f"it handles a mask or filler {harm}", is_fatal=True)
+                yield Hazard([op], f"it handles a mask or filler {harm}", is_fatal=is_huge)
             return
 
     def _may_saturate(self, op: Operator, filler: float, outputs: list[Tensor]) -> bool:

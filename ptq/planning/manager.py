@@ -11,6 +11,7 @@ from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
 from ptq.planning.algorithm import Context, Layer, Operand
 from ptq.planning.choices import Choice
+from ptq.planning.obstacles import FILLER
 from ptq.planning.plan import Plan
 from ptq.planning.plugins import algorithm_name, find_algorithm
 from ptq.planning.ranges import Limits, Ranges
@@ -101,7 +102,7 @@ def _boundary(tensors: Iterable[Tensor], dtype: DType) -> Boundary:
 
 
 def _boundary_form(tensor: Tensor, dtype: DType, scales: Scales) -> Form:
-    if tensor in scales.fillers and tensor not in scales.ranges.stated:
+    if tensor in scales.fillers and (seen := scales.ranges.of(tensor)) and seen.peak >= FILLER:
         raise DataError(
             f"{tensor} holds a mask or filler, so it cannot be an {dtype} input or output; "
             "use float32 there, or state its range under `ranges`"

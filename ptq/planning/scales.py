@@ -59,6 +59,8 @@ class Scales:
             layer = layer or next(
                 (self.layers[r] for r in tensor.readers if r in self.layers), None
             )
+            if layer and layer.precision.activations is not dtype:
+                layer = None  # Its method of choosing ranges was meant for another width.
             self._wished[tensor, dtype] = form_for(self._limits(tensor, layer), dtype)
         return self._wished[tensor, dtype]
 

@@ -12,6 +12,7 @@ from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import small_cnn
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import quantized
+from tests.transform.test_graph_shapes import built
 
 MODEL, DATA = small_cnn()
 HALVES = DATA["x"][:10], DATA["x"][10:]
@@ -35,6 +36,13 @@ def test_merged_extremes_are_exact_and_serve_other_recipes():
     for recipe in ("int8-static", "int16x8"):
         assert from_statistics(recipe, [second, first]) == quantized(MODEL, recipe, DATA).to_bytes()
     assert from_statistics("int8-static", first) == before
+
+
+def test_signatures_can_be_calibrated_apart():
+    model, data = built("two_signatures")
+    parts = [Quantizer(model).calibrate("int8-static", {key: data[key]}) for key in data]
+    whole = quantized(model, "int8-static", data).to_bytes()
+    assert from_statistics("int8-static", parts, model) == whole
 
 
 def test_merged_sums_agree_to_rounding():

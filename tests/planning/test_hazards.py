@@ -89,7 +89,7 @@ def test_fillers_that_only_lose_comparisons_saturate(recipe):
 def detector(head=lambda net, x: net.reshape(x, 1, 16)):
     net = Net()
     x = net.input(2, 128)
-    boxes = net.binary("MUL", net.op("LOGISTIC", [net.dense(x, 4)]), net.const(900))
+    boxes = net.binary("MUL", net.op("LOGISTIC", [net.dense(x, 4)]), net.const(9000))
     scores = net.op("LOGISTIC", [net.dense(x, 4)])
     options = Options("ConcatenationOptions", axis=0)
     joined = net.op("CONCATENATION", [boxes, scores], (4, 4), options, name="detections")
@@ -121,7 +121,7 @@ def test_forced_join_brings_a_warning_that_names_it(recipe):
 
 
 def test_layer_after_a_wide_join_gets_16_bits():
-    evened = np.repeat([1 / 900, 1], 8)[None]
+    evened = np.repeat([1 / 9000, 1], 8)[None]
     model, data = detector(
         lambda net, x: net.dense(
             net.reshape(x, 1, 16), weights=net.const(net.normal(4, 16) * evened)
