@@ -84,18 +84,14 @@ class Effects:
 
     def _with_weights(self, unit: Unit, option: Option, bench: Workbench) -> Model:
         rules: list[Keys] = [{"mode": "float"}]
-        for op, precision, first in zip(
-            unit.ops, _stored(option), _stored(unit.options[0]), strict=True
-        ):
+        is_start = _stored(option) == _stored(unit.options[0])
+        for op, precision in zip(unit.ops, _stored(option), strict=True):
             if precision.weights:
-                weights = (
-                    {} if precision == first else self._start.rule(precision).get("weights", {})
-                )
-                weights |= {"dtype": precision.weights.value}
-                if precision.granularity not in (None, self._start.general.weights.granularity):
-                    weights["granularity"] = precision.granularity
+                # At the start, an operator may have methods of its own, from a selected rule.
+                methods = {} if is_start else self._start.rule(precision).get("weights", {})
+                form = {"dtype": precision.weights.value, "granularity": precision.granularity}
                 select = {"index": op.number}
-                rules.append({"select": select, "mode": precision.mode, "weights": weights})
+                rules.append({"select": select, "mode": precision.mode, "weights": methods | form})
         recipe = self._start.recipe
         return self._pipeline(with_rules(recipe, [*recipe.rules, *rules]), bench).quantize()[0]
 

@@ -54,6 +54,8 @@ class Start:
             rule["mode"] = precision.mode
         if dtype := precision.weights:
             weights = self._weights.get(dtype, general.weights)
+            if precision.granularity:
+                weights = weights.model_copy(update={"granularity": precision.granularity})
             rule["weights"] = _differences(general.weights, weights, dtype)
         if dtype := precision.activations:
             activations = self._activations.get(dtype, general.activations)

@@ -125,6 +125,13 @@ def test_the_result_runs_on_tflite_micro():
     assert reapplied(result, model, data) == result.to_bytes()
 
 
+def test_a_heavy_model_is_judged_on_one_fold(monkeypatch):
+    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)
+    result = tune(min_snr=0)
+    assert (result.tuning.samples, result.tuning.held_back_samples) == (64, 16)
+    assert reapplied(result) == result.to_bytes()
+
+
 def test_few_samples_are_reported():
     result = tune({"x": DATA["x"][:3]}, min_snr=0)
     assert any("only 3 samples could be held back" in text for text in result.report.warnings)
