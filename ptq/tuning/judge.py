@@ -29,8 +29,9 @@ from ptq.validation.metrics import decibels
 FOLDS = 4
 HEAVY_WORK = 5e10
 """Multiplications over all samples. Beyond this, only one fold is judged."""
-PROBED_SAMPLES = 64
-"""The most of each part, for measuring a single choice."""
+PROBED_SAMPLES = (8, 64)
+"""Of each part, for measuring a single choice. In between, fewer for a heavier model."""
+_PROBED_WORK = 1e10
 
 Build = Callable[[Workbench], Model]
 
@@ -59,7 +60,8 @@ class Judge:
     def __init__(self, model: Model, samples: Samples, drop: Drop | None) -> None:
         self._drop, self._scratch = drop, Scratch()
         order = _dealing_order(samples)
-        is_heavy = len(order) * sum(map(work, model.operators)) > HEAVY_WORK
+        work_per_run = max(sum(map(work, model.operators)), 1)
+        is_heavy = len(order) * work_per_run > HEAVY_WORK
         folds = [order[start::FOLDS] for start in range(1 if is_heavy else min(FOLDS, len(order)))]
         self.benches = [
             Workbench(model, Calibrator(samples.numbered({*order} - {*fold}))) for fold in folds
@@ -74,8 +76,9 @@ class Judge:
             _Part(bench, held := samples.numbered(share), _float_runs(reference, held))
             for bench, share in shares
         ]
+        probed = int(np.clip(_PROBED_WORK / work_per_run, *PROBED_SAMPLES))
         self._probed = [
-            part.numbered(share[:PROBED_SAMPLES])
+            part.numbered(share[:probed])
             for part, (_, share) in zip(self._parts, shares, strict=True)
         ]
         self._signal: dict[Output, float] = defaultdict(float)
