@@ -10,7 +10,7 @@ from ptq.calibration import (
     Range,
     Request,
 )
-from ptq.graph import Array, Buffer, DType, Form, Model, Tensor
+from ptq.graph import Array, Buffer, DType, Form, Model, Operator, Options, Subgraph, Tensor
 from ptq.ops import Role, Weights
 from ptq.planning.algorithm import (
     Algorithm,
@@ -39,6 +39,8 @@ __all__ = [
     "Model",
     "Moments",
     "Operand",
+    "Operator",
+    "Options",
     "Peaks",
     "Preparation",
     "Products",
@@ -46,6 +48,7 @@ __all__ = [
     "Request",
     "Rewrite",
     "Role",
+    "Subgraph",
     "Tensor",
     "TensorTransformationParams",
     "Transformation",

@@ -18,8 +18,18 @@ class Weights(NamedTuple):
     role: Role
     axis: int
     """The axis that runs over output channels, or over the rows of a table."""
-    input: Tensor | None = None
+    input: Tensor | None
     """What the weights multiply, if the operator is one linear map of it."""
+
+    @classmethod
+    def at(cls, op: Operator, position: int) -> Weights:
+        """An input in the role of weights or a table, whether or not it is constant."""
+        spec, tensor = spec_of(op), op.inputs[position]
+        assert tensor is not None
+        axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0)) % len(tensor.shape)
+        is_linear = spec.int8 and spec.scale is Scale.FREE
+        data = op.input(spec.position(Role.DATA) or 0) if is_linear else None
+        return cls(op, position, tensor, spec.role(position), axis, data)
 
     @property
     def channels(self) -> int:
@@ -75,12 +85,9 @@ def weights_of(op: Operator) -> list[Weights]:
         if role not in WEIGHT_ROLES or tensor is None or not _can_be_weights(tensor):
             continue
         if role is not Role.CARGO:
-            axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0)) % len(tensor.shape)
-            is_linear = spec.int8 and spec.scale is Scale.FREE
-            data = op.input(spec.position(Role.DATA) or 0) if is_linear else None
-            found.append(Weights(op, position, tensor, role, axis, data))
+            found.append(Weights.at(op, position))
         elif len(longer := [axis for axis, size in enumerate(tensor.shape) if size > 1]) > 1:
-            cargo.append(Weights(op, position, tensor, role, longer[0]))
+            cargo.append(Weights(op, position, tensor, role, longer[0], None))
     return found or cargo
 
 

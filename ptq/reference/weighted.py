@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ptq.graph import Array, DType
-from ptq.ops import Role, Weights, spec_of
+from ptq.ops import Weights
 from ptq.reference.fixed_point import Multiplier, rescale, round_away, wrap
 from ptq.reference.indexing import checked
 from ptq.reference.kernel import Node, Value, mixed, require
@@ -17,7 +17,7 @@ Product = Callable[[Array, Array], Array]
 def convolution(
     node: Node, x: Value, w: Value, bias: Value | None = None, size: tuple[int, int] | None = None
 ) -> Array:
-    weights = Weights(node.op, 1, node.op.operands[1], Role.WEIGHTS, spec_of(node.op).channel_axis)
+    weights = Weights.at(node.op, 1)
     assert weights.patches is not None
     patches = weights.patches._replace(output_size=size)
 

@@ -123,9 +123,8 @@ def _factors(op: Operator) -> Array | None:
         channels = data[0].shape[-1:]
         if op.kind == "MUL" and tensor.shape[-1:] == channels == (tensor.size,):
             return real_values(tensor).astype(np.float32).reshape(-1, 1, 1, 1)
-        if (role := spec.role(position)) in (Role.WEIGHTS, Role.TABLE) and tensor.shape:
-            axis = (spec.channel_axis - op.option("adj_y", 0)) % len(tensor.shape)
-            weights = Weights(op, position, tensor, role, axis)
+        if spec.role(position) in (Role.WEIGHTS, Role.TABLE) and tensor.shape:
+            weights = Weights.at(op, position)
             if (patches := weights.patches) and not patches.channels_first:
                 matrix = weights.matrix(real_values(tensor))
                 return matrix.reshape(*matrix.shape[:2], -1, patches.depth)
