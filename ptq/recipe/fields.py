@@ -1,7 +1,10 @@
 """What the schemas of recipes and targets share: field types, and errors in plain words."""
 
+import ast
+import inspect
 import reprlib
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
@@ -20,12 +23,22 @@ from ptq.text import printable
 Item = TypeVar("Item")
 
 
+def _add_descriptions(schema: dict[str, Any], section: type[BaseModel]) -> None:
+    """From the docstrings of the fields. Pydantic would read them on every start, at a cost."""
+    [definition] = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
+                schema["properties"][name]["description"] = inspect.cleandoc(text)
+
+
 class Section(BaseModel):
     """A mapping in a YAML file. An unknown key is an error."""
 
     # Building validators on first use keeps the import short.
     model_config = ConfigDict(
-        extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True
+        extra="forbid", frozen=True, defer_build=True, json_schema_extra=_add_descriptions
     )
 
     @model_validator(mode="before")
