@@ -168,7 +168,7 @@ def _carried(op: Operator) -> list[Tensor]:
         return []
     if op.kind in ("MEAN", "SUM"):
         axes, rank = op.operands[1], len(op.operands[0].shape)
-        if not axes.is_constant or rank - 1 in axes.stored() % rank:
+        if not axes.is_constant or rank - 1 in axes.stored().ravel() % rank:
             return []
     if op.kind == "PAD" and not (
         op.operands[1].is_constant and not op.operands[1].stored()[-1].any()

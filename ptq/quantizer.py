@@ -14,7 +14,8 @@ from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
 from ptq.ops.structure import require_float_model
-from ptq.pipeline import Job, Pipeline
+from ptq.pipeline import Pipeline
+from ptq.planning.job import Job
 from ptq.planning.workbench import Workbench
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.report import Report

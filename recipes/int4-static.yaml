@@ -7,5 +7,8 @@ rules:
   # These have few weights, and each one counts.
   - select: {ops: [DEPTHWISE_CONV_2D]}
     weights: {dtype: int8}
-  - select: {layer: [0, -1]}
+  - select: {layer: 0, ops: [CONV_2D]}
+    weights: {dtype: int8}
+  # Nothing after the last layer averages its errors out.
+  - select: {layer: -1}
     weights: {dtype: int8}

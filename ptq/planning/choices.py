@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
 
@@ -156,10 +156,13 @@ class Chooser:
                 layer = layers.get(choice.weights[0].tensor.buffer)
                 if layer is None or layer.got.granularity in (None, choice.got.granularity):
                     continue
-                before = choice.got, choice.reasons
-                self.settle(choice, f"it shares its table with operator #{layer.op.number}")
-                if choice.got[1:3] != layer.got[1:3]:
-                    (choice.got, choice.reasons), choice.runs = before, True
+                for mode in ("dynamic", "weight_only"):
+                    shared = layer.got._replace(mode=mode, activations=None)
+                    if self._against(choice, shared) is None:
+                        choice.got = shared
+                        choice.settings = replace(choice.settings, weights=layer.settings.weights)
+                        choice.reasons = [f"it shares its table with operator #{layer.op.number}"]
+                        break
 
 
 def _has_activations(op: Operator) -> bool:

@@ -43,9 +43,13 @@ class Hazards:
     choices: dict[Operator, Choice]
     ranges: Ranges
     fillers: dict[Tensor, float]
+    smoothed: list[Operator]
+    """Those that `prepare` steps want in float."""
 
     def __iter__(self) -> Iterator[Hazard]:
         """Lazily, so that each sees what became of the earlier ones."""
+        reason = "it holds outliers that `prepare` took out of a layer"
+        yield Hazard(self.smoothed, reason, ignores_rules=True)
         yield from self._normalizations()
         for find in (self._masks, self._joins, self._poles, self._fixed_outputs):
             for op, choice in self.choices.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from ptq.calibration import Calibrator
 from ptq.calibration.statistics import fingerprint
-from ptq.graph import Model, Tensor
+from ptq.graph import Model, Operator, Tensor
 from ptq.planning.constants import Constants
 from ptq.planning.plugins import find_preparation
 
@@ -25,6 +25,10 @@ class Prepared:
     keep_float: frozenset[int] = frozenset()
     """Positions in `model.operators`."""
     memo: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def kept_float(self) -> list[Operator]:
+        return [op for at, op in enumerate(self.model.operators) if at in self.keep_float]
 
 
 class Workbench:

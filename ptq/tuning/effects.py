@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops import Precision, Scale, spec_of
 from ptq.ops.versions import select_kernel
-from ptq.pipeline import Job, Pipeline
+from ptq.pipeline import Pipeline
+from ptq.planning.job import Job
 from ptq.planning.workbench import Workbench
 from ptq.progress import tracked
 from ptq.recipe import LoadedRecipe, load_target, match_rules

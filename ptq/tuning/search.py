@@ -8,7 +8,8 @@ from math import inf, log10, sqrt
 
 from ptq.errors import CheckError
 from ptq.graph import Model, model_size
-from ptq.pipeline import Job, Pipeline
+from ptq.pipeline import Pipeline
+from ptq.planning.job import Job
 from ptq.planning.workbench import Workbench
 from ptq.report import Report
 from ptq.tuning.goals import Goal

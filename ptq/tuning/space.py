@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from ptq.errors import RecipeError
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, Precision, data_inputs, data_outputs, weights_of
-from ptq.pipeline import Job, Pipeline
+from ptq.pipeline import Pipeline
 from ptq.planning.choices import Choice
+from ptq.planning.job import Job
 from ptq.planning.variables import variable_groups
 from ptq.planning.workbench import Workbench
 from ptq.recipe import LoadedRecipe, match_rules

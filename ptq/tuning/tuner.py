@@ -11,7 +11,8 @@ from ptq.data import Data, Samples, data_files, load_labels, load_samples
 from ptq.errors import Error
 from ptq.files import PathLike, atomic_output
 from ptq.graph import Array, Model
-from ptq.pipeline import Job, Pipeline
+from ptq.pipeline import Pipeline
+from ptq.planning.job import Job
 from ptq.planning.workbench import Workbench
 from ptq.result import Result
 from ptq.text import counted

@@ -89,6 +89,22 @@ def test_equalize_goes_through_sums_but_not_through_other_activations(activation
     assert bool(result.report.notes) == (activation == "RELU")
 
 
+@pytest.mark.parametrize("axis", [1, -1])
+def test_factors_pass_a_mean_only_if_it_leaves_the_channels_apart(axis):
+    net = Net()
+    weights = net.const(net.normal(8, 8) * np.geomspace(0.1, 30, 8)[:, None])
+    mean = net.op(
+        "MEAN",
+        [net.dense(net.input(2, 8, 8), weights=weights), net.ints(axis)],
+        (2, 8),
+        Options("ReducerOptions"),
+    )
+    model = net.bytes(y=net.dense(mean))
+    result = quantized(model, {"prepare": ["equalize"]})
+    assert worst_snr(model, result.to_bytes(), net.data) > 100
+    assert bool(result.report.notes) == (axis == 1)
+
+
 def test_a_tensor_with_a_stated_range_keeps_its_values():
     model, _ = uneven_convolutions()
     ranges = {"conv_2d0": [0, 9], "depthwise_conv_2d1": [0, 9]}

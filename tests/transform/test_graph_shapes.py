@@ -144,7 +144,7 @@ def test_keeps_the_function_and_the_interface(name, recipe):
     assert len(content) < len(model) * (1.2 if name == "one_buffer_in_two_shapes" else 0.9)
 
 
-@pytest.mark.parametrize("recipe", [*FLOORS, "int8-static-accurate", "int4-dynamic-accurate"])
+@pytest.mark.parametrize("recipe", [*FLOORS, "int4-static", "int4-dynamic-accurate"])
 @pytest.mark.parametrize(
     ("name", "size"),
     [("weights_read_twice", 64 * 64), ("two_signatures", 64 * 64), ("tied_embedding", 300 * 32)],
