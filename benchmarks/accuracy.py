@@ -15,8 +15,8 @@ from processes import RIVAL_HELP, measured, ptq_apply, rival_apply
 from scipy.special import log_softmax
 
 from ptq.data import load_samples
-from ptq.graph import read_model
-from ptq.runtime import open_backend, run_real
+from ptq.graph import read_model, save_model
+from ptq.runtime import exposed, open_backend, run_real
 from ptq.text import byte_size
 
 
@@ -57,6 +57,8 @@ def main() -> None:
         for name, recipes in (case.split(":") for case in args.cases):
             model, data = args.folder / f"{name}.tflite", args.folder / f"{name}.calib.npz"
             expected = list(first_outputs(model, args.folder / f"{name}.eval.npz"))
+            # litert-quantizer calibrates only models that have a signature.
+            save_model(exposed(read_model(model), {}), signed := Path(scratch) / "signed.tflite")
             for recipe in recipes.split(","):
                 needs_data = any(word in recipe for word in ("static", "16x8", "accurate"))
                 cost = measured(ptq_apply(recipe, model, output, data if needs_data else None))
@@ -65,7 +67,7 @@ def main() -> None:
                 if args.rival and recipe != "fp16" and not recipe.endswith("-accurate"):
                     output.unlink()
                     try:
-                        measured(rival_apply(args.rival, recipe, model, output, data))
+                        measured(rival_apply(args.rival, recipe, signed, output, data))
                         theirs = quality(args.folder, name, output, expected)
                     except (SystemExit, RuntimeError):
                         theirs = "fails"

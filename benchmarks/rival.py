@@ -33,8 +33,8 @@ if tool.need_calibration:
 
     arrays = dict(np.load(data))
     count = len(next(iter(arrays.values())))
-    samples = ({key: x[i : i + 1] for key, x in arrays.items()} for i in range(count))
-    key = next(iter(Interpreter(model_path=model).get_signature_list()), None)
+    samples = [{key: x[i : i + 1] for key, x in arrays.items()} for i in range(count)]
+    key = next(iter(Interpreter(model_path=model).get_signature_list()))
     settings = {"mode": calibrator.CalibrationMode[mode]} if mode else {}
     statistics = tool.calibrate({key: samples}, **settings)
 tool.quantize(statistics, serialize_to_path=output, enable_progress_report=False)

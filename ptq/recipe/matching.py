@@ -103,7 +103,7 @@ def _selected(
     if select.layer:
         layers = _layers(ops)
         wanted = {place + len(layers) * (place < 0) for place in select.layer}
-        ops = [op for place, op in enumerate(layers) if place in wanted]
+        ops = [op for place, layer in enumerate(layers) if place in wanted for op in layer]
     if select.index:
         numbers = {index + count * (index < 0) for index in select.index}
         ops = [op for op in ops if op.number in numbers]
@@ -121,8 +121,12 @@ def _count(ops: list[Operator]) -> int:
     return max((op.number for op in ops), default=-1) + 1
 
 
-def _layers(ops: list[Operator]) -> list[Operator]:
-    return [op for op in ops if any(weights.input for weights in weights_of(op))]
+def _layers(ops: list[Operator]) -> list[list[Operator]]:
+    """Operators that share their weights are one layer, so that those stay stored once."""
+    layers: dict[object, list[Operator]] = {}
+    for weights in (weights for op in ops for weights in weights_of(op) if weights.input):
+        layers.setdefault(weights.tensor.buffer, []).append(weights.op)
+    return list(layers.values())
 
 
 def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
