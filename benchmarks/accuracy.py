@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from processes import RIVAL_HELP, measured, ptq_apply, rival_apply
+from processes import OUTPUT, RIVAL_HELP, measured, ptq_apply, rival_apply
 from scipy.special import log_softmax
 
 from ptq.data import load_samples
@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     print("| Model | Recipe | ptq | Its cost | litert-quantizer |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "out.tflite"
+        output = Path(scratch) / OUTPUT
         for name, recipes in (case.split(":") for case in args.cases):
             model, data = args.folder / f"{name}.tflite", args.folder / f"{name}.calib.npz"
             expected = list(first_outputs(model, args.folder / f"{name}.eval.npz"))
@@ -65,7 +65,6 @@ def main() -> None:
                 ours, theirs = quality(args.folder, name, output, expected), ""
                 # It has one recipe for a plain and an accurate one of ours.
                 if args.rival and recipe != "fp16" and not recipe.endswith("-accurate"):
-                    output.unlink()
                     try:
                         measured(rival_apply(args.rival, recipe, signed, output, data))
                         theirs = quality(args.folder, name, output, expected)

@@ -1,5 +1,6 @@
 """Runs ptq and litert-quantizer as whole processes, and measures them. Needs Linux."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -10,6 +11,8 @@ from typing import NamedTuple
 
 PTQ = [sys.executable, "-m", "ptq"]
 RIVAL_HELP = "A Python that has litert-quantizer 0.11.0, which needs an environment of its own."
+OUTPUT = "out.tflite"
+_LONG_SECONDS = 12
 _RIVAL = Path(__file__).with_name("rival.py")
 
 
@@ -42,17 +45,26 @@ def rival_apply(
 
 
 def measured(command: list[object], repeats: int = 1) -> Cost:
-    """The run with the median time."""
-    return sorted(_once(command) for _ in range(repeats))[repeats // 2]
+    """Watching memory takes time, so short runs are timed apart: the median of `repeats`."""
+    cost = _once(command, watches=True)
+    if repeats == 1 or cost.seconds > _LONG_SECONDS:
+        return cost
+    times = sorted(_once(command, watches=False).seconds for _ in range(repeats))
+    return cost._replace(seconds=times[repeats // 2])
 
 
-def _once(command: list[object]) -> Cost:
+def _once(command: list[object], *, watches: bool) -> Cost:
     peak, is_over = [0], threading.Event()
 
     def watch() -> None:
-        while not is_over.wait(0.025):
+        while watches and not is_over.wait(0.025):
             peak[0] = max(peak[0], _resident(process.pid))
 
+    # Neither an earlier output nor its way to the disk is this run's work.
+    for part in command:
+        if isinstance(part, Path) and part.name == OUTPUT:
+            part.unlink(missing_ok=True)
+    os.sync()
     start = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), **quiet) as process:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from processes import PTQ, RIVAL_HELP, Cost, measured, ptq_apply, rival_apply
+from processes import OUTPUT, PTQ, RIVAL_HELP, Cost, measured, ptq_apply, rival_apply
 
 from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor, read_model, save_model
 from ptq.graph.buffers import Computed
@@ -51,13 +51,12 @@ def row(work: str, ours: Cost, theirs: Cost) -> None:
 
 
 def against_the_rival(args: argparse.Namespace, folder: Path) -> None:
-    output = folder / "out.tflite"
+    output = folder / OUTPUT
 
     def compare(
         work: str, recipe: str, model: Path, data: Path | None = None, mode: str = ""
     ) -> Cost:
         ours = measured(ptq_apply(recipe, model, output, data), args.repeats)
-        output.unlink()
         theirs = measured(rival_apply(args.rival, recipe, model, output, data, mode), args.repeats)
         row(f"`{recipe}`, {work}", ours, theirs)
         return ours
@@ -90,7 +89,7 @@ def start_up() -> None:
 
 
 def past_two_gigabytes(folder: Path) -> None:
-    model, output = chain(folder / "m.tflite", 48, 4096), folder / "out.tflite"
+    model, output = chain(folder / "m.tflite", 48, 4096), folder / OUTPUT
     feed = {"x": np.ones((1, 4096), np.float32)}
     expected = run_real(open_backend("litert", read_model(model)), 0, feed)["y"]
     for recipe in ("int8-dynamic", "int4-dynamic", "fp16"):
@@ -112,7 +111,7 @@ def more_samples(args: argparse.Namespace, folder: Path) -> None:
     )
     for recipe in ("int8-static", "int4-static"):
         usual, tenfold = (
-            measured(ptq_apply(recipe, model, folder / "out.tflite", d)) for d in (data, many)
+            measured(ptq_apply(recipe, model, folder / OUTPUT, d)) for d in (data, many)
         )
         ratio = tenfold.megabytes / usual.megabytes
         print(

@@ -54,7 +54,7 @@ class Quantizer:
         io: str | None = None,
         strict: bool | None = None,
         check: bool = True,
-        jobs: int = 1,
+        jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Result:
         """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
@@ -85,7 +85,7 @@ class Quantizer:
         *,
         target: PathLike | None = None,
         io: str | None = None,
-        jobs: int = 1,
+        jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""

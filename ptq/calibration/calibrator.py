@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
-from ptq.calibration.measures import Measure, Moments, Products
+from ptq.calibration.measures import Measure
 from ptq.calibration.observer import probe_name
 from ptq.calibration.store import Key, Store
 from ptq.calibration.workers import Workers
@@ -111,8 +111,8 @@ class Calibrator:
                 )
         workers = self.workers
         if any(op.kind == "ASSIGN_VARIABLE" for op in model.operators):
-            workers = Workers()  # The samples are a stream: each leaves its state to the next.
-        elif any(request.kind in (Moments, Products) for request in missing.values()):
+            workers = Workers(1)  # The samples are a stream: each leaves its state to the next.
+        elif not all(request.kind.IS_EXACT for request in missing.values()):
             samples = samples.in_canonical_order()
         for keys in _passes(missing):
             scratch = Scratch()

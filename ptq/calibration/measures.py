@@ -21,6 +21,9 @@ _nothing = partial(np.zeros, 0)
 class Measure(ABC):
     """Its fields are numbers and arrays, whose defaults stand for no samples."""
 
+    IS_EXACT = True
+    """Merging involves no rounding, so every split of the samples gives the same bits."""
+
     @abstractmethod
     def add(self, values: Array) -> None: ...
 
@@ -149,6 +152,8 @@ class Moments(Measure):
     sums: Array = field(default_factory=_nothing)
     squares: Array = field(default_factory=_nothing)
 
+    IS_EXACT = False
+
     def add(self, values: Array) -> None:
         sums = np.ones(values.shape[1], values.dtype) @ values
         squares = np.einsum("gnk,gnk->gk", values, values)
@@ -175,6 +180,7 @@ class Products(Measure):
 
     total: Array = field(default_factory=_nothing)
 
+    IS_EXACT = False
     ROWS = 1024
     """Rows are gathered until there are this many, or moving `total` would be most of the work."""
 
@@ -182,7 +188,7 @@ class Products(Measure):
         self._waiting: list[Array] = []
 
     def add(self, values: Array) -> None:
-        self._waiting.append(values)
+        self._waiting.append(values.copy())  # The runtime will overwrite its own.
         if sum(rows.shape[1] for rows in self._waiting) >= min(self.ROWS, values.shape[2] // 2):
             self.finish()
 

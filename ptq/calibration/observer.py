@@ -13,7 +13,6 @@ from ptq.calibration.store import Key
 from ptq.data.samples import Sample
 from ptq.errors import DataError
 from ptq.graph import read_model
-from ptq.runtime import open_backend
 
 WARM_RUNS = 4
 """A model with state tensors runs each sample this often, so that a warm state is seen too."""
@@ -28,8 +27,10 @@ def observe(
     probe: Path | bytes, keys: Sequence[Key], samples: Iterable[Sample], threads: int
 ) -> Iterator[tuple[Key, Measure] | None]:
     """Yields None after each sample, and at the end the measures of the tensors that were seen."""
+    from ptq.runtime.litert import default_kernels
+
     model = read_model(probe)
-    backend, entries = open_backend("litert", model, threads), model.entries
+    backend, entries = default_kernels(model, threads, lends=True), model.entries
     has_state = any(tensor.is_variable for entry in entries for tensor in entry.subgraph.tensors)
     wanted: dict[str, list[Key]] = {}
     for key in keys:

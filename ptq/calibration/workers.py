@@ -15,7 +15,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from ptq.calibration.measures import Measure
+from ptq.calibration.measures import MEASURES, Measure
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.data import Sample, Samples
@@ -30,22 +30,35 @@ STAGE = "Calibrating"
 SHARD_SAMPLES = 32
 """The most that one task of a cluster gets. It bounds memory, and the work that is redone."""
 CONNECT_SECONDS = 10
+_MODEL_COPIES_BYTES = 256 << 20
+_JOB_BYTES = 512 << 20
+"""Model size times samples: the least work that is worth starting a process for."""
 
 
 @dataclass(frozen=True)
 class Workers:
-    jobs: int = 1
+    jobs: int | None = None
+    """By default, as many as pay off without changing the result."""
     scheduler: str | None = None
 
     def __post_init__(self) -> None:
-        if self.jobs < 1:
+        if self.jobs is not None and self.jobs < 1:
             raise Error(f"jobs must be 1 or more, not {self.jobs}")
 
     def map(self, probe: Path, keys: Sequence[Key], samples: Samples) -> Iterator[Measures]:
         """The measures of each shard, in order."""
         if self.scheduler:
             return _on_cluster(self.scheduler, probe, keys, samples)
-        return _on_this_machine(min(self.jobs, len(samples)), probe, keys, samples)
+        jobs = self.jobs or _useful_jobs(probe, keys, samples)
+        return _on_this_machine(min(jobs, len(samples)), probe, keys, samples)
+
+
+def _useful_jobs(probe: Path, keys: Sequence[Key], samples: Samples) -> int:
+    """Processes use cores better than the runtime's threads do, but each holds the model."""
+    nbytes = probe.stat().st_size
+    if not all(MEASURES[key.kind].IS_EXACT for key in keys):
+        return 1
+    return max(1, min(CORES, _MODEL_COPIES_BYTES // nbytes, nbytes * len(samples) // _JOB_BYTES))
 
 
 def measure_shard(

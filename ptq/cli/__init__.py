@@ -1,5 +1,6 @@
 """The command line. Commands import their work only when they run, so that it starts fast."""
 
+import atexit
 import gc
 import os
 import signal
@@ -64,6 +65,7 @@ def main() -> None:
     # Leaving through an exception removes partial and temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # A large graph is many small objects, which the collector would scan again and again.
-    gc.set_threshold(200_000)
+    gc.set_threshold(2_000_000)
+    atexit.register(gc.freeze)
     os.environ.update(QUIET_BLAS | os.environ)
     ptq()

@@ -37,7 +37,7 @@ def apply(
     if settings["data"] is not None:
         from ptq.runtime.isolation import start_ahead
 
-        start_ahead(settings["jobs"])
+        start_ahead(settings["jobs"] or 1)
     from ptq.files import check_output
     from ptq.quantizer import Quantizer
 

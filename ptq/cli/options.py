@@ -31,7 +31,10 @@ strict = click.option(
     help="Fail if an operator cannot have what its rule asks.",
 )
 jobs = click.option(
-    "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Calibrate in N processes."
+    "--jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Calibrate in N processes. [default: as many as pay off]",
 )
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 

@@ -22,11 +22,16 @@ _REFERENCE_VERSIONS = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": 3,
 }
 """LiteRT 2.3 registers these reference kernels only up to a version, though they do more."""
+_LENT_VALUES = 1024
+"""Smaller tensors are copied all the same; an empty one has no memory to lend."""
 
 
 class LiteRT:
-    def __init__(self, kernels: OpResolverType, model: Model, threads: int) -> None:
-        self.model = model
+    def __init__(
+        self, kernels: OpResolverType, model: Model, threads: int, *, lends: bool = False
+    ) -> None:
+        """One that `lends` gives views of its own memory, which the next call overwrites."""
+        self.model, self._lends = model, lends
         self._entries = model.entries
         self._interpreter = Interpreter(
             model_path=model.path,
@@ -52,10 +57,14 @@ class LiteRT:
         for index, value in feed.items():
             native.SetTensor(index, value, graph)
         native.Invoke(graph)
-        return _Outputs(
-            list(signature.outputs),
-            lambda name: native.GetTensor(self._indices[signature.outputs[name]], graph),
-        )
+
+        def fetch(name: str) -> Array:
+            index = self._indices[signature.outputs[name]]
+            if self._lends and signature.outputs[name].size > _LENT_VALUES:
+                return np.asarray(native.tensor(native, index, graph))
+            return np.asarray(native.GetTensor(index, graph))
+
+        return _Outputs(list(signature.outputs), fetch)
 
     def reset(self) -> None:
         if self._has_state and self._shapes:
