@@ -34,7 +34,4 @@ def _is_global_average(op: Operator) -> bool:
     if op.kind != "AVERAGE_POOL_2D" or op.option("fused_activation_function") != "NONE":
         return False
     image, window = op.operands[0], (op.option("filter_height"), op.option("filter_width"))
-    return (image.shape_signature or image.shape)[1:3] == window and op.outputs[0].shape[1:3] == (
-        1,
-        1,
-    )
+    return image.open_shape[1:3] == window and op.outputs[0].shape[1:3] == (1, 1)

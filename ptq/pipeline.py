@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from ptq.calibration import Measurements
 from ptq.errors import CheckError, listing
 from ptq.graph import Model, Tensor, model_size
 from ptq.planning.algorithm import Context
@@ -32,14 +33,14 @@ class Pipeline:
         self._bench, self._job = bench, job
         for op in (op for op, settings in job.settings.items() if settings.mode != "float"):
             bench.constants.refuse_broken(op)
-        stated = {tensor.name for tensor in stated_ranges(recipe, bench.model)}
-        self._prepared = bench.prepared(recipe.prepare, stated)
+        keep = {tensor.name for tensor in stated_ranges(recipe, bench.model)}
+        self._prepared = bench.prepared(recipe.prepare, keep)
         self.model = self._prepared.model
         self._chooser = Chooser(self.model, target, bench.constants)
         self.choices = self._chooser.choose(job.settings_in(self.model))
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
-        unmeasured = bench.calibrator.measure(self.model, self._prepared.stage, ())
-        self._ranges = Ranges(stated_ranges(recipe, self.model), unmeasured, bench.constants)
+        measurements = Measurements(self.model, self._prepared.stage, bench.calibrator.store)
+        self._ranges = Ranges(stated_ranges(recipe, self.model), measurements, bench.constants)
         self._fillers: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
@@ -52,7 +53,7 @@ class Pipeline:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
         if self._manager.inputs or any(choice.is_static for choice in self.choices.values()):
             self._fillers = find_fillers(self.model.operators, self._ranges)
-            hazards = Hazards(self.choices, self._ranges, self._fillers, self._prepared.kept_float)
+            hazards = Hazards(self.choices, self._ranges, self._fillers, self._prepared.keep_float)
             narrow = {t for t, dtype in self._manager.outputs.items() if dtype.bits == 8}
             self._warnings = avoid(hazards, self.choices, self._chooser, narrow)
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)

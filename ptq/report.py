@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
 from ptq.graph import Model, Operator
 from ptq.planning.choices import Choice
+from ptq.record import Record
 from ptq.text import byte_size, counted, printable
 from ptq.transform.folding import is_folded
 from ptq.validation.metrics import OutputError
@@ -20,9 +21,7 @@ _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
 
 
-class OperatorReport(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class OperatorReport(Record):
     index: int
     """In the float model, as `ptq inspect` numbers it."""
     type: str
@@ -33,9 +32,7 @@ class OperatorReport(BaseModel):
     """Why `got` differs from `asked`."""
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class Report(Record):
     recipe: str
     target: str
     inputs: str
@@ -46,10 +43,10 @@ class Report(BaseModel):
     path: str | None = None
     """Where `ptq apply` wrote the model."""
     operators: list[OperatorReport]
-    notes: list[str] = []
-    warnings: list[str] = []
+    notes: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
     checked_samples: int = 0
-    error: list[OutputError] = []
+    error: list[OutputError] = Field(default_factory=list)
     """For each output, against the float model on those samples."""
 
     def __str__(self) -> str:

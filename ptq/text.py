@@ -1,8 +1,12 @@
-"""Formats figures, and makes users' text safe to print."""
+"""Formats figures and tables, and makes users' text safe to print."""
+
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a tensor name cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -20,3 +24,16 @@ def byte_size(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Plain text, which is easy to grep. A heading that starts with `>` aligns to the right."""
+    lines = [[heading.removeprefix(">") for heading in headings]]
+    lines += [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths[-1] *= headings[-1].startswith(">")
+    pads = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    return "\n".join(
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True))
+        for line in lines
+    )

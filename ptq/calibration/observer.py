@@ -39,7 +39,7 @@ def observe(
     for sample in samples:
         backend.reset()
         signature = entries[sample.entry]
-        feed = {name: t.form.encode(sample.inputs[name]) for name, t in signature.inputs.items()}
+        feed = signature.encoded(sample.inputs)
         for _ in range(WARM_RUNS if has_state else 1):
             outputs = backend.run(sample.entry, feed)
             for name in filter(wanted.__contains__, outputs):

@@ -1,5 +1,3 @@
-"""`ptq inspect`."""
-
 from pathlib import Path
 
 import click

@@ -36,6 +36,12 @@ jobs = click.option(
     metavar="N",
     help="Calibrate in N processes. [default: as many as pay off]",
 )
+backend = click.option(
+    "--backend",
+    default="litert",
+    metavar="NAME",
+    help="litert (the default), litert-ref, tflite-micro, numpy or numpy-micro.",
+)
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 
 

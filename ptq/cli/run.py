@@ -1,5 +1,3 @@
-"""`ptq run`."""
-
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +6,12 @@ import click
 from ptq.cli import options
 from ptq.cli.terminal import show
 
-backend_option = click.option(
-    "--backend",
-    default="litert",
-    metavar="NAME",
-    help="litert (the default), litert-ref, tflite-micro, numpy or numpy-micro.",
-)
-
 
 @click.command()
 @options.model
 @options.data(required=True)
 @click.option("-o", "--output", type=options.FILE, required=True, help="The .npz file to write.")
-@backend_option
+@options.backend
 @click.option(
     "--intermediates",
     is_flag=True,

@@ -1,12 +1,9 @@
-"""`ptq validate`."""
-
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ptq.cli import options
-from ptq.cli.run import backend_option
 from ptq.cli.terminal import show
 
 
@@ -17,7 +14,7 @@ from ptq.cli.terminal import show
 @click.option("--labels", type=options.FILE, help="An .npy with the class of each sample.")
 @click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest a rule.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit with 1 if an output is below this.")
-@backend_option
+@options.backend
 @click.option("--report", type=options.FILE, help="Write an HTML page; implies --layers.")
 @options.as_json
 def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) -> None:

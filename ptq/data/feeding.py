@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ptq.data.samples import Sample
-from ptq.data.values import as_array, converted, fitted_shape, shape_text, wanted_shape
+from ptq.data.values import as_array, converted, fitted_shape, shape_text
 from ptq.errors import DataError, suggestion
 from ptq.graph import Array, Model, Signature
 from ptq.text import counted
@@ -88,7 +88,7 @@ class Feeder:
     def _misfit(self, feeds: Feeds, what: str) -> str:
         problems = [
             f"the shape {shape_text(arrays[name].shape)} where the input {name!r}{self._of(i)} "
-            f"takes {shape_text(wanted_shape(self.entries[i].inputs[name]))}"
+            f"takes {shape_text(self.entries[i].inputs[name].open_shape)}"
             for i, arrays in feeds.items()
             for name, shape in self._shapes(i, arrays).items()
             if shape is None

@@ -12,7 +12,7 @@ import numpy as np
 from ptq.data.feeding import Feeder
 from ptq.data.folders import listed
 from ptq.data.samples import Sample
-from ptq.data.values import ANY_SIZE, shape_text, wanted_shape
+from ptq.data.values import ANY_SIZE, shape_text
 from ptq.errors import DataError
 from ptq.files import PathLike
 from ptq.graph import Array, Signature
@@ -67,7 +67,7 @@ def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
         )
     layouts = {i: layout for i, entry in enumerate(feeder.entries) if (layout := _layout(entry))}
     if not layouts:
-        shapes = ", ".join(shape_text(wanted_shape(t)) for t in feeder.entries[0].inputs.values())
+        shapes = ", ".join(shape_text(t.open_shape) for t in feeder.entries[0].inputs.values())
         raise DataError(
             f"images need a model with one input of 1 or 3 channels, and this one takes {shapes}; "
             "give its samples as an .npz file"
@@ -98,7 +98,7 @@ def _numbers(given: float | Sequence[float], name: str) -> Array:
 
 def _layout(entry: Signature) -> _Layout | None:
     channels_first = (2, 0, 1)
-    match [wanted_shape(tensor) for tensor in entry.inputs.values()]:
+    match [tensor.open_shape for tensor in entry.inputs.values()]:
         case [(1 | -1, height, width, 1 | 3 as channels)]:
             return _Layout(height, width, channels)
         case [(1 | -1, 1 | 3 as channels, height, width) | (1 | 3 as channels, height, width)]:

@@ -18,14 +18,9 @@ def as_array(value: Any, what: str) -> Array:
         raise DataError(f"{what} is not an array ({error}); give a numpy array") from None
 
 
-def wanted_shape(tensor: Tensor) -> tuple[int, ...]:
-    signature = tensor.shape_signature or ()
-    return signature if len(signature) == len(tensor.shape) else tensor.shape
-
-
 def fitted_shape(shape: tuple[int, ...], tensor: Tensor) -> tuple[int, ...] | None:
     """`shape` as the input takes it, with a batch axis if it lacks one; None if it does not fit."""
-    wanted = wanted_shape(tensor)
+    wanted = tensor.open_shape
     shape = (1, *shape) if len(shape) < len(wanted) else shape
     fits = len(shape) == len(wanted) and all(
         want in (size, ANY_SIZE) for size, want in zip(shape, wanted, strict=True)

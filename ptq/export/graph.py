@@ -188,18 +188,13 @@ def plain(rank: int) -> Order:
     return tuple(range(rank))
 
 
-def sizes(tensor: Tensor) -> tuple[int, ...]:
-    """The shape, with -1 where a size is known only at run time."""
-    return tensor.shape_signature or tensor.shape
-
-
 def real_type(tensor: Tensor) -> DType:
     is_real = tensor.form.is_quantized or tensor.dtype is DType.FLOAT16
     return DType.FLOAT32 if is_real else tensor.dtype
 
 
 def described(name: str, tensor: Tensor, order: Order, dtype: DType) -> ValueInfoProto:
-    shape = [size if (size := sizes(tensor)[axis]) >= 0 else f"{name}_{axis}" for axis in order]
+    shape = [size if (size := tensor.open_shape[axis]) >= 0 else f"{name}_{axis}" for axis in order]
     return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ptq.export.graph import Converter, Graph, Order, real_type, sizes
+from ptq.export.graph import Converter, Graph, Order, real_type
 from ptq.export.nodes import Inexpressible
 from ptq.graph import Operator, Tensor
 
@@ -26,7 +26,7 @@ def measured(g: Graph, x: Tensor, axes: Sequence[int]) -> str:
 
 def extended(g: Graph, x: Tensor, axes: Sequence[int], others: Sequence[int]) -> str:
     """A shape made of the sizes of some axes, and then others. A constant where it can be."""
-    if min(leading := [sizes(x)[axis] for axis in axes], default=0) >= 0:
+    if min(leading := [x.open_shape[axis] for axis in axes], default=0) >= 0:
         return g.ints([*leading, *others])
     return g.node("Concat", measured(g, x, axes), g.ints(others), axis=0)
 
@@ -73,7 +73,7 @@ def _unpack(g: Graph, op: Operator) -> None:
 def _split(g: Graph, op: Operator) -> None:
     x, axis = op.operands[::-1] if op.kind == "SPLIT" else op.operands[::2]
     order, along = g.order(x), g.known(axis).item()
-    lengths = [sizes(part)[along] for part in op.outputs]
+    lengths = [part.open_shape[along] for part in op.outputs]
     if min(lengths) < 0:
         raise Inexpressible("the axis that it splits must have a fixed size")
     whole = g.real(x, order)

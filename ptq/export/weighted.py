@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq.export.graph import NCHW, Converter, Graph, Order, plain, sizes
+from ptq.export.graph import NCHW, Converter, Graph, Order, plain
 from ptq.export.movement import extended
 from ptq.export.nodes import Inexpressible
 from ptq.export.windows import padding, strides
@@ -47,7 +47,7 @@ def _convolution(g: Graph, op: Operator) -> None:
 def _transposed_convolution(g: Graph, op: Operator) -> None:
     _, weights, x = op.operands[:3]
     kernel, steps = np.array(weights.shape[1:3]), np.array(strides(op))
-    before, after = np.array(sizes(x)[1:3]), np.array(sizes(op.outputs[0])[1:3])
+    before, after = np.array(x.open_shape[1:3]), np.array(op.outputs[0].open_shape[1:3])
     if min(*before, *after) < 0:
         raise Inexpressible("its height and width must be fixed")
     # The padding is that of the convolution which leads from the output back to the input.

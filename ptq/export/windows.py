@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ptq.export.graph import NCHW, Converter, Graph, plain, sizes
+from ptq.export.graph import NCHW, Converter, Graph, plain
 from ptq.export.movement import extended, padded
 from ptq.export.nodes import Inexpressible
 from ptq.graph import Operator
@@ -24,7 +24,7 @@ def padding(
     if op.option("padding") != "SAME":
         return {"pads": [0, 0, 0, 0]}
     totals = []
-    image = sizes(op.operands[0])[1:3]
+    image = op.operands[0].open_shape[1:3]
     for size, width, gap, stride in zip(image, kernel, dilations, strides(op), strict=True):
         if size < 0 and stride > 1 and width > 1:
             if max(dilations) > 1:

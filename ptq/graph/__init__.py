@@ -6,7 +6,7 @@ from ptq.graph.forms import FLOAT, Form
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import Options
 from ptq.graph.reader import OPERATOR_NAMES, read_model
-from ptq.graph.writer import ModelFile, model_bytes, model_size, save_model, write_model
+from ptq.graph.writer import ModelFile, model_bytes, model_size, save_model
 
 __all__ = [
     "FLOAT",
@@ -26,5 +26,4 @@ __all__ = [
     "model_size",
     "read_model",
     "save_model",
-    "write_model",
 ]

@@ -47,6 +47,12 @@ class Tensor:
         return prod(self.shape)
 
     @property
+    def open_shape(self) -> tuple[int, ...]:
+        """The shape, with -1 where a size is known only at run time."""
+        signature = self.shape_signature or ()
+        return signature if len(signature) == len(self.shape) else self.shape
+
+    @property
     def is_constant(self) -> bool:
         return self.buffer is not None
 
@@ -177,6 +183,10 @@ class Signature:
     subgraph: Subgraph
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+
+    def encoded(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The stored values for real inputs."""
+        return {name: tensor.form.encode(inputs[name]) for name, tensor in self.inputs.items()}
 
 
 @dataclass(eq=False)

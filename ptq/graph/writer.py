@@ -46,18 +46,14 @@ class ModelFile:
         file.write(self._archive)
 
 
-def write_model(model: Model, file: BinaryIO) -> None:
-    ModelFile(model).write(file)
-
-
 def save_model(model: Model, path: PathLike) -> None:
     with atomic_output(path, [model.path]) as file:
-        write_model(model, file)
+        ModelFile(model).write(file)
 
 
 def model_bytes(model: Model) -> bytes:
     file = io.BytesIO()
-    write_model(model, file)
+    ModelFile(model).write(file)
     return file.getvalue()
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ptq.data.values import wanted_shape
 from ptq.graph import DType, Model, Operator, Tensor, read_model
 from ptq.inspection.records import (
     Inspection,
@@ -82,7 +81,7 @@ def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> Tens
         subgraph=subgraph,
         index=index,
         name=tensor.name,
-        shape=wanted_shape(tensor),
+        shape=tensor.open_shape,
         storage=storage,
         quantization=quantization,
         bytes=tensor.buffer.nbytes if tensor.buffer else None,

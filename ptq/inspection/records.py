@@ -6,17 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer
+from pydantic import PlainSerializer
 
-from ptq.inspection.tables import table
-from ptq.text import byte_size, counted, printable
+from ptq.record import Record
+from ptq.text import byte_size, counted, printable, table
 
 Numbers = Annotated[Any, PlainSerializer(lambda values: values.tolist(), return_type=list[Any])]
 """An array, which becomes a list only for JSON: a model can have millions of scales."""
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(defer_build=True)
 
 
 class Storage(Record):

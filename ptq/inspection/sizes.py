@@ -2,16 +2,7 @@
 
 from ptq.graph import Buffer, Model, Operator, Tensor
 from ptq.ops import CONVERSIONS
-
-
-def unconverted(tensor: Tensor) -> Tensor:
-    """The tensor of which this one is only another form."""
-    seen = {tensor}
-    while (op := tensor.producer) and op.kind in CONVERSIONS and op.operands:
-        if (tensor := op.operands[0]) in seen:
-            break
-        seen.add(tensor)
-    return tensor
+from ptq.ops.precision import unconverted
 
 
 def operator_bytes(model: Model) -> dict[Operator, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops.table import Role, spec_of
+from ptq.ops.table import CONVERSIONS, Role, spec_of
 
 Mode = Literal["float", "weight_only", "dynamic", "static"]
 Granularity = Literal["tensor", "channel"] | int
@@ -67,3 +67,13 @@ def is_stored(tensor: Tensor) -> bool:
             return False
         tensor = op.operands[0]
     return True
+
+
+def unconverted(tensor: Tensor) -> Tensor:
+    """The tensor of which this one is only another form."""
+    seen = {tensor}
+    while (op := tensor.producer) and op.kind in CONVERSIONS and op.operands:
+        if (tensor := op.operands[0]) in seen:
+            break
+        seen.add(tensor)
+    return tensor

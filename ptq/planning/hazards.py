@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ptq.graph import DType, Operator, Tensor
@@ -25,7 +25,7 @@ _BEFORE_POLE = ("ADD", "MUL", "DIV", "MEAN", "SUM", "SQRT", "RESHAPE", "MAXIMUM"
 
 @dataclass(frozen=True)
 class Hazard:
-    ops: list[Operator]
+    ops: Sequence[Operator]
     """These should stay float. Layers among them get int16 activations instead."""
     reason: str
     is_fatal: bool = False
@@ -43,7 +43,7 @@ class Hazards:
     choices: dict[Operator, Choice]
     ranges: Ranges
     fillers: dict[Tensor, float]
-    smoothed: list[Operator]
+    smoothed: Sequence[Operator]
     """Those that `prepare` steps want in float."""
 
     def __iter__(self) -> Iterator[Hazard]:

@@ -15,7 +15,7 @@ FILLER = 1e8
 
 def _has_two_batch_axes(weights: Weights, precision: Precision) -> bool:
     data = weights.op.operands[0]
-    return sum(size != 1 for size in (data.shape_signature or data.shape)[:-2]) > 1
+    return sum(size != 1 for size in data.open_shape[:-2]) > 1
 
 
 def _has_groups_and_one_scale(weights: Weights, precision: Precision) -> bool:

@@ -22,13 +22,8 @@ class Prepared:
     stage: str = ""
     """Names this graph's values in saved statistics."""
     notes: tuple[str, ...] = ()
-    keep_float: frozenset[int] = frozenset()
-    """Positions in `model.operators`."""
+    keep_float: Sequence[Operator] = ()
     memo: dict[Any, Any] = field(default_factory=dict)
-
-    @property
-    def kept_float(self) -> list[Operator]:
-        return [op for at, op in enumerate(self.model.operators) if at in self.keep_float]
 
 
 class Workbench:
@@ -57,7 +52,7 @@ class Workbench:
         model = before.model.copy()
         known = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
         kept = _kept(model, keep)
-        floats = [op for at, op in enumerate(model.operators) if at in before.keep_float]
+        twins = dict(zip(before.model.operators, model.operators, strict=True))
         requests = list(step.calibrate(model, kept))
         if requests and self._is_dry:
             return replace(
@@ -72,12 +67,12 @@ class Workbench:
             graph.link()
         buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
         changed = fingerprint(*(buffer for buffer in buffers if buffer and buffer not in known))
-        keep_float = {*floats, *rewrite.keep_float}
+        keep_float = {*map(twins.get, before.keep_float), *rewrite.keep_float}
         return Prepared(
             model,
             f"{before.stage}/{name}:{changed[:16]}",
             (*before.notes, rewrite.note),
-            frozenset(at for at, op in enumerate(model.operators) if op in keep_float),
+            [op for op in model.operators if op in keep_float],
         )
 
 

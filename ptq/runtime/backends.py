@@ -43,6 +43,5 @@ def run_real(backend: Backend, entry: int, inputs: Mapping[str, Array]) -> dict[
     """Runs one independent sample from real values to real values, whatever the model's types."""
     signature = backend.model.entries[entry]
     backend.reset()
-    feed = {name: tensor.form.encode(inputs[name]) for name, tensor in signature.inputs.items()}
-    found = backend.run(entry, feed)
+    found = backend.run(entry, signature.encoded(inputs))
     return {name: tensor.form.decode(found[name]) for name, tensor in signature.outputs.items()}

@@ -96,4 +96,3 @@ def reference_kernels(model: Model, threads: int) -> LiteRT:
 
 
 default_kernels = partial(LiteRT, OpResolverType.AUTO)
-undelegated_kernels = partial(LiteRT, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)

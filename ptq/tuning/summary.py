@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ptq.inspection.tables import table
+from ptq.record import Record
 from ptq.report import Report
-from ptq.text import counted, printable
-from ptq.validation.metrics import Result
+from ptq.text import counted, printable, table
 
 
-class Point(Result):
+class Point(Record):
     """One model that was tried."""
 
     bytes: int
@@ -30,7 +29,7 @@ class Point(Result):
         return ", ".join(word for word, holds in words.items() if holds)
 
 
-class Tuning(Result):
+class Tuning(Record):
     goal: str
     bytes: int
     snr_db: float

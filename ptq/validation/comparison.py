@@ -16,9 +16,10 @@ from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, Error, ModelError
 from ptq.graph import Array, read_model
 from ptq.progress import tracked
+from ptq.record import Record
 from ptq.runtime import RuntimeFailure, isolated, open_backend, run_real
 from ptq.threads import CORES
-from ptq.validation.metrics import OutputError, Result
+from ptq.validation.metrics import OutputError
 from ptq.validation.outputs import OutputTally
 from ptq.validation.pairing import Pairing, pair_entry
 
@@ -26,7 +27,7 @@ THREADS = max(1, CORES // 2)
 """For each of the two models, so that neither slows the other down."""
 
 
-class Pair(Result):
+class Pair(Record):
     """One figure for both models."""
 
     original: float
@@ -39,7 +40,7 @@ class Accuracy(Pair):
     output: str
 
 
-class Comparison(Result):
+class Comparison(Record):
     samples: int
     outputs: list[OutputError]
     accuracy: Accuracy | None

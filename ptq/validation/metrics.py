@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
 
+from ptq.record import Record
 from ptq.text import printable
 
 MAX_DB = 200.0
@@ -16,11 +16,7 @@ MAX_DB = 200.0
 Values = NDArray[np.float64]
 
 
-class Result(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-
-class OutputError(Result):
+class OutputError(Record):
     signature: str | None
     name: str
     snr_db: float

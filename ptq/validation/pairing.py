@@ -70,7 +70,7 @@ def _in_graph_order(entry: Signature, side: str) -> dict[str, Tensor]:
 
 
 def _is_fixed(tensor: Tensor) -> bool:
-    return bool(tensor.shape) and -1 not in (tensor.shape_signature or ())
+    return bool(tensor.shape) and -1 not in tensor.open_shape
 
 
 def _fitted(values: Array, tensor: Tensor) -> Array:

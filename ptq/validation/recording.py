@@ -18,17 +18,16 @@ from ptq.errors import ModelError
 from ptq.files import Scratch, atomic_output, check_output
 from ptq.graph import Array, Model, Tensor, read_model
 from ptq.graph.buffers import PIECE_BYTES
-from ptq.inspection.tables import table
 from ptq.ops.precision import is_stored
 from ptq.progress import tracked
+from ptq.record import Record
 from ptq.runtime import RuntimeFailure, exposed, isolated, open_backend
-from ptq.text import counted, printable
-from ptq.validation.metrics import Result
+from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20
 
 
-class Recording(Result):
+class Recording(Record):
     path: Path
     samples: int
     arrays: dict[str, tuple[str, list[int]]]
@@ -93,7 +92,7 @@ def _runs(
     runner = open_backend(backend, exposed(model, inner) if inner else model)
     for sample in samples:
         entry = runner.model.entries[sample.entry]
-        feed = {name: t.form.encode(sample.inputs[name]) for name, t in entry.inputs.items()}
+        feed = entry.encoded(sample.inputs)
         runner.reset()
         found = runner.run(sample.entry, feed)
         arrays = {

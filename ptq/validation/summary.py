@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ptq.errors import CheckError
-from ptq.inspection.tables import table
-from ptq.text import byte_size, counted, printable
+from ptq.text import byte_size, counted, printable, table
 from ptq.validation.comparison import Comparison
 from ptq.validation.layers.records import Layers
 

@@ -126,7 +126,7 @@ def test_files_of_other_tools(name):
     path = SHARED / "zoo" / "graphs" / f"{name}.tflite"
     model, rng = read_model(path), np.random.default_rng(0)
     feed = {
-        key: x.form.encode(rng.random([9 if n < 0 else n for n in x.shape_signature or x.shape]))
+        key: x.form.encode(rng.random([9 if n < 0 else n for n in x.open_shape]))
         for key, x in model.entries[0].inputs.items()
     }
     proto, want = exported(path), open_backend("litert", model).run(0, feed)

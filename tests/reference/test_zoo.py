@@ -63,7 +63,7 @@ def test_real_graphs_follow_litert(path):
         return
     feed = {}
     for name, x in model.entries[0].inputs.items():
-        sizes = zip(x.shape, x.shape_signature or x.shape, strict=True)
+        sizes = zip(x.shape, x.open_shape, strict=True)
         shape = [20 if axis and given < 0 else n for axis, (n, given) in enumerate(sizes)]
         feed[name] = x.form.encode(np.asarray(rng.uniform(0, 2, shape)))
     assert_follows(

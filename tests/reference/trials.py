@@ -5,12 +5,13 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import OpResolverType
 
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.forms import PLAIN
 from ptq.reference import run_operator
 from ptq.runtime import open_backend
-from ptq.runtime.litert import undelegated_kernels
+from ptq.runtime.litert import LiteRT
 from tests.judges import snr
 
 INT8, INT16, UINT8 = DType.INT8, DType.INT16, DType.UINT8
@@ -94,7 +95,7 @@ class Trial:
 
 def opened(runtime, model):
     if runtime == "undelegated":
-        return undelegated_kernels(model, 1)
+        return LiteRT(OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, model, 1)
     return open_backend(runtime, model, 1)
 
 

@@ -72,11 +72,11 @@ class _Probe:
         self._runner = open_backend(backend, exposed(model, tensors), threads=1)
 
     def run(self, entry: int, inputs: Mapping[str, Array]) -> Fetch:
-        tensors = self._runner.model.entries[entry].inputs
-        feed = {name: tensor.form.encode(inputs[name]) for name, tensor in tensors.items()}
+        signature = self._runner.model.entries[entry]
+        feed = signature.encoded(inputs)
         self._runner.reset()
         found = self._runner.run(entry, feed)
-        fed = {tensor: feed[name] for name, tensor in tensors.items()}
+        fed = {tensor: feed[name] for name, tensor in signature.inputs.items()}
 
         def fetch(tensor: Tensor) -> Array:
             if tensor in self._keys:

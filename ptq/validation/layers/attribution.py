@@ -13,9 +13,8 @@ import numpy as np
 
 from ptq.errors import ModelError
 from ptq.graph import FLOAT, Array, Form, Model, Operator, Subgraph, Tensor
-from ptq.inspection.sizes import unconverted
 from ptq.ops import Scale, data_outputs, precision_of, spec_of
-from ptq.ops.precision import is_stored
+from ptq.ops.precision import is_stored, unconverted
 from ptq.reference import Rounding, run_operator
 from ptq.validation.layers.gains import find_gains
 from ptq.validation.layers.matching import Match, activations, readers, real_values

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.graph import Array, Operator, Subgraph, Tensor
-from ptq.inspection.sizes import unconverted
 from ptq.ops import CONVERSIONS, Role, Weights, spec_of
-from ptq.ops.precision import is_stored
+from ptq.ops.precision import is_stored, unconverted
 from ptq.validation.layers.matching import Match, activations, readers, real_values
 
 LEAST_GAIN = 0.01

@@ -9,8 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ptq.graph import Array, Form, Tensor
-from ptq.inspection.sizes import unconverted
-from ptq.ops.precision import is_stored
+from ptq.ops.precision import is_stored, unconverted
 from ptq.validation.layers.attribution import Attribution, Fetch
 from ptq.validation.layers.findings import Finding
 from ptq.validation.layers.matching import activations, real_values

@@ -11,9 +11,8 @@ import numpy as np
 
 from ptq.graph import Array, Operator, Subgraph, Tensor
 from ptq.graph.sparsity import densified
-from ptq.inspection.sizes import unconverted
 from ptq.ops import CONVERSIONS
-from ptq.ops.precision import is_stored
+from ptq.ops.precision import is_stored, unconverted
 
 LOOKAHEAD = 16
 """How many of the next operators of its kind are tried for one whose inputs lead nowhere."""

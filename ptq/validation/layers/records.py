@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from ptq.inspection.tables import table
-from ptq.text import counted
-from ptq.validation.metrics import MAX_DB, Result
+from ptq.record import Record
+from ptq.text import counted, table
+from ptq.validation.metrics import MAX_DB
 
 LISTED = 10
 
 
-class Layer(Result):
+class Layer(Record):
     """SNRs are None where there is nothing to measure."""
 
     index: int
@@ -34,7 +34,7 @@ class Layer(Result):
     bytes: int
 
 
-class Histogram(Result):
+class Histogram(Record):
     """The float model's values, in equal bins, beside the range that was chosen for them."""
 
     index: int
@@ -45,7 +45,7 @@ class Histogram(Result):
     counts: list[int]
 
 
-class Layers(Result):
+class Layers(Record):
     samples: int
     operators: list[Layer]
     """The worst own error first."""
