@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ptq.graph import FLOAT, Operator, Options, Subgraph
-from ptq.ops import spec_of, weights_of
-from ptq.plugin import Array, Role, Tensor, Weights
+from ptq.ops import bias_of, spec_of, weights_of
+from ptq.plugin import Array, Tensor, Weights
 
 _HOMOGENEOUS = (
     *("RELU", "LEAKY_RELU", "PRELU", "ABS", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
@@ -40,7 +40,7 @@ class Flow:
                     -1 if axis == weights.axis else 1 for axis in range(len(weights.tensor.shape))
                 ]
                 _multiply(op, weights.position, 1 / factors.reshape(shape))
-                _multiply(op, spec_of(op).position(Role.BIAS), 1 / factors)
+                _multiply(op, spec_of(op).bias, 1 / factors)
             else:
                 _multiply(op, _constant_position(op), 1 / factors)
         for op in self.readers:
@@ -63,7 +63,7 @@ def layer_weights(op: Operator) -> Weights | None:
     patches, data = weights.patches, weights.input
     if patches is None or data is None or data.is_constant or patches.channels_first:
         return None
-    bias = op.input(spec_of(op).position(Role.BIAS))
+    bias = bias_of(op)
     is_plain = data.shape[-1:] == (patches.groups * patches.depth,) and (
         not bias or bias.is_constant
     )

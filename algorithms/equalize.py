@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ptq.ops import spec_of
-from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Role, Tensor
+from ptq.ops import bias_of
+from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Tensor
 from ptq.text import counted
 
 from .channels import Flow, by_input_channel, flow_of, layer_inputs, layer_weights
@@ -53,7 +53,7 @@ def _factors(flow: Flow) -> Array:
         weights = layer_weights(op)
         assert weights is not None
         written.append(by_input_channel(weights).max((2, 3)).ravel())
-        if (bias := op.input(spec_of(op).position(Role.BIAS))) is not None:
+        if (bias := bias_of(op)) is not None:
             biases.append(np.abs(bias.stored()).ravel())
     writes = np.max(written, 0)
     reads = np.max([by_input_channel(w).max((1, 2)).ravel() for w in flow.reading_weights], 0)

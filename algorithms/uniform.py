@@ -6,7 +6,6 @@ Choosing scales, rounding and correcting the bias are separate stages, which com
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 
@@ -91,21 +90,20 @@ class Uniform(Algorithm):
         layer, memo = shared.layer, shared.context.memo
         readers = tuple(weights for _, weights in shared.readers)
         key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
-        solver = cache(lambda: _gptq(shared))
-        if key not in memo:
+        gptq = None
+        if (form := memo.get(key)) is None:
             form = weight_scales.choose(shared)
-            if _has_fitted_scales(layer, form) and (gptq := solver()):
+            if _has_fitted_scales(layer, form) and (gptq := _gptq(shared)):
                 form = gptq.rescaled(form)
             memo[key] = form
             _note_unmeasured(shared)
-        form = memo[key]
         for reader, weights in shared.readers:
             if reader.precision.mode == "static":
                 form = bias.with_room(form, reader, weights)
         if layer.settings.weights.rounding == "nearest":
             return form, None
         if (key, form) not in memo:
-            memo[key, form] = _rounded(layer, form, solver())
+            memo[key, form] = _rounded(layer, form, gptq or _gptq(shared))
         result: tuple[Form, Buffer | None] = memo[key, form]
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +20,8 @@ _SHRINK = {DType.INT8: 0.7, DType.INT4: 0.3, DType.INT2: 0.12}
 """How far below the scale of the extremes the search goes. Short blocks need less: the root."""
 _COARSE_STEPS = 8
 _REFINEMENTS = 2
+_PIECE_BYTES = 1 << 20
+"""Less than usual, since a search makes several copies."""
 
 
 def choose(shared: Shared) -> Form:
@@ -30,7 +33,8 @@ def choose(shared: Shared) -> Form:
     if isinstance(granularity, int):
         return _blockwise(weights, Form(dtype, block_size=granularity), searches, importance)
     axis = weights.axis if granularity == "channel" and weights.channels > 1 else None
-    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), dtype)
+    low, high, _ = context.constants.extremes(weights)
+    scale = _holding(low, high, dtype)
     scale = np.maximum(scale if axis is not None else scale.max(keepdims=True), LEAST_SCALE)
     form = Form(dtype, scale, axis=axis, narrow_range=_is_narrow(dtype))
     if not searches:
@@ -41,8 +45,12 @@ def choose(shared: Shared) -> Form:
         return _search(values, form.rows(rows, weights.tensor.shape), weighting, _SHRINK[dtype])
 
     if form.axis == 0:
-        return replace(form, scale=np.concatenate(list(results(weights.tensor.pieces(of_rows)))))
+        return replace(form, scale=_by_rows(weights, of_rows))
     return replace(form, scale=of_rows(weights.tensor.stored(), slice(None)))
+
+
+def _by_rows(weights: Weights, scales_of: Callable[[Array, slice], Array]) -> Array:
+    return np.concatenate(list(results(weights.tensor.pieces(scales_of, _PIECE_BYTES))))
 
 
 def _importance(weights: Weights, moments: Moments | None) -> Array | None:
@@ -64,7 +72,7 @@ def _is_narrow(dtype: DType) -> bool:
 def _holding(low: Array, high: Array, dtype: DType) -> Array:
     least, greatest = dtype.limits
     least += _is_narrow(dtype)
-    return np.asarray(np.maximum(low / np.float32(least), high / np.float32(greatest)))
+    return np.asarray(np.maximum(low / least, high / greatest))
 
 
 def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array | None) -> Form:
@@ -79,7 +87,7 @@ def _blockwise(weights: Weights, form: Form, searches: bool, importance: Array |
             )
         return np.maximum(scale, LEAST_BLOCK_SCALE).astype(np.float16)
 
-    return replace(form, scale=np.concatenate(list(results(weights.tensor.pieces(of_rows)))))
+    return replace(form, scale=_by_rows(weights, of_rows))
 
 
 def _search(values: Array, form: Form, importance: Array | None, shrink: float) -> Array:

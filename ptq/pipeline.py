@@ -31,8 +31,7 @@ class Pipeline:
     def __init__(self, bench: Workbench, job: Job) -> None:
         recipe, target = job.recipe, job.target
         self._bench, self._job = bench, job
-        for op in (op for op, settings in job.settings.items() if settings.mode != "float"):
-            bench.constants.refuse_broken(op)
+        bench.constants.refuse_broken([op for op, s in job.settings.items() if s.mode != "float"])
         keep = {tensor.name for tensor in stated_ranges(recipe, bench.model)}
         self._prepared = bench.prepared(recipe.prepare, keep)
         self.model = self._prepared.model

@@ -14,8 +14,9 @@ from ptq.data import Samples
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Model, Tensor, save_model
+from ptq.isolation import RuntimeFailure
 from ptq.ops.patches import Patches
-from ptq.runtime import RuntimeFailure, exposed
+from ptq.runtime import exposed
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 

@@ -20,8 +20,8 @@ from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.data import Sample, Samples
 from ptq.errors import Error
+from ptq.isolation import isolated
 from ptq.progress import announce
-from ptq.runtime import isolated
 from ptq.threads import CORES
 
 Measures = list[tuple[Key, Measure]]

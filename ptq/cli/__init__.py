@@ -67,5 +67,6 @@ def main() -> None:
     # A large graph is many small objects, which the collector would scan again and again.
     gc.set_threshold(2_000_000)
     atexit.register(gc.freeze)
-    os.environ.update(QUIET_BLAS | os.environ)
+    # Pydantic would look through every installed package for plug-ins of its own.
+    os.environ.update(QUIET_BLAS | {"PYDANTIC_DISABLE_PLUGINS": "1"} | os.environ)
     ptq()

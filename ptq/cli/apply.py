@@ -35,9 +35,10 @@ def apply(
     RECIPE is a YAML file or a built-in name; `ptq recipes` lists those.
     """
     if settings["data"] is not None:
-        from ptq.runtime.isolation import start_ahead
+        from ptq.isolation import start_ahead
 
-        start_ahead(settings["jobs"] or 1)
+        # The check needs two children, and calibration often does.
+        start_ahead(settings["jobs"] or 2, "ptq.calibration.observer", "ptq.runtime.litert")
     from ptq.files import check_output
     from ptq.quantizer import Quantizer
 

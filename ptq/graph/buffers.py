@@ -8,7 +8,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import IO, Generic, NamedTuple, TypeVar
 
@@ -19,10 +19,13 @@ from ptq.threads import CORES
 
 Result = TypeVar("Result")
 
-PIECE_BYTES = 1 << 20
-"""A piece stays in the processor's cache while it is worked on."""
+PIECE_BYTES = 4 << 20
+"""A piece stays in the processor's last cache, and threads seldom have to take turns."""
 SMALL_BYTES = 1 << 16
 """Below this, a thread or a system call costs more than it saves."""
+_THREADS = min(CORES, 8)
+"""More would only wait for memory, or for the file."""
+_AHEAD = 2 * _THREADS + 4
 
 
 class Piece(NamedTuple, Generic[Result]):
@@ -54,7 +57,7 @@ class MappedFile(mmap.mmap):
 
     _BLOCK_BYTES = 1 << 21
     """Reading one byte can map this much."""
-    _HELD_BYTES = 24 << 20
+    _HELD_BYTES = 32 << 20
     _held = 0
     _last_block = -1
 
@@ -114,7 +117,7 @@ class Computed(Buffer):
 
 def spilled(raw: Array) -> Stored:
     """Keeps bytes that were costly to make; large ones in a temporary file instead of memory."""
-    if raw.nbytes < 4 * PIECE_BYTES:
+    if raw.nbytes < PIECE_BYTES:
         return Stored(raw.tobytes())
     with tempfile.TemporaryFile() as file:
         file.write(np.ascontiguousarray(raw).data)
@@ -124,20 +127,18 @@ def spilled(raw: Array) -> Stored:
 
 def results(pieces: Iterable[Piece[Result]]) -> Iterator[Result]:
     """Does the work on all cores, a few pieces ahead, and yields the results in order."""
-    ahead: deque[Future[Result]] = deque()
-    for piece in pieces:
-        is_small = piece.nbytes < SMALL_BYTES
-        while len(ahead) > (0 if is_small else 4 * CORES):
-            yield ahead.popleft().result()
-        if is_small:
-            yield piece.work()
-        else:
-            ahead.append(_threads(os.getpid()).submit(piece.work))
+    ahead: deque[Callable[[], Result]] = deque()
+    for nbytes, work in pieces:
+        ahead.append(work if nbytes < SMALL_BYTES else _threads(os.getpid()).submit(work).result)
+        if len(ahead) > _AHEAD:
+            yield ahead.popleft()()
     while ahead:
-        yield ahead.popleft().result()
+        yield ahead.popleft()()
 
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """One pool for each process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(CORES)
+    # Once it has freed a block this large, glibc keeps smaller ones instead of mapping each anew.
+    np.empty(2 * PIECE_BYTES, np.uint8)
+    return ThreadPoolExecutor(_THREADS)

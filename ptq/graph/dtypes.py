@@ -77,9 +77,9 @@ class DType(StrEnum):
         return packed
 
     def unpack(self, raw: Array, count: int) -> Array:
-        raw = raw[: self.nbytes(count)]
         if self.bits >= 8:
-            return raw.view(self.numpy)
+            return np.frombuffer(raw, self.numpy, count)
+        raw = raw[: self.nbytes(count)]
         # Moving a field to the top and back down extends its sign.
         raised = raw[:, None] << np.arange(8 - self.bits, -1, -self.bits, dtype=np.uint8)
         return np.ravel(raised.view(self.numpy) >> 8 - self.bits)[:count]

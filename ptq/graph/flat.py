@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,13 @@ from ptq.graph.dtypes import Array
 OFFSET = "offset"
 _UINT32 = struct.Struct("<I")
 _INT32 = struct.Struct("<i")
+_Packing = tuple[struct.Struct, list[str], list[tuple[str, int]]]
+"""All fields of a table, their names, and the places of those that are offsets."""
+
+
+@lru_cache(64)
+def _ints(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}i")
 
 
 class Layout:
@@ -26,6 +36,7 @@ class Layout:
     def __init__(self, table: str, /, **fields: str | tuple[str, int]) -> None:
         self.table = table
         self.codes = {name: k[0] if isinstance(k, tuple) else k for name, k in fields.items()}
+        self.formats = {name: "I" if code == OFFSET else code for name, code in self.codes.items()}
         self.defaults = {name: k[1] if isinstance(k, tuple) else 0 for name, k in fields.items()}
 
 
@@ -35,27 +46,32 @@ class Parser:
     def __init__(self, data: MappedFile | bytes) -> None:
         self.data = data
         self.unknown_tables: set[str] = set()
-        self._plans: dict[tuple[int, Layout], list[tuple[str, int, Any, bool]]] = {}
+        self._plans: dict[tuple[int, Layout], _Packing] = {}
 
     def root(self) -> int:
         return int(_UINT32.unpack_from(self.data)[0])
 
     def table(self, position: int, layout: Layout) -> dict[str, Any]:
         """Scalars by value, and the positions that offsets point at."""
-        data = self.data
-        vtable = position - _INT32.unpack_from(data, position)[0]
+        vtable = position - _INT32.unpack_from(self.data, position)[0]
         if (plan := self._plans.get((vtable, layout))) is None:
-            offsets = self.slots(position, layout.table, len(layout.codes))
-            plan = self._plans[vtable, layout] = [
-                (name, at, struct.Struct("<I" if code == OFFSET else f"<{code}"), code == OFFSET)
-                for (name, code), at in zip(layout.codes.items(), offsets, strict=False)
-                if at
-            ]
+            plan = self._plans[vtable, layout] = self._plan(position, layout)
+        packer, names, offsets = plan
         fields = layout.defaults.copy()
-        for name, at, scalar, is_offset in plan:
-            value = scalar.unpack_from(data, position + at)[0]
-            fields[name] = position + at + value if is_offset else value
+        fields.update(zip(names, packer.unpack_from(self.data, position), strict=True))
+        for name, at in offsets:
+            fields[name] += position + at
         return fields
+
+    def _plan(self, position: int, layout: Layout) -> _Packing:
+        slots = self.slots(position, layout.table, len(layout.codes))
+        places = sorted((at, name) for name, at in zip(layout.codes, slots, strict=False) if at)
+        formats = "<"
+        for at, name in places:
+            # Fields that overlap make the gap negative, which struct refuses.
+            formats += f"{at - struct.calcsize(formats)}x{layout.formats[name]}"
+        offsets = [(name, at) for at, name in places if layout.codes[name] == OFFSET]
+        return struct.Struct(formats), [name for _, name in places], offsets
 
     def slots(self, position: int, table: str, known: int) -> tuple[int, ...]:
         """Where a table keeps each field. Notes the table if it has more than `known` fields."""
@@ -84,7 +100,8 @@ class Parser:
         return count
 
     def ints(self, position: int) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{self.length(position, 4)}i", self.data, position + 4)
+        count = _UINT32.unpack_from(self.data, position)[0] if position else 0
+        return _ints(count).unpack_from(self.data, position + 4)
 
     def array(self, position: int, dtype: type[np.generic]) -> Array:
         count = self.length(position, np.dtype(dtype).itemsize)
@@ -113,27 +130,29 @@ class Builder:
     def __init__(self) -> None:
         self._parts: list[bytes] = []
         self._size = 0
-        self._plans: dict[tuple[object, ...], tuple[struct.Struct, int, int, list[Any]]] = {}
+        self._plans: dict[tuple[object, ...], tuple[_Packing, int, int]] = {}
 
     def _start(self, nbytes: int, alignment: int, skew: int = 0) -> int:
         """The reference of the next `nbytes`, placed so that their byte `skew` is aligned."""
         return self._size + nbytes + -(self._size + nbytes - skew) % alignment
 
-    def _put(self, start: int, raw: bytes) -> int:
-        self._parts.append(raw.ljust(start - self._size, b"\0"))
-        self._size = start
-        return start
+    def _put(self, raw: bytes, alignment: int = 4, skew: int = 0) -> int:
+        if gap := (skew - self._size - len(raw)) % alignment:
+            raw += bytes(gap)
+        self._parts.append(raw)
+        self._size += len(raw)
+        return self._size
 
     def raw(self, content: bytes, count: int | None = None, alignment: int = 4) -> int:
         raw = _UINT32.pack(len(content) if count is None else count) + content
-        return self._put(self._start(len(raw), alignment, skew=4), raw)
+        return self._put(raw, alignment, skew=4)
 
     def text(self, text: str) -> int:
         encoded = text.encode()
         return self.raw(encoded + b"\0", len(encoded))
 
     def ints(self, values: Sequence[int]) -> int:
-        return self.raw(struct.pack(f"<{len(values)}i", *values), len(values))
+        return self._put(_ints(len(values) + 1).pack(len(values), *values))
 
     def array(self, values: Array) -> int:
         return self.raw(values.tobytes(), values.size, max(4, values.itemsize))
@@ -144,46 +163,39 @@ class Builder:
 
     def embedded(self, flatbuffer: bytes) -> int:
         """Takes in another flatbuffer, and refers to its root table."""
-        start = self._put(self._start(len(flatbuffer), 8), flatbuffer)
+        start = self._put(flatbuffer, 8)
         return int(start - _UINT32.unpack_from(flatbuffer)[0])
 
-    def table(self, layout: Layout, /, **fields: int | None) -> int:
-        """Fields that are None or hold their default are left out."""
-        defaults = layout.defaults
-        key = (
-            layout,
-            *[n for n, value in fields.items() if value is not None and value != defaults[n]],
-        )
-        if key not in self._plans:
-            self._plans[key] = self._plan(layout, key[1:])
-        packer, alignment, vtable, places = self._plans[key]
+    def table(self, layout: Layout, /, **given: int) -> int:
+        """Fields that hold their default, which for a reference is 0, are left out."""
+        fields = layout.defaults | given
+        key = layout, *map(ne, fields.values(), layout.defaults.values())
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = self._plan(layout, list(compress(fields, key[1:])))
+        (packer, names, offsets), alignment, vtable = plan
         start = self._start(packer.size, alignment, skew=4)
-        given: dict[str, Any] = fields
-        values = [start - at - given[name] if at else given[name] for name, at in places]
-        return self._put(start, packer.pack(vtable - start, *values))
+        for name, at in offsets:
+            fields[name] = start - at - fields[name]
+        raw = packer.pack(vtable - start, *map(fields.__getitem__, names))
+        return self._put(raw, alignment, skew=4)
 
-    def _plan(
-        self, layout: Layout, names: Sequence[object]
-    ) -> tuple[struct.Struct, int, int, list[Any]]:
-        codes = {
-            n: "I" if code == OFFSET else code for n, code in layout.codes.items() if n in names
-        }
+    def _plan(self, layout: Layout, present: list[str]) -> tuple[_Packing, int, int]:
+        """The packing, its alignment, and the reference of its vtable."""
         # Widest first, so that every field is aligned without padding.
-        order = sorted(codes, key=lambda name: -struct.calcsize(codes[name]))
+        names = sorted(present, key=lambda name: -struct.calcsize(layout.formats[name]))
         formats, places = "<i", {}
-        for name in order:
+        for name in names:
             places[name] = struct.calcsize(formats)
-            formats += codes[name]
+            formats += layout.formats[name]
         slots = [places.get(name, 0) for name in layout.codes]
         while slots and not slots[-1]:
             slots.pop()
         packer = struct.Struct(formats)
         vtable = struct.pack(f"<{len(slots) + 2}H", 2 * len(slots) + 4, packer.size, *slots)
-        offsets = [(name, places[name] if layout.codes[name] == OFFSET else 0) for name in order]
-        alignment = 8 if "Q" in formats else 4
-        return packer, alignment, self._put(self._start(len(vtable), 2), vtable), offsets
+        offsets = [(name, places[name]) for name in names if layout.codes[name] == OFFSET]
+        return (packer, names, offsets), 8 if "Q" in formats else 4, self._put(vtable, 2)
 
     def finish(self, root: int, identifier: bytes) -> bytes:
         start = self._start(8, self.ALIGNMENT)
-        self._put(start, _UINT32.pack(start - root) + identifier)
+        self._put(_UINT32.pack(start - root) + identifier, self.ALIGNMENT)
         return b"".join(reversed(self._parts))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from ptq.graph.dtypes import Array, DType
 
 _NO_OFFSET = np.broadcast_to(np.int64(0), 1)
+
+_LONG_ROW = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ class Form:
     def per_tensor(cls, dtype: DType, scale: float, zero_point: int = 0) -> Form:
         return cls(dtype, np.array([scale], np.float32), np.array([zero_point], np.int64))
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return self.scale.size > 0
 
@@ -77,14 +80,17 @@ class Form:
         if not self.is_quantized:
             return real.astype(self.dtype.numpy, copy=False)
         exact = np.float64 if self.dtype.bits > 16 else np.float32
+        blocks = self.blocked(real)
         with np.errstate(over="ignore"):
-            steps = np.divide(self.blocked(real), self.scale[:, None], dtype=exact)
+            if blocks.shape[2] >= _LONG_ROW:
+                np.setbufsize(_LONG_ROW)  # Or numpy copies each scale out to the length of its row.
+            steps = np.divide(blocks, self.scale[:, None], dtype=exact)
         np.rint(steps, out=steps)
         if np.count_nonzero(self.zero_point):
             steps += self.zero_point[:, None].astype(exact)
         least, greatest = self.limits
         # The greatest int64 is no float64, and would round up and wrap.
-        steps.clip(least, min(greatest, 2**63 - 1024), out=steps)
+        steps.clip(float(least), float(min(greatest, 2**63 - 1024)), out=steps)
         return np.asarray(steps.astype(self.dtype.numpy).reshape(real.shape))
 
     def decode(self, stored: Array) -> Array:
@@ -97,7 +103,7 @@ class Form:
         return steps.reshape(stored.shape)
 
     def _key(self) -> tuple[object, ...]:
-        zero_points = self.zero_point.tobytes() if self.zero_point.any() else b""
+        zero_points = self.zero_point.tobytes() if np.count_nonzero(self.zero_point) else b""
         return self.dtype, self.scale.tobytes(), zero_points, self.axis, self.block_size
 
     def __eq__(self, other: object) -> bool:
@@ -106,7 +112,7 @@ class Form:
         return self is other or self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((self.dtype, self.scale[:16].tobytes()))
+        return hash(self.scale[:16].tobytes() if self.is_quantized else self.dtype)
 
 
 def blocked(values: Array, axis: int | None, block_size: int | None = None) -> Array:

@@ -58,17 +58,19 @@ class Tensor:
 
     @property
     def is_float(self) -> bool:
-        return self.form.dtype is DType.FLOAT32
+        return self.form.dtype is FLOAT.dtype
 
     def stored(self) -> Array:
         """A dense constant's values as the file holds them, one to an element."""
         assert self.buffer is not None and self.sparsity is None
-        return self.dtype.unpack(self.buffer.read(), self.size).reshape(self.shape)
+        return self.form.dtype.unpack(self.buffer.read(), prod(self.shape)).reshape(self.shape)
 
     def real(self) -> Array:
         return self.form.decode(self.stored())
 
-    def pieces(self, work: Callable[[Array, slice], Result]) -> Iterator[Piece[Result]]:
+    def pieces(
+        self, work: Callable[[Array, slice], Result], nbytes: int = PIECE_BYTES
+    ) -> Iterator[Piece[Result]]:
         """Splits `work(values, rows)` over runs of a constant's rows, in bounded memory."""
         values, buffer = self.stored().reshape(self.shape or (1,)), self.buffer
         assert buffer is not None
@@ -77,7 +79,7 @@ class Tensor:
             return
         row_bytes = max(1, values[:1].nbytes)
         # A multiple of four rows ends on a byte at any width.
-        count = max(1, PIECE_BYTES // (4 * row_bytes)) * 4
+        count = max(1, nbytes // (4 * row_bytes)) * 4
 
         def on_rows(rows: slice) -> Result:
             buffer.will_read(rows.start * row_bytes, values[rows].nbytes)
@@ -137,7 +139,7 @@ class Operator:
 
     @property
     def operands(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return list(filter(None, self.inputs))
 
     @property
     def name(self) -> str:
@@ -161,16 +163,14 @@ class Subgraph:
 
     def link(self) -> None:
         """Brings `tensors`, producers and readers up to date; call it after changing operators."""
-        found = dict.fromkeys([*self.tensors, *self.inputs])
-        for op in self.operators:
-            found.update(dict.fromkeys([*op.operands, *op.outputs, *op.intermediates]))
-        found.update(dict.fromkeys(self.outputs))
-        found.update({tensor.block_scales: None for tensor in found if tensor.block_scales})
-        self.tensors = list(found)
+        used = [t for op in self.operators for t in (*op.inputs, *op.outputs, *op.intermediates)]
+        found = list(filter(None, [*self.tensors, *self.inputs, *used, *self.outputs]))
+        found += [tensor.block_scales for tensor in found if tensor.block_scales]
+        self.tensors = list(dict.fromkeys(found))
         for tensor in self.tensors:
             tensor.producer, tensor.readers = None, []
         for op in self.operators:
-            for tensor in dict.fromkeys(op.operands):
+            for tensor in filter(None, dict.fromkeys(op.inputs)):
                 tensor.readers.append(op)
             for tensor in op.outputs:
                 tensor.producer = op

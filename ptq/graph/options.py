@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import flatbuffers
@@ -42,7 +42,6 @@ class Options(Mapping[str, Any]):
     def unpack(cls, table: str, data: Any, position: int) -> Options:
         return cls(table, **_fields(getattr(schema, f"{table}T").InitFromBuf(data, position)))
 
-    @lru_cache(256)  # noqa: B019  # Many operators share few options.
     def replace(self, **fields: Any) -> Options:
         return Options(self.table, **self._fields | fields)
 
@@ -53,7 +52,8 @@ class Options(Mapping[str, Any]):
     def is_flat(self) -> bool:
         """It has no vectors or strings, so the bytes of its table say everything."""
         return all(
-            isinstance(value, int | float) or key in _NAMED_VALUES for key, value in self.items()
+            isinstance(value, int | float | None) or key in _NAMED_VALUES
+            for key, value in self.items()
         )
 
     @cached_property

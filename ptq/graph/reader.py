@@ -90,6 +90,7 @@ def _limit(amount: int, limit: int, noun: str) -> None:
 class _Reader(Parser):
     def __init__(self, data: MappedFile | bytes) -> None:
         super().__init__(data)
+        self._whole = Stored(data)
         self._seen: Counter[str] = Counter()
         self._numbers = count()
         self._buffers: list[Buffer | None] = []
@@ -103,8 +104,8 @@ class _Reader(Parser):
         return (self.table(at, layout) for at in self.positions(position))
 
     def name(self, position: int) -> str:
-        _limit(self.length(position), MAX_NAME_BYTES, "bytes in a name")
-        return self.text(position)
+        _limit(count := self.length(position), MAX_NAME_BYTES, "bytes in a name")
+        return self.data[position + 4 : position + 4 + count].decode(errors="replace")
 
     def model(self) -> Model:
         root = self.table(self.root(), layouts.MODEL)
@@ -132,14 +133,14 @@ class _Reader(Parser):
             self.text(root["description"]),
             [(name, _pick(self._buffers, i, "buffer") or Stored(b"")) for name, i in places],
             appended_archive(self.data),
-            Stored(self.data),
+            self._whole,
             unknown_tables=tuple(sorted(self.unknown_tables)),
         )
 
     def buffer(self, fields: dict[str, Any]) -> Buffer | None:
         if fields["offset"] > 1:
             return self.outside(fields["offset"], fields["size"])
-        Stored(self.data).will_read(fields["data"], 0)
+        self._whole.will_read(fields["data"], 0)
         nbytes = self.length(fields["data"])
         return Stored(self.data, fields["data"] + 4, nbytes) if nbytes else None
 
@@ -177,7 +178,7 @@ class _Reader(Parser):
         return self.ints(position)
 
     def picked(self, position: int, tensors: list[Tensor]) -> list[Tensor]:
-        return [_pick(tensors, index, "tensor") for index in self.indices(position)]
+        return [_pick(tensors, i, "tensor") for i in self.indices(position)] if position else []
 
     def shape(self, position: int) -> tuple[int, ...]:
         _limit(self.length(position, 4), MAX_RANK, "dimensions in a tensor")
@@ -202,12 +203,12 @@ class _Reader(Parser):
                 schema.VariantSubTypeT.InitFromBuf(self.data, at)
                 for at in self.positions(fields["variant_tensors"])
             )
-        if min(tensor.shape, default=0) < 0:
+        if tensor.shape and min(tensor.shape) < 0:
             raise _Damaged(f"tensor {tensor} has a negative size, {list(tensor.shape)}")
-        _limit(tensor.size, MAX_ELEMENTS, "values in a tensor")
-        needed = 0 if tensor.sparsity else tensor.dtype.nbytes(tensor.size)
-        if tensor.buffer and tensor.buffer.nbytes < needed:
-            raise _Damaged(f"tensor {tensor} needs {needed} bytes and has {tensor.buffer.nbytes}")
+        _limit(size := tensor.size, MAX_ELEMENTS, "values in a tensor")
+        stored = None if tensor.sparsity else tensor.buffer
+        if stored and stored.nbytes < (needed := tensor.dtype.nbytes(size)):
+            raise _Damaged(f"tensor {tensor} needs {needed} bytes and has {stored.nbytes}")
         return tensor
 
     def quantization(self, tensor: Tensor, position: int, tensors: list[Tensor]) -> None:

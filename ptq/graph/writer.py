@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
-from typing import BinaryIO
+from functools import lru_cache
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ptq.files import PathLike, atomic_output
 from ptq.graph import layouts
 from ptq.graph.archive import placed_at
-from ptq.graph.buffers import Buffer, Piece, Stored, results
+from ptq.graph.buffers import PIECE_BYTES, Buffer, Piece, Stored, results
 from ptq.graph.dtypes import Array
 from ptq.graph.flat import Builder
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
-from ptq.graph.options import standalone
+from ptq.graph.options import Options, standalone
 from ptq.graph.reader import OPERATOR_NAMES, UNKNOWN_OPERATOR
 from ptq.progress import announce
 
@@ -38,11 +38,12 @@ class ModelFile:
         self.size = self._layout.end + len(self._archive)
 
     def write(self, file: BinaryIO) -> None:
-        written = file.write(self._layout.tables)
+        written, due, end = file.write(self._layout.tables), 0, self._layout.end
         for piece in results(self._layout.pieces()):
-            written += file.write(piece.data)
-            announce("Writing", written, self._layout.end)
-        assert written == self._layout.end, "a buffer is not as long as it claims"
+            if (written := written + file.write(piece.data)) >= due:
+                announce("Writing", written, end)
+                due = min(written + PIECE_BYTES, end)
+        assert written == end, "a buffer is not as long as it claims"
         file.write(self._archive)
 
 
@@ -59,6 +60,12 @@ def model_bytes(model: Model) -> bytes:
 
 def model_size(model: Model) -> int:
     return ModelFile(model).size
+
+
+@lru_cache(64)
+def _header(nbytes: int, length: int) -> Piece[Array]:
+    raw = np.frombuffer((length % (1 << 32)).to_bytes(4, "little").rjust(nbytes, b"\0"), np.uint8)
+    return Piece(0, lambda: raw)
 
 
 class _Layout(Builder):
@@ -79,16 +86,14 @@ class _Layout(Builder):
         """What follows the tables: for each buffer, padding, its length and its bytes."""
         position = 0
         for buffer, start in self._starts.items():
-            length = (buffer.nbytes % (1 << 32)).to_bytes(4, "little")
-            header = length.rjust(start - position, b"\0")
-            yield Piece(0, partial(np.frombuffer, header, np.uint8))
+            yield _header(start - position, buffer.nbytes)
             yield from buffer.pieces()
             position = start + buffer.nbytes
 
-    def _once(self, key: Hashable, build: Callable[[], int]) -> int:
-        if key not in self._shared:
-            self._shared[key] = build()
-        return self._shared[key]
+    def _once(self, key: Hashable, build: Callable[[Any], int]) -> int:
+        if (found := self._shared.get(key)) is None:
+            found = self._shared[key] = build(key)
+        return found
 
     def _list(self, tables: Iterable[int]) -> int:
         return self.references(list(tables))
@@ -116,9 +121,9 @@ class _Layout(Builder):
             subgraphs=subgraphs,
             description=self.text(model.description),
             buffers=self._list([self.table(layouts.BUFFER), *map(self._buffer, self._buffers)]),
-            metadata_buffer=self.ints(nameless) if nameless else None,
-            metadata=self._list(metadata) if metadata else None,
-            signature_defs=self._list(signatures) if signatures else None,
+            metadata_buffer=self.ints(nameless) if nameless else 0,
+            metadata=self._list(metadata) if metadata else 0,
+            signature_defs=self._list(signatures) if signatures else 0,
         )
 
     def _index(self, buffer: Buffer | None) -> int:
@@ -139,7 +144,7 @@ class _Layout(Builder):
         return self.table(
             layouts.OPERATOR_CODE,
             deprecated_builtin_code=max(min(code, 127), 0),
-            custom_code=self.text(custom_code) if custom_code else None,
+            custom_code=self.text(custom_code) if custom_code else 0,
             version=version,
             builtin_code=code,
         )
@@ -156,22 +161,22 @@ class _Layout(Builder):
         )
 
     def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
-        variants = [self.embedded(standalone(variant)) for variant in tensor.variant_tensors]
-        shape, signature = tensor.shape, tensor.shape_signature
-        is_stored = tensor.is_constant and not tensor.producer
+        variants = list(map(self._generated, tensor.variant_tensors))
+        shape, signature, form = tensor.shape, tensor.shape_signature, tensor.form
+        is_stored = tensor.buffer and not tensor.producer
         return self.table(
             layouts.TENSOR,
             # Some runtimes change the shapes of activations in place, so only constants share.
-            shape=self._once(shape, partial(self.ints, shape)) if is_stored else self.ints(shape),
-            type=tensor.dtype.code,
+            shape=self._once(shape, self.ints) if is_stored else self.ints(shape),
+            type=form.dtype.code,
             buffer=self._index(tensor.buffer) if is_stored else 0,
             name=self.text(tensor.name),
-            quantization=self._quantization(tensor, index) if tensor.form.is_quantized else None,
+            quantization=self._quantization(tensor, index) if form.is_quantized else 0,
             is_variable=tensor.is_variable,
-            sparsity=tensor.sparsity and self.embedded(standalone(tensor.sparsity)),
-            shape_signature=None if signature is None else self.ints(signature),
+            sparsity=self._generated(tensor.sparsity) if tensor.sparsity else 0,
+            shape_signature=0 if signature is None else self.ints(signature),
             has_rank=tensor.has_rank,
-            variant_tensors=self._list(variants) if variants else None,
+            variant_tensors=self._list(variants) if variants else 0,
         )
 
     def _quantization(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
@@ -182,18 +187,29 @@ class _Layout(Builder):
                 layouts.QUANTIZATION,
                 details_type=layouts.BLOCKWISE_DETAILS,
                 details=self.table(
-                    layouts.BLOCKWISE, scales=scales, zero_points=-1, block_size=form.block_size
+                    layouts.BLOCKWISE,
+                    scales=scales,
+                    zero_points=-1,
+                    block_size=form.block_size or 0,
                 ),
             )
         # Zero points take twice the room of scales and are mostly alike, so tensors share them.
-        count = form.scale.size
-        zero_points = form.zero_point.tobytes() * (count // form.zero_point.size)
+        zero_points = form.zero_point.tobytes() * (form.scale.size // form.zero_point.size)
         return self.table(
             layouts.QUANTIZATION,
             scale=self.array(form.scale),
-            zero_point=self._once(zero_points, lambda: self.raw(zero_points, count, alignment=8)),
-            quantized_dimension=form.axis,
+            zero_point=self._once(zero_points, self._zero_points),
+            quantized_dimension=form.axis or 0,
         )
+
+    def _generated(self, native: object) -> int:
+        return self.embedded(standalone(native))
+
+    def _zero_points(self, raw: bytes) -> int:
+        return self.array(np.frombuffer(raw, np.int64))
+
+    def _options(self, options: Options) -> int:
+        return self.embedded(options.pack())
 
     def _operator(self, op: Operator, index: dict[Tensor, int]) -> int:
         fields = {
@@ -203,7 +219,7 @@ class _Layout(Builder):
         if (options := op.options) is not None:
             union, code = options.union
             key = layouts.OPTIONS_FIELDS[union]
-            fields[key] = self._once(options, lambda: self.embedded(options.pack()))
+            fields[key] = self._once(options, self._options)
             fields[f"{key}_type"] = code
         if op.intermediates:
             fields["intermediates"] = self.ints([index[tensor] for tensor in op.intermediates])

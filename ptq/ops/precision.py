@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops.table import CONVERSIONS, Role, spec_of
+from ptq.ops.table import CONVERSIONS, WEIGHT_ROLES, Role, spec_of
 
 Mode = Literal["float", "weight_only", "dynamic", "static"]
 Granularity = Literal["tensor", "channel"] | int
@@ -35,22 +35,32 @@ FLOAT_PRECISION = Precision("float")
 
 def precision_of(op: Operator) -> Precision:
     """What an operator of any model has, judging by its tensors."""
-    spec = spec_of(op)
-    roles = [(spec.role(i), tensor) for i, tensor in enumerate(op.inputs) if tensor is not None]
-    weights = [t for role, t in roles if role in (Role.WEIGHTS, Role.TABLE) and is_stored(t)]
-    data = [t for role, t in roles if role is not Role.BIAS and not is_stored(t)] + op.outputs
-    activations = next((t.dtype for t in data if t.form.is_quantized), None)
-    narrow = next((t for t in weights if t.form.is_quantized), None)
-    if narrow is not None:
+    data: list[Tensor] = []
+    weights: list[Tensor] = []
+    cargo: list[Tensor] = []
+    for _, role, tensor in spec_of(op).with_roles(op):
+        if not is_stored(tensor):
+            data += [] if role is Role.BIAS else [tensor]
+        elif role in WEIGHT_ROLES:
+            (cargo if role is Role.CARGO else weights).append(tensor)
+    activations = form.dtype if (form := _first_quantized(data + op.outputs)) else None
+    if narrow := _first_quantized(weights):
         mode: Mode = "static" if activations else "dynamic"
-        return Precision(mode, narrow.dtype, granularity_of(narrow.form), activations)
+        return Precision(mode, narrow.dtype, granularity_of(narrow), activations)
     if activations:
         return Precision("static", activations=activations)
-    for tensor in weights or [t for role, t in roles if role is Role.CARGO and is_stored(t)]:
+    for tensor in weights or cargo:
         if tensor.producer and tensor.producer.kind == "DEQUANTIZE":
             source = tensor.producer.operands[0]
             return Precision("weight_only", source.dtype, granularity_of(source.form))
     return FLOAT_PRECISION
+
+
+def _first_quantized(tensors: list[Tensor]) -> Form | None:
+    for tensor in tensors:
+        if tensor.form.is_quantized:
+            return tensor.form
+    return None
 
 
 def granularity_of(form: Form) -> Granularity | None:
@@ -61,7 +71,7 @@ def granularity_of(form: Form) -> Granularity | None:
 
 def is_stored(tensor: Tensor) -> bool:
     """Whether the tensor is a constant, or only a conversion of one."""
-    while not tensor.is_constant:
+    while tensor.buffer is None:
         op = tensor.producer
         if op is None or op.kind not in ("DEQUANTIZE", "DENSIFY") or not op.operands:
             return False

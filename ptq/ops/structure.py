@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ptq.errors import ModelError
 from ptq.graph import Model, Operator, Subgraph
 from ptq.ops.precision import precision_of
-from ptq.ops.table import CONVERSIONS, Role, spec_of
+from ptq.ops.table import CONVERSIONS, bias_of, spec_of
 from ptq.ops.weights import Weights, weights_of
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -53,8 +53,10 @@ def _fault_of(op: Operator) -> str | None:
         return None
     if not all(map(op.input, spec.required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
         return "lacks an operand"
-    layers = (weights for weights in weights_of(op) if weights.input)
-    return next(filter(None, map(_fault_of_layer, layers)), None)
+    for weights in weights_of(op):
+        if weights.input and (fault := _fault_of_layer(weights)):
+            return fault
+    return None
 
 
 def _fault_of_layer(weights: Weights) -> str | None:
@@ -69,7 +71,7 @@ def _fault_of_layer(weights: Weights) -> str | None:
         groups = data.shape[3] / patches.depth
         if groups < 1 or groups % 1 or weights.channels % groups:
             return f"has weights of shape {list(shape)} for an input of {list(data.shape)}"
-    bias = op.input(spec_of(op).position(Role.BIAS))
+    bias = bias_of(op)
     if bias and bias.is_constant and bias.size != weights.channels:
         return f"has {weights.channels} channels and {bias.size} biases"
     return None

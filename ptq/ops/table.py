@@ -68,11 +68,27 @@ class OpSpec:
             return self._roles[position]
         return self._roles[-1] if self.operands.endswith("*") else Role.OTHER
 
+    def with_roles(self, op: Operator) -> list[tuple[int, Role, Tensor]]:
+        """The operands that are present, each after its position and its role."""
+        roles = self._roles
+        if len(op.inputs) > len(roles):
+            roles = list(map(self.role, range(len(op.inputs))))
+        return [(at, roles[at], tensor) for at, tensor in enumerate(op.inputs) if tensor]
+
     def position(self, role: Role) -> int | None:
         return self._positions.get(role)
 
     def version(self, activations: DType | None) -> int | None:
         return self.int16 if activations is INT16 else self.int8
+
+    @cached_property
+    def bias(self) -> int | None:
+        return self.position(Role.BIAS)
+
+    @cached_property
+    def linear_input(self) -> int | None:
+        """The input that the weights multiply, if the operator is one linear map of it."""
+        return (self.position(Role.DATA) or 0) if self.int8 and self.scale is Scale.FREE else None
 
     @cached_property
     def takes_weights(self) -> bool:
@@ -224,6 +240,7 @@ OPERATORS: dict[str, OpSpec] = {
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _UNKNOWN = OpSpec("")
 _DATA_ROLES = (Role.DATA, Role.CARGO)
+_COMPUTED_DATA_ROLES = (*_DATA_ROLES, Role.TABLE)
 
 
 def spec_of(op: Operator) -> OpSpec:
@@ -232,14 +249,15 @@ def spec_of(op: Operator) -> OpSpec:
 
 def data_inputs(op: Operator) -> dict[int, Tensor]:
     """By position, the inputs that take the activations' type in static mode."""
-    spec = spec_of(op)
     return {
         position: tensor
-        for position, tensor in enumerate(op.inputs)
-        if tensor is not None and holds_reals(tensor)
-        if (role := spec.role(position)) in _DATA_ROLES
-        or (role is Role.TABLE and not tensor.is_constant)
+        for position, role, tensor in spec_of(op).with_roles(op)
+        if role in (_DATA_ROLES if tensor.buffer else _COMPUTED_DATA_ROLES) and holds_reals(tensor)
     }
+
+
+def bias_of(op: Operator) -> Tensor | None:
+    return op.input(spec_of(op).bias)
 
 
 def data_outputs(op: Operator) -> list[Tensor]:
@@ -247,4 +265,4 @@ def data_outputs(op: Operator) -> list[Tensor]:
 
 
 def holds_reals(tensor: Tensor) -> bool:
-    return tensor.is_float or tensor.form.is_quantized
+    return tensor.form.is_quantized or tensor.is_float

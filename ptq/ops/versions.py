@@ -1,10 +1,11 @@
 """The version and options that select an operator's kernel, and the runtime that first had it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from ptq.graph import DType, Operator, Options
 from ptq.ops.precision import Precision, precision_of
-from ptq.ops.table import CONVERSIONS, OPERATORS, Role, spec_of
+from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
 
 Condition = Callable[[Operator, Precision], object]
 
@@ -123,31 +124,28 @@ def select_kernel(op: Operator) -> None:
     precision, spec = precision_of(op), spec_of(op)
     if precision.mode in ("float", "weight_only") and op.kind not in CONVERSIONS:
         return
-    options = op.options
-    if options is None and op.kind in _OPTION_TABLES:
-        options = Options(_OPTION_TABLES[op.kind])
-    wanted = {
-        key: value for key, value in _settings(op, precision).items() if key in (options or ())
-    }
-    if options is not None and wanted:
-        op.options = options.replace(**wanted)
+    bias = bias_of(op)
+    has_narrow_bias = bias is not None and bias.dtype is DType.INT32
+    op.options = _options(op.kind, op.options, precision, has_narrow_bias)
     base = spec.hybrid if precision.mode == "dynamic" else spec.version(precision.activations)
     needed = [version for version, has in _FEATURES.get(op.kind, {}).items() if has(op, precision)]
     op.version = max(op.version, base or 1, *needed)
 
 
-def _settings(op: Operator, precision: Precision) -> dict[str, object]:
+@lru_cache(256)  # Many operators share few options.
+def _options(
+    kind: str, given: Options | None, precision: Precision, has_narrow_bias: bool
+) -> Options | None:
+    wanted: dict[str, object] = {}
     if precision.mode == "dynamic":
         # XNNPACK's kernels are asymmetric whatever this says; now the others agree.
-        return {"asymmetric_quantize_inputs": True}
-    if precision.activations is not DType.INT16:
-        return {}
-    bias = op.input(spec_of(op).position(Role.BIAS))
-    has_narrow_bias = bias is not None and bias.dtype is DType.INT32
-    return {
-        "pot_scale_int16": False,
-        "quantized_bias_type": "INT32" if has_narrow_bias else "FLOAT32",
-    }
+        wanted = {"asymmetric_quantize_inputs": True}
+    elif precision.activations is DType.INT16:
+        bias_type = "INT32" if has_narrow_bias else "FLOAT32"
+        wanted = {"pot_scale_int16": False, "quantized_bias_type": bias_type}
+    options = Options(_OPTION_TABLES[kind]) if given is None and kind in _OPTION_TABLES else given
+    known = {key: value for key, value in wanted.items() if key in (options or ())}
+    return options.replace(**known) if options is not None and known else given
 
 
 def first_runtime(kind: str, version: int) -> tuple[int, int] | None:

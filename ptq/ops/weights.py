@@ -27,9 +27,7 @@ class Weights(NamedTuple):
         spec, tensor = spec_of(op), op.inputs[position]
         assert tensor is not None
         axis = op.option("axis", spec.channel_axis - op.option("adj_y", 0)) % len(tensor.shape)
-        is_linear = spec.int8 and spec.scale is Scale.FREE
-        data = op.input(spec.position(Role.DATA) or 0) if is_linear else None
-        return cls(op, position, tensor, spec.role(position), axis, data)
+        return cls(op, position, tensor, spec.role(position), axis, op.input(spec.linear_input))
 
     @property
     def channels(self) -> int:
@@ -80,9 +78,8 @@ def weights_of(op: Operator) -> list[Weights]:
         return []
     found: list[Weights] = []
     cargo: list[Weights] = []
-    for position, tensor in enumerate(op.inputs):
-        role = spec.role(position)
-        if role not in WEIGHT_ROLES or tensor is None or not _can_be_weights(tensor):
+    for position, role, tensor in spec.with_roles(op):
+        if role not in WEIGHT_ROLES or not _can_be_weights(tensor):
             continue
         if role is not Role.CARGO:
             found.append(Weights.at(op, position))
@@ -92,5 +89,5 @@ def weights_of(op: Operator) -> list[Weights]:
 
 
 def _can_be_weights(tensor: Tensor) -> bool:
-    is_dense = tensor.is_constant and not tensor.sparsity and min(tensor.shape, default=0) > 0
-    return is_dense and (holds_reals(tensor) or tensor.dtype is DType.FLOAT16)
+    is_dense = tensor.buffer and not tensor.sparsity and tensor.shape and 0 not in tensor.shape
+    return bool(is_dense) and (holds_reals(tensor) or tensor.dtype is DType.FLOAT16)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ptq.calibration import Range
 from ptq.graph import Operator, Tensor
-from ptq.ops import Role, Scale, data_inputs, data_outputs, spec_of
+from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of
 from ptq.planning.obstacles import FILLER
 from ptq.planning.ranges import Ranges
 
@@ -26,7 +26,7 @@ def find_fillers(operators: Iterable[Operator], ranges: Ranges) -> dict[Tensor, 
     from_constants: dict[Tensor, float] = {}
     for op in operators:
         spec, inputs, outputs = spec_of(op), list(data_inputs(op).values()), data_outputs(op)
-        bias = op.input(spec.position(Role.BIAS))
+        bias = bias_of(op)
         inputs += [bias] if bias and bias.is_constant and bias.is_float else []
         for tensor in inputs + outputs:
             if tensor.is_float and tensor not in found and (seen := ranges.of(tensor)):

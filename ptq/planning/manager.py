@@ -124,7 +124,7 @@ def _operands(
 ) -> Iterator[Operand]:
     op, spec = layer.op, spec_of(layer.op)
     weights = {each.position: each for each in layer.weights}
-    for position in range(max(len(op.inputs), (spec.position(Role.BIAS) or 0) + 1)):
+    for position in range(max(len(op.inputs), (spec.bias or 0) + 1)):
         tensor, role = op.input(position), spec.role(position)
         if position in reads:
             yield Operand(position, tensor, Role.DATA, reads[position])

@@ -40,7 +40,7 @@ def obstacle(
         return "it is a custom operator" if op.custom_code else "it has no integer kernel"
     why = _against_compute(op, weights, precision)
     for each in weights if precision.weights else ():
-        why = why or _against_storage(each, precision, constants.peak(each.tensor, each.axis))
+        why = why or _against_storage(each, precision, constants.extremes(each).peak)
     return why
 
 
@@ -58,13 +58,12 @@ def _against_compute(op: Operator, weights: list[Weights], precision: Precision)
         is_faulty, case = _DYNAMIC_FAULTS[op.kind]
         if is_faulty(weights[0], precision):
             return f"its dynamic kernel fails {case}"
-    for position, tensor in enumerate(op.inputs):
-        role = spec.role(position)
-        if tensor is not None and role is Role.WEIGHTS and not tensor.is_constant:
+    for _, role, tensor in spec.with_roles(op):
+        if not tensor.is_constant and role is Role.WEIGHTS:
             return "its weights are computed at run time"
-        if tensor is not None and tensor.sparsity:
+        if tensor.sparsity:
             return "it reads sparse weights directly"
-        if tensor and role is Role.BIAS and precision.mode == "static" and not tensor.is_constant:
+        if precision.mode == "static" and role is Role.BIAS and not tensor.is_constant:
             return "its bias is computed at run time"
     if precision.mode == "static":
         if any(tensor.is_variable for tensor in data_inputs(op).values()):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops import Role, Scale, data_inputs, data_outputs, spec_of
+from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of
 from ptq.planning.algorithm import Layer
 from ptq.planning.ranges import Limits, Ranges, form_for, union
 from ptq.planning.variables import variable_groups
@@ -130,7 +130,7 @@ class Scales:
         dtype, layer, inputs = self._dtype(op), self.layers[op], data_inputs(op)
         if layer.weights and layer.weights[0].is_lookup:
             table = layer.weights[0]
-            low, high = self.ranges.constants.extremes(table.tensor, table.axis)
+            low, high, _ = self.ranges.constants.extremes(table)
             form = form_for((float(low.min()), float(high.max())), dtype, symmetric=True)
             return {table.position: form}, form
         activations = [t for t in self._real_inputs(op) if not t.is_constant]
@@ -169,9 +169,9 @@ class Scales:
     def _least_layer_step(self, layer: Layer, input_step: float) -> float:
         assert layer.precision.weights is not None
         [weights] = layer.weights
-        peak = self.ranges.constants.peak(weights.tensor, weights.axis)
+        peak = self.ranges.constants.extremes(weights).peak
         product = input_step * peak / layer.precision.weights.limits[1]
-        if bias := layer.op.input(spec_of(layer.op).position(Role.BIAS)):
+        if bias := bias_of(layer.op):
             product = max(product, self.ranges.constants.range(bias).peak / 2**30)
         return product / _MULTIPLIER_LIMIT
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.graph import DType, Model, Operator, Tensor
-from ptq.ops import Precision, Role, Scale, precision_of, spec_of, weights_of
+from ptq.graph import DType, Form, Model, Operator, Tensor
+from ptq.ops import Precision, Role, Scale, bias_of, precision_of, spec_of, weights_of
 from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.structure import faults
 from ptq.ops.table import data_inputs, data_outputs, holds_reals
@@ -50,13 +50,15 @@ def violations(model: Model, target: Target) -> list[Violation]:
     return found
 
 
-def missing_kernel(op: Operator, refusal: Refusal) -> str | None:
+def missing_kernel(
+    op: Operator, refusal: Refusal, precision: Precision | None = None
+) -> str | None:
     """Why the target does not run an operator with the types that it has."""
     if op.kind == "DEQUANTIZE" and is_stored(source := op.operands[0]):
         return refusal(op.kind, Precision("weight_only", source.dtype, granularity_of(source.form)))
-    if not any(holds_reals(tensor) for tensor in op.operands + op.outputs):
+    if not any(map(holds_reals, op.operands + op.outputs)):
         return refusal(op.kind, None)
-    precision = precision_of(op)
+    precision = precision or precision_of(op)
     if precision.weights is DType.INT16 and spec_of(op).position(Role.TABLE) is not None:
         precision = Precision(precision.mode, activations=precision.activations)  # It is data.
     why = refusal(op.kind, precision)
@@ -67,11 +69,11 @@ def missing_kernel(op: Operator, refusal: Refusal) -> str | None:
 
 def _problems(op: Operator, target: Target, refusal: Refusal) -> Iterator[str]:
     for tensor in op.operands + op.outputs:
-        if problem := _bad_form(tensor):
+        if tensor.form.is_quantized and (problem := _bad_form(tensor.form)):
             yield f"{tensor} {problem}"
             return
     precision, spec = precision_of(op), spec_of(op)
-    if why := missing_kernel(op, refusal):
+    if why := missing_kernel(op, refusal, precision):
         yield why
     elif not (spec.int8 or spec.int16):
         return  # Conversions, calls and recurrent operators: the target alone speaks of them.
@@ -85,13 +87,10 @@ def _problems(op: Operator, target: Target, refusal: Refusal) -> Iterator[str]:
         yield from _static_problems(op, precision.activations, target)
 
 
-def _bad_form(tensor: Tensor) -> str | None:
-    form = tensor.form
-    if not form.is_quantized:
-        return None
-    if not 0 < form.scale.min() <= form.scale.max() < np.inf:
+def _bad_form(form: Form) -> str | None:
+    if not 0 < form.scale[form.scale.argmin()] <= form.scale[form.scale.argmax()] < np.inf:
         return "has a scale that is not a positive, finite number"
-    if form.zero_point.any():
+    if np.count_nonzero(form.zero_point):
         least, greatest = form.dtype.limits
         if not least <= form.zero_point.min() <= form.zero_point.max() <= greatest:
             return f"has a zero point outside {form.dtype}"
@@ -144,7 +143,7 @@ def _layer_problems(op: Operator, data: Tensor, weights: Tensor, target: Target)
     products = data.form.step * weights.form.scale.astype(np.float64)
     if products.max() / op.outputs[0].form.step >= _MULTIPLIER_LIMIT:
         yield "its output's scale is too small for those of its input and weights"
-    if (bias := op.input(spec_of(op).position(Role.BIAS))) is None:
+    if (bias := bias_of(op)) is None:
         if op.kind.endswith("CONV_2D"):
             yield "it needs a bias"
     elif bias.dtype not in (types := _bias_types(op, data.dtype, target)):

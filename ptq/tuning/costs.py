@@ -3,7 +3,7 @@
 from math import prod
 
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import Precision, Role, data_inputs, spec_of, weights_of
+from ptq.ops import Precision, data_inputs, spec_of, weights_of
 from ptq.recipe import Target
 
 _SCALE_BYTES = 4
@@ -37,7 +37,7 @@ def constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[o
             scales = DType.FLOAT16.nbytes(tensor.size // granularity)
         widening = conversion_bytes(tensor) * (precision.mode == "weight_only")
         found[tensor.buffer] = precision.weights.nbytes(tensor.size) + scales + widening
-    if (position := spec_of(op).position(Role.BIAS)) is not None:
+    if (position := spec_of(op).bias) is not None:
         channels = sum(weights.channels for weights in weights_of(op)[:1])
         is_static, has_bias = precision.mode == "static", op.input(position) is not None
         scales = _SCALE_BYTES * channels * (is_static and precision.granularity == "channel")

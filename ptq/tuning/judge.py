@@ -17,9 +17,9 @@ from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Array, Model, save_model
+from ptq.isolation import RuntimeFailure, isolated
 from ptq.planning.workbench import Workbench
 from ptq.progress import announce, listening, tracked
-from ptq.runtime import RuntimeFailure, isolated
 from ptq.tuning import noise
 from ptq.tuning.costs import work
 from ptq.tuning.noise import LOGITS, Observation, Output

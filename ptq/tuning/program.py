@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptq.graph import Array, DType, Operator, Tensor
-from ptq.runtime import isolated
+from ptq.isolation import isolated
 from ptq.tuning.costs import constant_bytes, conversion_bytes, work
 from ptq.tuning.effects import Effects, origin
 from ptq.tuning.space import Selection, Space, activations

@@ -15,9 +15,10 @@ import numpy as np
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, Error, ModelError
 from ptq.graph import Array, read_model
+from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import RuntimeFailure, isolated, open_backend, run_real
+from ptq.runtime import open_backend, run_real
 from ptq.threads import CORES
 from ptq.validation.metrics import OutputError
 from ptq.validation.outputs import OutputTally

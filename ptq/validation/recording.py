@@ -18,10 +18,11 @@ from ptq.errors import ModelError
 from ptq.files import Scratch, atomic_output, check_output
 from ptq.graph import Array, Model, Tensor, read_model
 from ptq.graph.buffers import PIECE_BYTES
+from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.precision import is_stored
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import RuntimeFailure, exposed, isolated, open_backend
+from ptq.runtime import exposed, open_backend
 from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20

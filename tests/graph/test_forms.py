@@ -94,7 +94,7 @@ def test_forms_compare_by_value():
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_constant_streamed_in_pieces_is_encoded_as_a_whole(dtype, axis):
     net = Net(count=1)
-    real = net.normal(1001, 777)
+    real = net.normal(2001, 1077)
     assert real.nbytes > 2 * PIECE_BYTES
     form = Form(dtype, np.abs(real).max(1 - axis) / dtype.limits[1], axis=axis)
     source = net.const(real)

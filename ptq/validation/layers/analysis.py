@@ -11,11 +11,12 @@ from ptq.data import Samples
 from ptq.errors import CheckError
 from ptq.graph import Array, Model, Operator, Subgraph, Tensor, read_model
 from ptq.inspection.sizes import operator_bytes
+from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops import CONVERSIONS, precision_of
 from ptq.ops.precision import is_stored
 from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
-from ptq.runtime import RuntimeFailure, exposed, isolated, open_backend
+from ptq.runtime import exposed, open_backend
 from ptq.validation.layers.attribution import Attribution, Fetch
 from ptq.validation.layers.findings import Finding, findings
 from ptq.validation.layers.histograms import Histograms

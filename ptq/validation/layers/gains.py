@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.graph import Array, Operator, Subgraph, Tensor
-from ptq.ops import CONVERSIONS, Role, Weights, spec_of
+from ptq.ops import CONVERSIONS, Role, Weights, bias_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
 from ptq.validation.layers.matching import Match, activations, readers, real_values
 
@@ -99,7 +99,7 @@ def _is_gain(values: Array) -> Array:
 
 
 def _bias(op: Operator) -> Array:
-    bias = op.input(spec_of(op).position(Role.BIAS))
+    bias = bias_of(op)
     return real_values(bias).ravel() if bias and is_stored(bias) else np.zeros(1, np.float32)
 
 

@@ -17,6 +17,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -27,7 +28,7 @@ from ptq.threads import QUIET_BLAS
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
-_SERVE = "from ptq.runtime.isolation import serve; serve()"
+_SERVE = "from ptq.isolation import serve; serve()"
 _idle: dict[int, list[_Child]] = defaultdict(list)
 """By the id of their parent, so that a fork of this process starts its own."""
 
@@ -57,10 +58,10 @@ def isolated(
             child.close()
 
 
-def start_ahead(count: int = 1) -> None:
-    """Lets children start up while this process is still busy with something else."""
+def start_ahead(count: int, *modules: str) -> None:
+    """Lets children start up and import modules while this process is busy with something else."""
     idle = _idle[os.getpid()]
-    idle += [_Child() for _ in range(count - len(idle))]
+    idle += [_Child(*modules) for _ in range(count - len(idle))]
 
 
 def _idle_child() -> _Child | None:
@@ -78,11 +79,11 @@ def _close_idle() -> None:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
         self._resources = ExitStack()
         self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SERVE],
+            [sys.executable, "-P", "-c", _SERVE, *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -126,6 +127,9 @@ def serve() -> None:
     jobs, channel = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
+
+    for module in sys.argv[1:]:
+        import_module(module)
 
     def send(kind: str, content: object = None) -> None:
         pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)

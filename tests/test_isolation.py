@@ -5,7 +5,8 @@ import pytest
 
 from ptq.errors import DataError
 from ptq.graph import DType, Form, model_bytes, read_model
-from ptq.runtime import RuntimeFailure, isolated, open_backend, run_real
+from ptq.isolation import RuntimeFailure, isolated
+from ptq.runtime import open_backend, run_real
 from tests.builder import Net
 from tests.reference.trials import MICRO
 
