@@ -16,7 +16,7 @@ from ptq.files import Scratch
 from ptq.graph import Model, Tensor, save_model
 from ptq.isolation import RuntimeFailure
 from ptq.ops.patches import Patches
-from ptq.runtime import exposed
+from ptq.runtime import cut_after
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 
@@ -118,7 +118,7 @@ class Calibrator:
         for keys in _passes(missing):
             scratch = Scratch()
             probe = scratch.path / "probe.tflite"
-            save_model(exposed(model, {probe_name(k): missing[k].tensor for k in keys}), probe)
+            save_model(cut_after(model, {probe_name(k): missing[k].tensor for k in keys}), probe)
             try:
                 for measures in workers.map(probe, keys, samples):
                     while measures:

@@ -60,8 +60,7 @@ class Range(Measure):
         if peak < 1 << self.LARGE:
             octaves = (1 << max(math.frexp(peak)[1], 1)) - 1 if peak else 0
         else:
-            exponents = np.frexp(values[values != 0])[1].clip(1) - 1
-            octaves = sum(1 << int(n) for n in np.flatnonzero(np.bincount(exponents)))
+            octaves = _octaves(values)
         self.merge(Range(low, high, octaves))
 
     def merge(self, other: Range) -> None:
@@ -85,6 +84,14 @@ class Range(Measure):
         used = [n for n in range(self.octaves.bit_length()) if self.octaves >> n & 1]
         gaps = (high >= self.LARGE and high - low > self.GAP for low, high in pairwise(used))
         return not math.isfinite(self.peak) or any(gaps)
+
+
+def _octaves(values: Array) -> int:
+    """From the exponent bits, which is several times faster than `frexp`."""
+    fields = np.ravel(values).astype(np.float32, copy=False).view(np.uint32) >> 23
+    used = np.flatnonzero(np.bincount(fields.astype(np.uint8))).tolist()
+    # The field is 0 for zero, and 255 for infinity, which is in no octave of its own.
+    return sum({1 << max(field % 255 - 127, 0) for field in used if field})
 
 
 @dataclass
