@@ -33,8 +33,7 @@ def choose(shared: Shared) -> Form:
     if isinstance(granularity, int):
         return _blockwise(weights, Form(dtype, block_size=granularity), searches, importance)
     axis = weights.axis if granularity == "channel" and weights.channels > 1 else None
-    low, high, _ = context.constants.extremes(weights)
-    scale = _holding(low, high, dtype)
+    scale = _holding(*context.constants.extremes(weights.tensor, weights.axis), dtype)
     scale = np.maximum(scale if axis is not None else scale.max(keepdims=True), LEAST_SCALE)
     form = Form(dtype, scale, axis=axis, narrow_range=_is_narrow(dtype))
     if not searches:

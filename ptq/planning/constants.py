@@ -13,36 +13,40 @@ import numpy as np
 
 from ptq.calibration import Range
 from ptq.errors import ModelError
-from ptq.graph import Array, Operator, Tensor
+from ptq.graph import Array, Buffer, Operator, Tensor
 from ptq.graph.buffers import results
 from ptq.graph.forms import blocked
-from ptq.ops import Weights, bias_of, weights_of
+from ptq.ops import bias_of, weights_of
+
+_Key = tuple[Buffer | None, tuple[int, ...], int]
+"""Values, their shape, and the axis of their channels."""
 
 
-class Extremes(NamedTuple):
+class _Extremes(NamedTuple):
     low: Array
-    """One for each channel."""
     high: Array
     peak: float
-    """The greatest magnitude; NaN if any value is."""
 
 
 class Constants:
     def __init__(self) -> None:
-        self._extremes: dict[Hashable, Extremes] = {}
+        self._extremes: dict[_Key, _Extremes] = {}
         self._ranges: dict[Hashable, Range] = {}
 
-    def extremes(self, weights: Weights) -> Extremes:
-        if (key := _key(weights)) not in self._extremes:
-            self._scan([weights])
-        return self._extremes[key]
+    def extremes(self, tensor: Tensor, axis: int) -> tuple[Array, Array]:
+        """The least and the greatest value for each index along `axis`."""
+        return self._of(tensor, axis)[:2]
+
+    def peak(self, tensor: Tensor, axis: int) -> float:
+        """The greatest magnitude; NaN if any value is."""
+        return self._of(tensor, axis).peak
 
     def refuse_broken(self, ops: list[Operator]) -> None:
         """Raises if weights or biases are not numbers. Tables may hold masks."""
         found = [each for op in ops for each in weights_of(op) if each.tensor.is_float]
-        self._scan(found)
+        self._scan((weights.tensor, weights.axis) for weights in found)
         for weights in found:
-            peak = self.extremes(weights).peak
+            peak = self.peak(weights.tensor, weights.axis)
             if math.isnan(peak) or (math.isinf(peak) and weights.input):
                 raise _broken(weights.tensor, weights.op)
         for op in ops:
@@ -58,33 +62,35 @@ class Constants:
                 piece.work()
         return self._ranges[key]
 
-    def _scan(self, wanted: Iterable[Weights]) -> None:
+    def _of(self, tensor: Tensor, axis: int) -> _Extremes:
+        if (key := (tensor.buffer, tensor.shape, axis)) not in self._extremes:
+            self._scan([(tensor, axis)])
+        return self._extremes[key]
+
+    def _scan(self, wanted: Iterable[tuple[Tensor, int]]) -> None:
         """In one stream of pieces, so that no core waits at the end of a tensor."""
-        new = {key: each for each in wanted if (key := _key(each)) not in self._extremes}
+        tensors = {(tensor.buffer, tensor.shape, axis): tensor for tensor, axis in wanted}
         pieces = (
             piece
-            for key, weights in new.items()
-            for piece in weights.tensor.pieces(partial(_of_rows, key, weights.axis))
+            for key, tensor in tensors.items()
+            if key not in self._extremes
+            for piece in tensor.pieces(partial(_of_rows, key))
         )
         for key, parts in groupby(results(pieces), itemgetter(0)):
             _, lows, highs = zip(*parts, strict=True)
             if len(lows) == 1:
                 low, high = lows[0], highs[0]
-            elif new[key].axis == 0:
+            elif key[-1] == 0:
                 low, high = np.concatenate(lows), np.concatenate(highs)
             else:
                 low, high = np.min(lows, 0), np.max(highs, 0)
             peak = max(-low.item(low.argmin()), high.item(high.argmax()))
-            self._extremes[key] = Extremes(low, high, peak)
+            self._extremes[key] = _Extremes(low, high, peak)
 
 
-def _key(weights: Weights) -> Hashable:
-    return weights.tensor.buffer, weights.tensor.shape, weights.axis
-
-
-def _of_rows(key: Hashable, axis: int, values: Array, rows: slice) -> tuple[Hashable, Array, Array]:
-    channels = blocked(values, axis)
-    return key, np.minimum.reduce(channels, (0, 2)), np.maximum.reduce(channels, (0, 2))
+def _of_rows(key: _Key, values: Array, rows: slice) -> tuple[_Key, Array, Array]:
+    channels = blocked(values, key[-1])
+    return key, channels.min((0, 2)), channels.max((0, 2))
 
 
 def _has_nan(values: Array) -> bool:

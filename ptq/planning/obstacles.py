@@ -40,7 +40,7 @@ def obstacle(
         return "it is a custom operator" if op.custom_code else "it has no integer kernel"
     why = _against_compute(op, weights, precision)
     for each in weights if precision.weights else ():
-        why = why or _against_storage(each, precision, constants.extremes(each).peak)
+        why = why or _against_storage(each, precision, constants.peak(each.tensor, each.axis))
     return why
 
 

@@ -130,7 +130,7 @@ class Scales:
         dtype, layer, inputs = self._dtype(op), self.layers[op], data_inputs(op)
         if layer.weights and layer.weights[0].is_lookup:
             table = layer.weights[0]
-            low, high, _ = self.ranges.constants.extremes(table)
+            low, high = self.ranges.constants.extremes(table.tensor, table.axis)
             form = form_for((float(low.min()), float(high.max())), dtype, symmetric=True)
             return {table.position: form}, form
         activations = [t for t in self._real_inputs(op) if not t.is_constant]
@@ -169,7 +169,7 @@ class Scales:
     def _least_layer_step(self, layer: Layer, input_step: float) -> float:
         assert layer.precision.weights is not None
         [weights] = layer.weights
-        peak = self.ranges.constants.extremes(weights).peak
+        peak = self.ranges.constants.peak(weights.tensor, weights.axis)
         product = input_step * peak / layer.precision.weights.limits[1]
         if bias := bias_of(layer.op):
             product = max(product, self.ranges.constants.range(bias).peak / 2**30)
