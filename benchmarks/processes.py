@@ -7,12 +7,12 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 PTQ = [sys.executable, "-m", "ptq"]
 RIVAL_HELP = "A Python that has litert-quantizer 0.11.0, which needs an environment of its own."
 OUTPUT = "out.tflite"
-_LONG_SECONDS = 12
 _RIVAL = Path(__file__).with_name("rival.py")
 
 
@@ -25,7 +25,9 @@ class Cost(NamedTuple):
         return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
 
 
-def ptq_apply(recipe: str, model: Path, output: Path, data: Path | None = None) -> list[object]:
+def ptq_apply(
+    recipe: str | Path, model: Path, output: Path, data: Path | None = None
+) -> list[object]:
     return [
         *PTQ,
         "apply",
@@ -44,13 +46,19 @@ def rival_apply(
     return [python, _RIVAL, recipe, model, output, data or "", mode]
 
 
-def measured(command: list[object], repeats: int = 1) -> Cost:
-    """Watching memory takes time, so short runs are timed apart: the median of `repeats`."""
-    cost = _once(command, watches=True)
-    if repeats == 1 or cost.seconds > _LONG_SECONDS:
-        return cost
-    times = sorted(_once(command, watches=False).seconds for _ in range(repeats))
-    return cost._replace(seconds=times[repeats // 2])
+def measured(command: list[object]) -> Cost:
+    return _once(command, watches=True)
+
+
+def compared(commands: list[list[object]], repeats: int) -> list[Cost]:
+    """The commands take turns, so that a busy spell of the machine slows them all.
+
+    Watching memory takes time too, so that has a run of its own. The time is the others' median.
+    """
+    costs = list(map(measured, commands))
+    rounds = [[_once(c, watches=False).seconds for c in commands] for _ in range(repeats)]
+    times = map(median, zip(*rounds, strict=True))
+    return [cost._replace(seconds=seconds) for cost, seconds in zip(costs, times, strict=True)]
 
 
 def _once(command: list[object], *, watches: bool) -> Cost:

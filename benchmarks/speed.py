@@ -4,19 +4,32 @@ python benchmarks/speed.py --rival PYTHON [--language-model M] [--classifier M -
 """
 
 import argparse
+import compileall
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from processes import OUTPUT, PTQ, RIVAL_HELP, Cost, measured, ptq_apply, rival_apply
+from processes import OUTPUT, PTQ, RIVAL_HELP, Cost, compared, measured, ptq_apply, rival_apply
 
+import ptq
+import ptq_algorithms
 from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor, read_model, save_model
 from ptq.graph.buffers import Computed
+from ptq.recipe import built_in
 from ptq.runtime import open_backend, run_real
 
-DIGITS = Path(__file__).parents[1] / "examples" / "digits"
+CALIBRATIONS = {"": "", ", their profiler": "CALIBRATION_PROFILER_BASED"}
+METHODS = {
+    f"`{name}`": f"extends: {name}"
+    for name in built_in("recipe")
+    if name.endswith(("static", "16x8", "accurate")) or name.startswith("int4")
+} | {
+    f"`range: {name}`": f"{{extends: int8-static, rules: [activations: {{range: {name}}}]}}"
+    for name in ("percentile", "entropy")
+}
+"""Between them, they use every method that reads samples."""
 
 
 def _noise(seed: int, rows: int, width: int) -> np.ndarray:
@@ -24,9 +37,9 @@ def _noise(seed: int, rows: int, width: int) -> np.ndarray:
     return (values * np.float32(np.sqrt(12 / width))).view(np.uint8).ravel()
 
 
-def chain(path: Path, layers: int, width: int) -> Path:
+def chain(path: Path, layers: int, width: int, batch: int = 1) -> Path:
     """Writes a model of square FULLY_CONNECTED layers with biases."""
-    first = x = Tensor("x", (1, width))
+    first = x = Tensor("x", (batch, width))
     options, operators = Options("FullyConnectedOptions"), []
     for i in range(layers):
         weights, bias = (
@@ -37,7 +50,7 @@ def chain(path: Path, layers: int, width: int) -> Path:
             )
             for name, shape, rows in ((f"w{i}", (width, width), width), (f"b{i}", (width,), 1))
         )
-        y = Tensor(f"y{i}", (1, width))
+        y = Tensor(f"y{i}", (batch, width))
         operators.append(Operator("FULLY_CONNECTED", [x, weights, bias], [y], options))
         x = y
     graph = Subgraph("main", [first], [x], operators)
@@ -45,47 +58,36 @@ def chain(path: Path, layers: int, width: int) -> Path:
     return path
 
 
-def row(work: str, ours: Cost, theirs: Cost) -> None:
-    speed, memory = theirs.seconds / ours.seconds, theirs.megabytes / ours.megabytes
-    print(f"| {work} | {ours} | {theirs} | {speed:.1f}x | 1/{memory:.1f} |", flush=True)
-
-
 def against_the_rival(args: argparse.Namespace, folder: Path) -> None:
     output = folder / OUTPUT
 
-    def compare(
-        work: str, recipe: str, model: Path, data: Path | None = None, mode: str = ""
-    ) -> Cost:
-        ours = measured(ptq_apply(recipe, model, output, data), args.repeats)
-        theirs = measured(rival_apply(args.rival, recipe, model, output, data, mode), args.repeats)
-        row(f"`{recipe}`, {work}", ours, theirs)
+    def compare(work: str, model: Path, data: Path | None = None) -> Cost:
+        recipe, modes = ("int8-static", CALIBRATIONS) if data else ("int8-dynamic", {"": ""})
+        rivals = [rival_apply(args.rival, recipe, model, output, data, m) for m in modes.values()]
+        ours, *others = compared([ptq_apply(recipe, model, output, data), *rivals], args.repeats)
+        for how, theirs in zip(modes, others, strict=True):
+            speed, memory = theirs.seconds / ours.seconds, ours.megabytes / theirs.megabytes
+            figures = f"{ours} | {theirs} | {speed:.1f}x | {memory:.0%}"
+            print(f"| `{recipe}`, {work}{how} | {figures} |", flush=True)
         return ours
 
     print("| Work | ptq | litert-quantizer | Speed | Memory |\n| --- | --- | --- | --- | --- |")
-    compare("60 layers of 2048x2048 (1 GB)", "int8-dynamic", chain(folder / "m.tflite", 60, 2048))
+    compare("60 layers of 2048x2048 (1 GB)", chain(folder / "m.tflite", 60, 2048))
     if args.language_model:
-        compare(args.language_model.stem, "int8-dynamic", args.language_model)
+        compare(args.language_model.stem, args.language_model)
     short, long = (
-        compare(
-            f"a chain of {count:,} layers of 16x16",
-            "int8-dynamic",
-            chain(folder / "m.tflite", count, 16),
-        )
+        compare(f"a chain of {count:,} layers of 16x16", chain(folder / "m.tflite", count, 16))
         for count in (2_000, 20_000)
     )
     if args.classifier:
-        for how, mode in (("", ""), (", their profiler", "CALIBRATION_PROFILER_BASED")):
-            compare(args.classifier.stem + how, "int8-static", args.classifier, args.images, mode)
+        compare(args.classifier.stem, args.classifier, args.images)
     print(f"\nTen times the layers take {long.seconds / short.seconds:.1f} times as long.")
 
 
 def start_up() -> None:
-    ours, numpy = (
-        measured(c, 11) for c in ([*PTQ, "--help"], [sys.executable, "-c", "import numpy"])
-    )
-    print(
-        f"`ptq --help` takes {ours.seconds / numpy.seconds:.1f} times as long as importing numpy."
-    )
+    ours, numpy = compared([[*PTQ, "--help"], [sys.executable, "-c", "import numpy"]], 11)
+    ratio = ours.seconds / numpy.seconds
+    print(f"`ptq --help` takes {ratio:.1f} times as long as importing numpy.")
 
 
 def past_two_gigabytes(folder: Path) -> None:
@@ -101,22 +103,21 @@ def past_two_gigabytes(folder: Path) -> None:
         )
 
 
-def more_samples(args: argparse.Namespace, folder: Path) -> None:
-    model, data = DIGITS / "model.tflite", DIGITS / "calibration.npz"
-    if args.classifier:
-        model, data = args.classifier, args.images
-    np.savez(
-        many := folder / "many.npz",
-        **{k: np.concatenate([x] * 10) for k, x in np.load(data).items()},
-    )
-    for recipe in ("int8-static", "int4-static"):
+def more_samples(folder: Path) -> None:
+    """The greater set takes 336 MB, so any method that kept samples or activations would show."""
+    model, rng = chain(folder / "m.tflite", 4, 256, batch=256), np.random.default_rng(0)
+    sets = {folder / f"{count}.npy": count for count in (128, 1280)}
+    for path, count in sets.items():
+        # A few loud channels give `smooth` something to do.
+        gains = np.where(np.arange(256) % 64, 1, 30).astype(np.float32)
+        np.save(path, rng.standard_normal((count, 256, 256), np.float32) * gains)
+    print("| Recipe | 128 samples | 1,280 samples | Ratio |\n| --- | --- | --- | --- |")
+    for name, keys in METHODS.items():
+        (recipe := folder / "recipe.yaml").write_text(keys)
         usual, tenfold = (
-            measured(ptq_apply(recipe, model, folder / OUTPUT, d)) for d in (data, many)
+            measured(ptq_apply(recipe, model, folder / OUTPUT, path)).megabytes for path in sets
         )
-        ratio = tenfold.megabytes / usual.megabytes
-        print(
-            f"`{recipe}` on {model.stem}: ten times the samples take {ratio:.2f} times the memory."
-        )
+        print(f"| {name} | {usual:.0f} MB | {tenfold:.0f} MB | {tenfold / usual:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -125,9 +126,12 @@ def main() -> None:
     parser.add_argument("--language-model", type=Path)
     parser.add_argument("--classifier", type=Path)
     parser.add_argument("--images", type=Path, help="Calibration samples for the classifier.")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=["rival", "large", "samples"])
     args = parser.parse_args()
+    # As pip does for an installed package; a checkout may be set up to keep no bytecode.
+    for package in (ptq, ptq_algorithms):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         if args.rival and args.only in (None, "rival"):
             against_the_rival(args, Path(folder))
@@ -135,7 +139,7 @@ def main() -> None:
         if args.only in (None, "large"):
             past_two_gigabytes(Path(folder))
         if args.only in (None, "samples"):
-            more_samples(args, Path(folder))
+            more_samples(Path(folder))
 
 
 if __name__ == "__main__":
