@@ -104,8 +104,8 @@ class _Reader(Parser):
         return (self.table(at, layout) for at in self.positions(position))
 
     def name(self, position: int) -> str:
-        _limit(count := self.length(position), MAX_NAME_BYTES, "bytes in a name")
-        return self.data[position + 4 : position + 4 + count].decode(errors="replace")
+        _limit(self.length(position), MAX_NAME_BYTES, "bytes in a name")
+        return self.text(position)
 
     def model(self) -> Model:
         root = self.table(self.root(), layouts.MODEL)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ptq.data import Sample, Samples
 from ptq.graph import Array, Model, Operator, Tensor, read_model
-from ptq.ops import CONVERSIONS
+from ptq.ops.precision import unconverted
 from ptq.runtime import exposed, open_backend, run_real
 
 LOGITS = "\nlogits"
@@ -45,8 +45,8 @@ def with_logits(model: Model) -> Model:
 
 
 def _softmax_of(tensor: Tensor) -> Operator | None:
-    while (op := tensor.producer) and op.kind in CONVERSIONS:
-        tensor = op.operands[0]
+    tensor = unconverted(tensor)
+    op = tensor.producer
     return op if op and op.kind == "SOFTMAX" and min(tensor.shape[-1:], default=0) > 1 else None
 
 
