@@ -15,6 +15,19 @@ def quoted(name: str) -> str:
     return f"'{printable(name if len(name) <= 80 else f'...{name[-60:]}')}'"
 
 
+def shortened(name: str, width: int = 48) -> str:
+    """A name for a table, with `...` where something is left out.
+
+    Converters join the names of fused operators with `;`. The first of them tells the layers apart,
+    and its start is the same for the whole model.
+    """
+    if len(name) <= width:
+        return name
+    first, _, others = name.partition(";")
+    first = f"{first};..." if others else first
+    return first if len(first) <= width else f"...{first[3 - width :]}"
+
+
 def byte_size(count: float) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer
 
 from ptq.record import Record
-from ptq.text import byte_size, counted, printable, table
+from ptq.text import byte_size, counted, printable, shortened, table
 
 Numbers = Annotated[Any, PlainSerializer(lambda values: values.tolist(), return_type=list[Any])]
 """An array, which becomes a list only for JSON: a model can have millions of scales."""
@@ -75,7 +75,7 @@ class SignatureRecord(Record):
         title = "No signature" if self.key is None else f"Signature '{printable(self.key)}'"
         sides = {"input": self.inputs, "output": self.outputs}
         rows = [
-            (side, name, list(t.shape), t.storage.dtype, t.quantization)
+            (side, shortened(name), list(t.shape), t.storage.dtype, t.quantization)
             for side, tensors in sides.items()
             for name, t in tensors.items()
         ]
@@ -91,7 +91,8 @@ class Problem(Record):
     problem: str
 
     def __str__(self) -> str:
-        where = "" if self.operator is None else f"#{self.operator} {self.type} '{self.name}': "
+        name = shortened(self.name or "")
+        where = "" if self.operator is None else f"#{self.operator} {self.type} '{name}': "
         return printable(where + self.problem)
 
 
@@ -123,7 +124,7 @@ class Inspection(Record):
             (
                 (
                     *(label(t.subgraph, t.index), list(t.shape), t.storage.dtype, t.storage.bits),
-                    *(_ANSWERS[t.storage.signed], t.bytes, t.quantization, t.name),
+                    *(_ANSWERS[t.storage.signed], t.bytes, t.quantization, shortened(t.name)),
                 )
                 for t in self.tensors
             ),
@@ -131,7 +132,7 @@ class Inspection(Record):
         yield "Operators\n" + table(
             [">#", "type", "precision", ">bytes", "tensors", "name"],
             (
-                (op.index, op.type, op.precision, op.bytes, flow(op), op.name)
+                (op.index, op.type, op.precision, op.bytes, flow(op), shortened(op.name))
                 for op in self.operators
             ),
         )

@@ -46,6 +46,27 @@ def test_text_cannot_drive_the_terminal(tmp_path, net):
     assert "Signature 'serving_default'" in text
 
 
+def test_long_names_are_shortened_in_text_and_whole_in_json(tmp_path):
+    net, fused = Net(), ";model/dense/BiasAdd/ReadVariableOp" * 12
+    names = [
+        f"model/first/Relu{fused}",
+        f"{'scope/' * 40}second/Relu{fused}",
+        "scope/" * 40 + "end",
+    ]
+    x = net.input(1, 64)
+    for name in names:
+        x = net.dense(x, name=name)
+    model = net.bytes(**{names[-1]: x})
+    text = inspect(tmp_path, model).stdout
+    assert max(map(len, text.splitlines())) <= 110
+    ends = ["  model/first/Relu;...", "/scope/second/Relu;...", "/scope/end"]
+    rows = [line for line in text.splitlines() if "FULLY_CONNECTED" in line]
+    assert all(row.endswith(end) for row, end in zip(rows, ends, strict=True))
+    assert fused not in inspect(tmp_path, model, "--target", "ethos-u").stdout
+    found = strict_json(inspect(tmp_path, model, "--json").stdout)
+    assert [op["name"] for op in found["operators"]] == names
+
+
 def test_a_target_lists_what_will_not_run(tmp_path, net):
     model = Quantizer(net.content).quantize("int8-dynamic").to_bytes()
     assert inspect(tmp_path, model, "--target", "litert").exit_code == 0

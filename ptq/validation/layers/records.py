@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from ptq.record import Record
-from ptq.text import counted, table
+from ptq.text import counted, shortened, table
 from ptq.validation.metrics import MAX_DB
 
 LISTED = 10
@@ -78,7 +78,7 @@ class Layers(Record):
             (
                 *(op.index, op.type, decibel_text(op.own_snr_db), decibel_text(op.weights_snr_db)),
                 *(decibel_text(op.activations_snr_db), decibel_text(op.accumulated_snr_db)),
-                *(percent_text(op.clipped), percent_text(op.range_used), _shortened(op.name)),
+                *(percent_text(op.clipped), percent_text(op.range_used), shortened(op.name)),
             )
             for op in self.operators[:LISTED]
         ]
@@ -98,7 +98,3 @@ def decibel_text(figure: float | None) -> str:
 
 def percent_text(share: float | None) -> str:
     return "-" if share is None else "<0.1%" if 0 < share < 0.05 else f"{share:.1f}%"
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 48 else f"{name[:22]}...{name[-23:]}"
