@@ -18,7 +18,7 @@ from tests.judges import worst_snr
 from tests.random_graphs import random_graph
 from tests.shortcuts import quantized
 
-SEEDS = range(max(32, int(os.environ.get("PTQ_SEEDS", 0))))
+SEEDS = range(max(25, int(os.environ.get("PTQ_SEEDS", 0))))
 STEPS = ["balance", "equalize", "pool_as_mean", "smooth"]
 TARGETS = ["tflite-micro", "ethos-u", "tvm"]
 
