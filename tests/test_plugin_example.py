@@ -27,4 +27,4 @@ def test_apply_finds_it_through_its_entry_point(tmp_path):
     result = (tmp_path / "model.recipe.tflite").read_bytes()
     scales = np.concatenate([t.form.scale for t in read_model(result).subgraphs[0].tensors])
     assert scales.size and not (np.log2(scales) % 1).any()
-    assert worst_snr(model, result, data) > 25
+    assert worst_snr(model, result, data) > 37

@@ -59,7 +59,7 @@ def test_inputs_and_outputs_take_the_type_under_their_names(recipe, io):
         assert {key: (t.name, t.dtype) for key, t in after.items()} == {
             key: (t.name, io) for key, t in before.items()
         }
-    assert worst_snr(MODEL, content, DATA) > 28
+    assert worst_snr(MODEL, content, DATA) > {"int8-static": 34, "int16x8": 42}.get(recipe, 40)
 
 
 def test_integer_neighbours_need_no_conversions():
@@ -91,7 +91,7 @@ def test_modes_and_types_mix_with_one_conversion_at_each_border():
         *("float32>int8", "int8>int16", "int16>int8"),
         *("int8>float32", "float32>int8", "int8>float32"),
     ]
-    assert worst_snr(MODEL, result.to_bytes(), DATA) > 30
+    assert worst_snr(MODEL, result.to_bytes(), DATA) > 38
 
 
 @pytest.mark.parametrize(

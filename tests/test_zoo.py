@@ -15,9 +15,9 @@ LEAST_SNR = {
     "int8-dynamic": {"kws": 32, "vww": 31},
     "int8-static": {"kws": 23.8, "vww": 28.7, "resnet8": 22.3},
     "int16x8": {"kws": 36.8, "vww": 32.4},
-    "int8-static-accurate": {"kws": 25.1, "vww": 32.5, "resnet8": 24.5},
-    "int16x8-accurate": {"kws": 43, "vww": 38},
-    "int4-static": {"kws": 20, "resnet8": 16},
+    "int8-static-accurate": {"kws": 25.1, "vww": 32.5, "resnet8": 28.5},
+    "int16x8-accurate": {"kws": 43, "vww": 41},
+    "int4-static": {"kws": 20, "resnet8": 18},
 }
 
 

@@ -29,8 +29,10 @@ def correlated(net, shape):
     ).reshape(-1, *shape)
 
 
-@pytest.mark.parametrize(("dtype", "least"), [("int4", 1), ("int2", 2)])
-@pytest.mark.parametrize("granularity", ["tensor", "channel"])
+@pytest.mark.parametrize(
+    ("dtype", "granularity", "least"),
+    [("int4", "tensor", 3), ("int4", "channel", 1), ("int2", "tensor", 3), ("int2", "channel", 3)],
+)
 def test_scale_search_clips_heavy_tails(dtype, granularity, least):
     net = Net()
     model = net.bytes(
@@ -60,26 +62,26 @@ def test_scale_search_ignores_large_weights_of_quiet_inputs():
     blind, informed = (
         worst_snr(model, quantized(model, recipe, d).to_bytes(), net.data) for d in (None, net.data)
     )
-    assert informed > blind + 5
+    assert informed > blind + 6
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("case", "least"),
     [
-        "FULLY_CONNECTED",
-        "CONV_2D",
-        "CONV_2D:grouped",
-        "DEPTHWISE_CONV_2D",
-        "TRANSPOSE_CONV",
-        "BATCH_MATMUL:weights",
+        ("FULLY_CONNECTED", 12),
+        ("CONV_2D", 9),
+        ("CONV_2D:grouped", 8),
+        ("DEPTHWISE_CONV_2D", 3),
+        ("TRANSPOSE_CONV", 8),
+        ("BATCH_MATMUL:weights", 16.5),
     ],
 )
-def test_gptq_uses_the_correlation_of_inputs(case):
+def test_gptq_uses_the_correlation_of_inputs(case, least):
     net = Net(count=256)
     model = model_bytes(CASES[case](net))
     # A common level in all positions and channels, as after a RELU.
     data = {k: net.normal(256, *[1] * (x.ndim - 1)) + 0.05 * x for k, x in net.data.items()}
-    assert gain(model, data, {"dtype": "int4"}, rounding="gptq") > 3
+    assert gain(model, data, {"dtype": "int4"}, rounding="gptq") > least
 
 
 @pytest.mark.parametrize("kind", ["independent", "partly correlated", "dead", "two samples"])
@@ -103,17 +105,17 @@ def test_bias_correction_takes_out_the_mean_error(mode, has_bias):
         snr_of(model, net.data, mode=mode, weights={"dtype": "int4", "bias_correction": corrects})
         for corrects in (False, True)
     )
-    assert corrected > plain + 10
+    assert corrected > plain + 15.5
 
 
-@pytest.mark.parametrize("method", ["percentile", "mse", "entropy"])
-def test_activation_range_leaves_out_a_rare_spike(method):
+@pytest.mark.parametrize(("method", "least"), [("percentile", 11.5), ("mse", 2), ("entropy", 10)])
+def test_activation_range_leaves_out_a_rare_spike(method, least):
     net = Net(count=64)
     samples = net.normal(64, 64, 256)
     samples[0, 0, 0] = 40
     model = net.bytes(y=net.reshape(net.input(samples=samples), 256, 64))
     plain, chosen = (snr_of(model, net.data, activations={"range": r}) for r in ("minmax", method))
-    assert chosen > plain + 1
+    assert chosen > plain + least
 
 
 @pytest.mark.parametrize("method", ["percentile", "mse", "entropy"])
@@ -121,7 +123,7 @@ def test_activation_range_keeps_an_even_spread_whole(method):
     net = Net()
     pixels = net.rng.integers(0, 256, (32, 1024)).astype(np.float32)
     model = net.bytes(y=net.reshape(net.input(samples=pixels), 32, 32))
-    assert snr_of(model, net.data, activations={"range": method}) > 45
+    assert snr_of(model, net.data, activations={"range": method}) > 120
 
 
 def test_headroom_holds_values_beyond_the_samples():
@@ -132,7 +134,7 @@ def test_headroom_holds_values_beyond_the_samples():
     tight, wide = (
         snr_of(model, net.data, activations={"dtype": "int16", "headroom": h}) for h in (1, 2)
     )
-    assert wide > tight + 30
+    assert wide > tight + 59
 
 
 def test_int8_weights_stay_above_the_least_integer():

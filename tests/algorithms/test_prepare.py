@@ -55,26 +55,26 @@ def pooled_classifier():
 
 
 CASES = [
-    ("equalize", uneven_convolutions, extended("int8-weight-only", PER_TENSOR)),
-    ("equalize", uneven_convolutions, extended("int8-static")),
-    ("smooth", outlier_channels, extended("int8-static")),
-    ("smooth", outliers_at_both_ends, extended("int8-static")),
-    ("balance", faint_weights, extended("int8-dynamic")),
-    ("pool_as_mean", pooled_classifier, extended("int8-static")),
+    ("equalize", uneven_convolutions, extended("int8-weight-only", PER_TENSOR), 38),
+    ("equalize", uneven_convolutions, extended("int8-static"), 32),
+    ("smooth", outlier_channels, extended("int8-static"), 29),
+    ("smooth", outliers_at_both_ends, extended("int8-static"), 29.5),
+    ("balance", faint_weights, extended("int8-dynamic"), 28),
+    ("pool_as_mean", pooled_classifier, extended("int8-static"), 32),
 ]
 
 
-@pytest.mark.parametrize(("step", "build", "recipe"), CASES)
-def test_step_keeps_the_function_and_lowers_the_error(step, build, recipe):
+@pytest.mark.parametrize(("step", "build", "recipe", "least"), CASES)
+def test_step_keeps_the_function_and_lowers_the_error(step, build, recipe, least):
     model, data = build()
     prepared = quantized(model, {"prepare": [step]}, data)
     assert prepared.report.notes[0].startswith(step)
-    assert worst_snr(model, prepared.to_bytes(), data) > 100
+    assert worst_snr(model, prepared.to_bytes(), data) > 120
     without, with_it = (
         worst_snr(model, quantized(model, recipe | {"prepare": steps}, data).to_bytes(), data)
         for steps in ([], [step])
     )
-    assert with_it > without + 8
+    assert with_it > least > without + 14
 
 
 @pytest.mark.parametrize("activation", ["RELU", "RELU6", "TANH"])
@@ -85,7 +85,7 @@ def test_equalize_goes_through_sums_but_not_through_other_activations(activation
     total = net.op(activation, [net.binary("ADD", first, second)])
     model = net.bytes(y=net.conv(total, weights=net.weights(8, 1, 1, 4)))
     result = quantized(model, {"prepare": ["equalize"]})
-    assert worst_snr(model, result.to_bytes(), net.data) > 100
+    assert worst_snr(model, result.to_bytes(), net.data) > 120
     assert bool(result.report.notes) == (activation == "RELU")
 
 
@@ -101,7 +101,7 @@ def test_factors_pass_a_mean_only_if_it_leaves_the_channels_apart(axis):
     )
     model = net.bytes(y=net.dense(mean))
     result = quantized(model, {"prepare": ["equalize"]})
-    assert worst_snr(model, result.to_bytes(), net.data) > 100
+    assert worst_snr(model, result.to_bytes(), net.data) > 120
     assert bool(result.report.notes) == (axis == 1)
 
 

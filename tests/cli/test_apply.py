@@ -43,7 +43,7 @@ def test_writes_beside_the_model_what_the_api_gives(folder):
 def test_json_is_one_object_and_no_check_measures_nothing():
     arguments = ["apply", "int16x8", "m.tflite", "--data", "d.npz", "--json"]
     report = json.loads(subprocess.run(PTQ + arguments, capture_output=True, check=True).stdout)
-    assert report["error"][0]["snr_db"] > 35
+    assert report["error"][0]["snr_db"] > 42
     assert json.loads(command(*arguments, "--no-check").stdout)["error"] == []
 
 

@@ -47,7 +47,7 @@ def test_opencv(recipe):
 @pytest.mark.parametrize("recipe", ["fp16", "int8-weight-only", "int4-weight-only"])
 def test_float_compute_stays_float(recipe):
     model = quantized(recipe)
-    assert snr(outputs(model, DATA)["y"], onnx_outputs(model, DATA)["y"]) > 100
+    assert snr(outputs(model, DATA)["y"], onnx_outputs(model, DATA)["y"]) > 120
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_large_products_do_not_saturate():
     weights = net.const(net.rng.uniform(0.8, 1, (8, 3, 3, 32)))
     model = net.bytes(y=net.conv(x, weights=weights))
     model = Quantizer(model).quantize("int8-static", data=net.data, check=False).to_bytes()
-    assert snr(outputs(model, net.data)["y"], onnx_outputs(model, net.data)["y"]) > 45
+    assert snr(outputs(model, net.data)["y"], onnx_outputs(model, net.data)["y"]) > 120
 
 
 @pytest.mark.parametrize("recipe", ["int8-weight-only", "int8-dynamic", "int4-dynamic"])
@@ -105,7 +105,8 @@ def test_a_tied_table_is_stored_once(recipe):
     model = net.bytes(y=net.dense(rows, weights=table, bias=False))
     model = Quantizer(model).quantize(recipe).to_bytes()
     assert sum(np.prod(t.dims) == table.size for t in exported(model).graph.initializer) == 1
-    assert snr(outputs(model, net.data)["y"], onnx_outputs(model, net.data)["y"]) > 35
+    least = 120 if recipe == "int8-weight-only" else 42.5
+    assert snr(outputs(model, net.data)["y"], onnx_outputs(model, net.data)["y"]) > least
 
 
 def test_int2_weights_are_widened():
@@ -114,7 +115,7 @@ def test_int2_weights_are_widened():
     narrow = Tensor.constant("narrow", stored, Form.per_tensor(DType.INT2, 0.5))
     weights = net.op("DEQUANTIZE", [narrow], version=7)
     model = net.bytes(y=net.dense(net.input(1, 16), weights=weights, bias=False))
-    assert snr(net.data["x"] @ (0.5 * stored.T), onnx_outputs(model, net.data)["y"]) > 100
+    assert snr(net.data["x"] @ (0.5 * stored.T), onnx_outputs(model, net.data)["y"]) > 120
 
 
 @needs_zoo
@@ -132,4 +133,4 @@ def test_files_of_other_tools(name):
     proto, want = exported(path), open_backend("litert", model).run(0, feed)
     for y, got in zip(proto.graph.output, on_onnxruntime(proto)(feed), strict=True):
         form = model.entries[0].outputs[y.name].form
-        assert snr(form.decode(want[y.name]), form.decode(got)) > 40
+        assert snr(form.decode(want[y.name]), form.decode(got)) > {"kws.int16x8": 71}.get(name, 115)

@@ -28,7 +28,7 @@ def assert_agrees(model, data):
     got = onnx_outputs(model, data)
     for name, want in outputs(model, data).items():
         assert got[name].shape == want.shape
-        assert snr(want, got[name]) > 100
+        assert snr(want, got[name]) > 120
 
 
 @pytest.mark.parametrize("key", SUPPORTED)

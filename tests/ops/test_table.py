@@ -9,7 +9,17 @@ from tests.builder import Net
 from tests.judges import worst_snr
 from tests.ops.cases import CASES
 
-LEAST_SNR = {"float16": 60, "int8": 27, "int4": 13, "int2": 4}
+# By the type of the weights: with one scale, and with one for each channel or block.
+LEAST_SNR = {"float16": (70, 70), "int8": (35, 40), "int4": (15, 17.5), "int2": (5, 6)}
+LEAST_SNR_IN_LOOPS = {"float16": (67, 67), "int8": (33.5, 38), "int4": (13, 14), "int2": (4, 4)}
+# By the type of the activations; None is float. The cases that follow lose more.
+LEAST_SNR_OF_ACTIVATIONS = {None: 120, "int8": 37, "int16": 84}
+LOSSY = {
+    "int8": {"ARG_MAX": 12, "ARG_MIN": 12, "TOPK_V2": 23, "AVERAGE_POOL_2D": 30.5}
+    | dict.fromkeys(["MUL", "MUL:constant", "SOFTMAX", "PADV2", "EXP", "BATCH_MATMUL"], 34),
+    "int16": {"EXP": 55, "PRELU": 59, "GELU": 69, "RSQRT": 72, "SOFTMAX": 75, "AVERAGE_POOL_2D": 77}
+    | dict.fromkeys(["MUL", "MUL:constant", "LOG", "TANH", "LEAKY_RELU", "BATCH_MATMUL"], 80),
+}
 WEIGHT_SETTINGS = [{"dtype": "float16"}] + [
     {"dtype": dtype, "granularity": granularity, "range": "mse"}
     for dtype in ("int8", "int4", "int2")
@@ -44,6 +54,16 @@ def measured(key):
             yield rule, precision_of(op), reported, worst_snr(model, content, net.data)
 
 
+def least_snr(key, precision):
+    activations = precision.activations
+    if not precision.weights:
+        return LOSSY.get(activations, {}).get(key, LEAST_SNR_OF_ACTIVATIONS[activations])
+    is_loop = key.endswith(("WHILE", "LSTM", "RNN", "SVDF"))
+    floors = (LEAST_SNR_IN_LOOPS if is_loop else LEAST_SNR)[precision.weights]
+    least = floors["per tensor" not in str(precision)]
+    return min(least, 34) if activations == "int8" else least
+
+
 def test_every_row_has_a_case():
     assert {key.split(":")[0] for key in CASES} == set(OPERATORS)
     assert not set(CONVERSIONS) & set(OPERATORS)
@@ -57,12 +77,7 @@ def test_operator_follows_float_in_every_precision(key):
         modes.add((precision.mode, precision.activations))
         assert reported.got == str(precision), rule
         assert reported.got == reported.asked or reported.reasons, rule
-        least = LEAST_SNR[precision.weights or "int8"]
-        if precision.activations == "int16" and not precision.weights:
-            least = 45
-        if key.startswith(("ARG_", "TOPK")):  # Values that round alike swap places.
-            least = min(least, 12)
-        poor += [f"{precision}: {snr:.1f} dB"] if not snr >= least else []
+        poor += [f"{precision}: {snr:.1f} dB"] if not snr >= least_snr(key, precision) else []
     assert not poor
     if key not in STAYS_FLOAT:
         assert ("static", "int8") in modes or not spec.int8 or key in FLOAT_IN_INT8

@@ -45,7 +45,7 @@ def test_rows_that_do_not_fill_blocks_get_one_scale_each():
     model = net.bytes(y=net.dense(net.input(1, 37), 33))
     result = quantized(model, "int4-dynamic")
     assert "37 weights" in reasons(result)["FULLY_CONNECTED"]
-    assert worst_snr(model, result.to_bytes(), net.data) > 15
+    assert worst_snr(model, result.to_bytes(), net.data) > 19
 
 
 @pytest.mark.parametrize("size", [1e6, 1e-9])
@@ -57,7 +57,7 @@ def test_weights_beyond_float16_keep_their_values(recipe, size):
     )
     result = quantized(model, recipe)
     assert "float16" in reasons(result)["FULLY_CONNECTED"]
-    assert worst_snr(model, result.to_bytes(), net.data) > 15
+    assert worst_snr(model, result.to_bytes(), net.data) > (120 if recipe == "fp16" else 19)
 
 
 def with_float_operators():

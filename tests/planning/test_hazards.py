@@ -40,7 +40,7 @@ def test_mask_does_not_set_the_range_of_scores(mask, fill, recipe):
     shares = net.softmax(net.reshape(mask(net, net.dense(net.input(8, 32), 8), fill), 1, 8, 8))
     model = net.bytes(y=net.dense(shares))
     result = quantized(model, recipe, net.data)
-    assert worst_snr(model, result.to_bytes(), net.data) > 30
+    assert worst_snr(model, result.to_bytes(), net.data) > (48 if recipe == "int16x8" else 38)
     assert "mask" in reasons(result)["SOFTMAX"]
     assert "FULLY_CONNECTED" not in reasons(result)
 
@@ -48,7 +48,7 @@ def test_mask_does_not_set_the_range_of_scores(mask, fill, recipe):
 def test_shallow_mask_is_known_by_its_place():
     net = Net()
     model = net.bytes(y=net.softmax(added_constant(net, net.dense(net.input(8, 32), 8), -100)))
-    assert worst_snr(model, quantized(model, "int8-static", net.data).to_bytes(), net.data) > 35
+    assert worst_snr(model, quantized(model, "int8-static", net.data).to_bytes(), net.data) > 41
 
 
 def test_mask_that_no_sample_used_is_found_in_the_graph():
@@ -57,7 +57,7 @@ def test_mask_that_no_sample_used_is_found_in_the_graph():
     scores = net.op("SELECT_V2", [hide, net.const(-np.inf), net.dense(net.input(8, 32), 8)])
     model = net.bytes(y=net.softmax(scores))
     content = quantized(model, "int8-static", net.data).to_bytes()
-    assert worst_snr(model, content, net.data | {"hide": np.tile(HIDDEN, (32, 1, 1))}) > 35
+    assert worst_snr(model, content, net.data | {"hide": np.tile(HIDDEN, (32, 1, 1))}) > 41
     assert Quantizer(model).plan("int8-static").operators[-1].got == "float"
 
 
@@ -68,7 +68,7 @@ def test_mask_in_a_bias_takes_its_layer_out_of_static_mode():
     )
     result = quantized(model, "int8-static", net.data)
     assert result.report.operators[0].got.startswith("dynamic")
-    assert worst_snr(model, result.to_bytes(), net.data) > 35
+    assert worst_snr(model, result.to_bytes(), net.data) > 47
 
 
 @pytest.mark.parametrize("recipe", STATIC)
@@ -83,7 +83,7 @@ def test_fillers_that_only_lose_comparisons_saturate(recipe):
     )
     result = quantized(model, recipe, net.data, strict=True)
     assert kinds(result).count("QUANTIZE") == 1
-    assert worst_snr(model, result.to_bytes(), net.data) > 30
+    assert worst_snr(model, result.to_bytes(), net.data) > (44 if recipe == "int16x8" else 34)
 
 
 def detector(head=lambda net, x: net.reshape(x, 1, 16)):
@@ -101,7 +101,7 @@ def test_join_does_not_flatten_its_small_part(recipe):
     model, data = detector()
     result = quantized(model, recipe, data)
     want, got = (outputs(m, data)["y"][..., 8:] for m in (model, result.to_bytes()))
-    assert snr(want, got) > 35
+    assert snr(want, got) > (49 if recipe == "int16x8" else 43)
     assert reasons(result).keys() == {"CONCATENATION", "RESHAPE"}
     assert not result.report.warnings
 
@@ -141,7 +141,7 @@ def test_normalization_with_an_outlier_channel_stays_float():
     model = net.bytes(y=net.dense(normal))
     result = quantized(model, "int8-static", net.data)
     assert kinds(result)[-3:] == ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"]
-    assert worst_snr(model, result.to_bytes(), net.data) > 30
+    assert worst_snr(model, result.to_bytes(), net.data) > 34.5
 
 
 def test_logarithm_near_zero_stays_float():

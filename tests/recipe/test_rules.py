@@ -10,6 +10,16 @@ from tests.shortcuts import extended, operators, quantized
 
 MODEL, DATA = small_cnn()
 INT8 = "static int8, int8 weights per channel"
+LEAST_SNR = {
+    **{"fp16": 73, "int8-weight-only": 42, "int8-dynamic": 40.5},
+    **{"int8-static": 34, "int8-static-accurate": 35, "int16x8": 42, "int16x8-accurate": 49.5},
+    **{
+        "int4-weight-only": 20.5,
+        "int4-dynamic": 20,
+        "int4-dynamic-accurate": 26,
+        "int4-static": 30,
+    },
+}
 
 
 def plan(recipe):
@@ -20,9 +30,7 @@ def plan(recipe):
 def test_built_in_recipe_shrinks_and_follows_float(name):
     content = quantized(MODEL, name, DATA).to_bytes()
     assert len(content) < 0.7 * len(MODEL)
-    assert worst_snr(MODEL, content, DATA) > (
-        55 if name == "fp16" else 14 if "int4" in name else 30
-    )
+    assert worst_snr(MODEL, content, DATA) > LEAST_SNR[name]
 
 
 def test_later_rule_overrides_only_what_it_names():
@@ -96,4 +104,4 @@ def test_ranges_replace_calibrated_ones():
 def test_with_every_range_stated_no_data_is_needed():
     names = ["x", *(op.name for op in read_model(MODEL).operators)]
     recipe = extended("int8-static", ranges={name: [-8, 8] for name in names})
-    assert worst_snr(MODEL, quantized(MODEL, recipe).to_bytes(), DATA) > 15
+    assert worst_snr(MODEL, quantized(MODEL, recipe).to_bytes(), DATA) > 28

@@ -127,5 +127,5 @@ def test_depthwise_with_an_int32_bias_is_grouped_and_still_runs_on_litert():
     result = quantized(model, "int16x8", net.data, target="nnef")
     assert kinds(result) == ["CONV_2D"]
     assert any("grouped" in note for note in result.report.notes)
-    assert worst_snr(model, result.to_bytes(), net.data) > 40
+    assert worst_snr(model, result.to_bytes(), net.data) > 44.5
     assert not violations(read_model(result.to_bytes()), load_target("litert"))

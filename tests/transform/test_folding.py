@@ -23,7 +23,8 @@ RECIPES = ["fp16", "int8-weight-only", "int8-dynamic", "int8-static", "int16x8"]
 def test_narrow_weights_can_be_quantized_again(first, second):
     narrow = quantized(MODEL, first).to_bytes()
     result = quantized(narrow, second, DATA, io="int8" if second == "int8-static" else None)
-    assert worst_snr(narrow, result.to_bytes(), DATA) > 28
+    least = 120 if second in ("fp16", first) else 35 if second == "int8-static" else 43
+    assert worst_snr(narrow, result.to_bytes(), DATA) > least
     assert len(result.to_bytes()) <= len(narrow) * (1 if first == "fp16" else 1.1)
     assert ("DEQUANTIZE" in kinds(result)) == (second not in ("int8-static", "int8-dynamic"))
 
@@ -37,7 +38,7 @@ def test_fake_quantized_weights_and_float16_biases_are_folded():
     model = net.bytes(y=net.conv(net.input(1, 4, 4, 8), weights=weights, bias=bias))
     result = quantized(model, "int8-dynamic")
     assert kinds(result) == ["CONV_2D"]
-    assert worst_snr(model, result.to_bytes(), net.data) > 35
+    assert worst_snr(model, result.to_bytes(), net.data) > 43
 
 
 def sparse(values, block=1):
@@ -80,7 +81,7 @@ def test_sparse_weights_become_dense_integers(block):
     model, data = sparse_model(0.5, block)
     result = quantized(model, "int8-static", data, io="int8")
     assert kinds(result) == ["FULLY_CONNECTED"]
-    assert worst_snr(model, result.to_bytes(), data) > 30
+    assert worst_snr(model, result.to_bytes(), data) > 34
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -88,7 +89,7 @@ def test_very_sparse_model_never_grows(recipe):
     model, data = sparse_model(0.08)
     result = quantized(model, recipe, data)
     assert len(result.to_bytes()) <= len(model) + 100
-    assert worst_snr(model, result.to_bytes(), data) > 30
+    assert worst_snr(model, result.to_bytes(), data) > 120
 
 
 def with_metadata(**entries):

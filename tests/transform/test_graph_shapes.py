@@ -12,7 +12,7 @@ from tests.builder import Net
 from tests.judges import worst_snr
 from tests.shortcuts import kinds, operators, quantized
 
-FLOORS = {"fp16": 60, "int8-weight-only": 35, "int8-dynamic": 33, "int8-static": 25, "int16x8": 35}
+FLOORS = {"fp16": 68, "int8-weight-only": 40, "int8-dynamic": 37, "int8-static": 32, "int16x8": 40}
 SHAPES = {}
 
 
@@ -139,7 +139,8 @@ def interface(content):
 def test_keeps_the_function_and_the_interface(name, recipe):
     model, data = built(name)
     content = quantized(model, recipe, data).to_bytes()
-    assert worst_snr(model, content, data) > FLOORS[recipe]
+    gain = (11 if recipe == "int8-static" else 18) if name == "dead_channels" else 0
+    assert worst_snr(model, content, data) > FLOORS[recipe] + gain
     assert interface(content) == interface(model)
     assert len(content) < len(model) * (1.2 if name == "one_buffer_in_two_shapes" else 0.9)
 
@@ -171,7 +172,7 @@ def test_uint8_input_is_summed_with_an_int8_tensor():
     model = net.bytes(y=net.binary("ADD", x, net.dense(x)))
     result = quantized(model, "int8-static", net.data, io="uint8")
     assert kinds(result) == ["QUANTIZE", "FULLY_CONNECTED", "ADD", "QUANTIZE"]
-    assert worst_snr(model, result.to_bytes(), net.data) > 30
+    assert worst_snr(model, result.to_bytes(), net.data) > 33.5
 
 
 def test_inputs_of_a_join_are_written_in_its_form():
