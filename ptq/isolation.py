@@ -8,12 +8,14 @@ work on a small model.
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, suppress
@@ -29,12 +31,23 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _SERVE = "from ptq.isolation import serve; serve()"
+_KILLED = -9
+"""The status of a process that the system ended to get its memory."""
 _idle: dict[int, list[_Child]] = defaultdict(list)
 """By the id of their parent, so that a fork of this process starts its own."""
 
 
 class RuntimeFailure(Error):
     """A runtime refused a model or died on it. The message is the runtime's reason."""
+
+
+class OutOfMemory(Error):
+    @classmethod
+    def of(cls, detail: str) -> OutOfMemory:
+        return cls(
+            f"out of memory{f' ({detail})' if detail else ''}; use fewer --jobs, smaller samples "
+            "or a machine with more memory"
+        )
 
 
 def isolated(
@@ -46,10 +59,10 @@ def isolated(
         child.send((work, args, kwargs))
         while (message := child.receive())[0] == "item":
             yield message[1]
-        if message[0] == "error":
-            raise message[1]
-        if message[0] == "failed":
-            raise RuntimeFailure(child.with_log(message[1]))
+        if isinstance(error := message[1], RuntimeFailure):
+            raise RuntimeFailure(child.with_log(str(error)))
+        if error:
+            raise error
         is_done = True
     finally:
         if is_done:
@@ -62,6 +75,10 @@ def start_ahead(count: int, *modules: str) -> None:
     """Lets children start up and import modules while this process is busy with something else."""
     idle = _idle[os.getpid()]
     idle += [_Child(*modules) for _ in range(count - len(idle))]
+
+
+def _import_path() -> list[str]:
+    return [str(folder) for folder in sys.path if folder]
 
 
 def _idle_child() -> _Child | None:
@@ -87,7 +104,7 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=QUIET_BLAS | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=QUIET_BLAS | os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
         )
         self._process = self._resources.enter_context(process)
 
@@ -98,7 +115,9 @@ class _Child:
         assert self._process.stdin is not None
         self._log.truncate(0)
         with suppress(BrokenPipeError):  # `receive` finds out why it died.
-            pickle.dump((Path.cwd(), job), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            # The path comes first, since the job may name modules that were added to it.
+            for part in ((Path.cwd(), _import_path()), job):
+                pickle.dump(part, self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
 
     def receive(self) -> Any:
@@ -107,8 +126,10 @@ class _Child:
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self._process.wait()
+        if status == _KILLED:
+            return "end", OutOfMemory.of("it seems so, since a child process was killed")
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return "failed", f"the runtime died ({how})"
+        return "end", RuntimeFailure(f"the runtime died ({how})")
 
     def with_log(self, reason: str) -> str:
         self._log.seek(0)
@@ -130,14 +151,16 @@ def serve() -> None:
 
     for module in sys.argv[1:]:
         import_module(module)
+    gc.freeze()  # Collecting after each job then looks at far less.
 
     def send(kind: str, content: object = None) -> None:
         pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
         channel.flush()
 
     def do_one() -> None:
-        folder, (work, args, kwargs) = pickle.load(jobs)
+        folder, sys.path[:] = pickle.load(jobs)
         os.chdir(folder)
+        work, args, kwargs = pickle.load(jobs)
         for item in work(*args, **kwargs):
             send("item", item)
 
@@ -146,9 +169,26 @@ def serve() -> None:
         try:
             while jobs.peek(1):
                 do_one()
-                send("done")
-        except Error as error:
-            send("error", error)
+                # A graph is full of cycles, and its file stays mapped until they are collected.
+                gc.collect()
+                send("end")
         except Exception as error:
-            send("failed", str(error) or type(error).__name__)
+            send("end", _explained(error))
     os._exit(0)
+
+
+def _explained(error: Exception) -> Error:
+    """What the parent raises. The child's traceback goes along as a note."""
+    if isinstance(error, Error):
+        explained = error
+    elif isinstance(error, MemoryError):
+        explained = OutOfMemory.of(str(error))
+    else:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        explained = Error(
+            printable(f"{error!r} at {place.filename}:{place.lineno}, in a child process; ")
+            + "this is a fault in ptq or a plug-in, so please report it"
+        )
+    if cause := error.__cause__ if explained is error else error:
+        explained.add_note("".join(traceback.format_exception(cause)))
+    return explained

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
+from ptq.calibration.kinds import Unbuilt, kind_name, require_importable
 from ptq.calibration.measures import Measure
-from ptq.calibration.observer import probe_name
+from ptq.calibration.passes import passes
 from ptq.calibration.store import Key, Store
 from ptq.calibration.workers import Workers
 from ptq.data import Samples
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Model, Tensor, save_model
-from ptq.isolation import RuntimeFailure
+from ptq.isolation import OutOfMemory, RuntimeFailure
 from ptq.ops.patches import Patches
-from ptq.runtime import cut_after
+from ptq.runtime import ActivationCache
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 
-PASS_BYTES = 1 << 30
-"""What one pass over the samples may hold in measures and in tensors that are watched."""
+WARM_RUNS = 4
+"""A model with state tensors runs each sample this often, so that a warm state is seen too."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,14 @@ class Measurements:
     def key(self, request: Request[Measure]) -> Key | None:
         """None for a tensor that cannot be watched: one inside a loop, a branch or a composite."""
         place = self._places.get(request.tensor)
-        return place and Key(self._stage, request.kind.__name__, *place, request.patches)
+        return place and Key(self._stage, kind_name(request.kind), *place, request.patches)
 
     def get(self, request: Request[Kind]) -> Kind | None:
         key = self.key(request)
-        return cast(Kind, self._store[key]) if key and key in self._store else None
+        measure = self._store[key] if key and key in self._store else None
+        if isinstance(measure, Unbuilt):
+            return measure.build(request.kind)
+        return cast(Kind | None, measure)
 
     def __getitem__(self, request: Request[Kind]) -> Kind:
         if (measure := self.get(request)) is None:
@@ -102,6 +106,7 @@ class Calibrator:
     ) -> None:
         fed = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
         for key, request in missing.items():
+            require_importable(request.kind)
             if key.subgraph not in fed and not (request.is_optional or self.is_partial):
                 entry = next(
                     e for e in model.entries if e.subgraph is model.subgraphs[key.subgraph]
@@ -115,32 +120,21 @@ class Calibrator:
             workers = Workers(1)  # The samples are a stream: each leaves its state to the next.
         elif not all(request.kind.IS_EXACT for request in missing.values()):
             samples = samples.in_canonical_order()
-        for keys in _passes(missing):
-            scratch = Scratch()
-            probe = scratch.path / "probe.tflite"
-            save_model(cut_after(model, {probe_name(k): missing[k].tensor for k in keys}), probe)
-            try:
-                for measures in workers.map(probe, keys, samples):
+        has_state = any(t.is_variable for entry in model.entries for t in entry.subgraph.tensors)
+        cache = ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
+        sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph in fed}
+        try:
+            for one in passes(model, sizes):
+                scratch = Scratch()
+                save_model(one.model, path := scratch.path / "segments.tflite")
+                for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):
                     while measures:
                         self.store.absorb(*measures.pop())
-            except RuntimeFailure as failure:
-                raise ModelError(
-                    f"LiteRT cannot run the float model on these samples: {failure}; "
-                    "recipes such as int8-dynamic, without data, do not run it"
-                ) from None
-
-
-def _passes(requests: dict[Key, Request[Measure]]) -> Iterator[list[Key]]:
-    """Splits the keys, in the order of their tensors, so that each part fits in memory."""
-    keys: list[Key] = []
-    nbytes = 0
-    for key in sorted(requests, key=lambda key: (key.subgraph, key.tensor)):
-        request = requests[key]
-        is_watched = bool(keys) and requests[keys[-1]].tensor is request.tensor
-        cost = request.kind.nbytes(request.patches) + 4 * request.tensor.size * (not is_watched)
-        if keys and nbytes + cost > PASS_BYTES:
-            yield keys
-            keys, nbytes = [], 0
-        keys.append(key)
-        nbytes += cost
-    yield keys
+                cache.discard(one.spent)
+        except RuntimeFailure as failure:
+            raise ModelError(
+                f"LiteRT cannot run the float model on these samples: {failure}; "
+                "recipes such as int8-dynamic, without data, do not run it"
+            ) from None
+        except MemoryError as error:
+            raise OutOfMemory.of(str(error)) from None

@@ -19,7 +19,10 @@ _nothing = partial(np.zeros, 0)
 
 @dataclass
 class Measure(ABC):
-    """Its fields are numbers and arrays, whose defaults stand for no samples."""
+    """Its fields are numbers and arrays, whose defaults stand for no samples.
+
+    The built-in `add` methods never call `self.merge`, which in a subclass expects more fields.
+    """
 
     IS_EXACT = True
     """Merging involves no rounding, so every split of the samples gives the same bits."""
@@ -61,7 +64,7 @@ class Range(Measure):
             octaves = (1 << max(math.frexp(peak)[1], 1)) - 1 if peak else 0
         else:
             octaves = _octaves(values)
-        self.merge(Range(low, high, octaves))
+        Range.merge(self, Range(low, high, octaves))
 
     def merge(self, other: Range) -> None:
         if math.isnan(other.low):
@@ -145,7 +148,7 @@ class Peaks(Measure):
     peaks: Array = field(default_factory=_nothing)
 
     def add(self, values: Array) -> None:
-        self.merge(Peaks(np.abs(values).reshape(-1, values.shape[-1]).max(0, initial=0)))
+        Peaks.merge(self, Peaks(np.abs(values).reshape(-1, values.shape[-1]).max(0, initial=0)))
 
     def merge(self, other: Peaks) -> None:
         self.peaks = np.maximum(self.peaks, other.peaks) if self.peaks.size else other.peaks
@@ -164,7 +167,8 @@ class Moments(Measure):
     def add(self, values: Array) -> None:
         sums = np.ones(values.shape[1], values.dtype) @ values
         squares = np.einsum("gnk,gnk->gk", values, values)
-        self.merge(Moments(values.shape[1], sums.astype(np.float64), squares.astype(np.float64)))
+        more = Moments(values.shape[1], sums.astype(np.float64), squares.astype(np.float64))
+        Moments.merge(self, more)
 
     def merge(self, other: Moments) -> None:
         self.sums = self.sums + other.sums if self.sums.size else other.sums
@@ -203,7 +207,7 @@ class Products(Measure):
         if self._waiting:
             rows = self._waiting[0] if len(self._waiting) == 1 else np.hstack(self._waiting)
             self._waiting = []
-            self.merge(Products(rows.swapaxes(1, 2) @ rows))
+            Products.merge(self, Products(rows.swapaxes(1, 2) @ rows))
 
     def merge(self, other: Products) -> None:
         if self.total.size:
@@ -215,8 +219,3 @@ class Products(Measure):
     def nbytes(cls, patches: Patches | None) -> int:
         assert patches is not None
         return 4 * patches.groups * patches.width * (patches.width + min(cls.ROWS, patches.width))
-
-
-MEASURES: dict[str, type[Measure]] = {
-    kind.__name__: kind for kind in (Range, Histogram, Peaks, Moments, Products)
-}

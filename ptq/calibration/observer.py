@@ -8,57 +8,73 @@ from pathlib import Path
 
 import numpy as np
 
-from ptq.calibration.measures import MEASURES, Measure, Range
+from ptq.calibration.kinds import BUILT_IN, blaming, import_kind
+from ptq.calibration.measures import Measure, Range
 from ptq.calibration.store import Key
-from ptq.data.samples import Sample
 from ptq.errors import DataError
-from ptq.graph import read_model
-
-WARM_RUNS = 4
-"""A model with state tensors runs each sample this often, so that a warm state is seen too."""
-
-
-def probe_name(key: Key) -> str:
-    """The output under which the probed model gives a tensor."""
-    return f"\t{key.subgraph}:{key.tensor}"
+from ptq.graph import Array, read_model
+from ptq.graph.segments import activation_name
+from ptq.ops.patches import Patches
+from ptq.runtime import Call, Runner
 
 
 def observe(
-    probe: Path | bytes, keys: Sequence[Key], samples: Iterable[Sample], threads: int
-) -> Iterator[tuple[Key, Measure] | None]:
-    """Yields None after each sample, and at the end the measures of the tensors that were seen."""
+    segments: Path | bytes,
+    keys: Sequence[Key],
+    stored: Sequence[str],
+    calls: Iterable[Call],
+    threads: int,
+) -> Iterator[Call | tuple[Key, Measure]]:
+    """Yields each call with its `stored` tensors, and then the measures of all that was seen."""
     from ptq.runtime.litert import default_kernels
 
-    model = read_model(probe)
-    backend, entries = default_kernels(model, threads, lends=True), model.entries
-    has_state = any(tensor.is_variable for entry in entries for tensor in entry.subgraph.tensors)
-    wanted: dict[str, list[Key]] = {}
+    model = read_model(segments)
+    runner = Runner(default_kernels(model, threads, lends=True))
+    outputs = {int(entry.key or 0): entry.outputs for entry in model.entries}
+    observers: dict[str, _Observer] = {}
     for key in keys:
-        wanted.setdefault(probe_name(key), []).append(key)
-    measures: dict[Key, Measure] = {}
-    for sample in samples:
-        backend.reset()
-        signature = entries[sample.entry]
-        feed = signature.encoded(sample.inputs)
-        for _ in range(WARM_RUNS if has_state else 1):
-            outputs = backend.run(sample.entry, feed)
-            for name in filter(wanted.__contains__, outputs):
-                values = outputs[name]
-                rows = {key.patches: values for key in wanted[name]}
-                rows |= {patches: patches.of(values) for patches in rows if patches}
-                for key in wanted[name]:
-                    if key not in measures:
-                        measures[key] = MEASURES[key.kind]()
-                    with np.errstate(all="ignore"):
-                        (measure := measures[key]).add(rows[key.patches])
-                    if isinstance(measure, Range) and math.isnan(measure.low):
-                        raise DataError(
-                            f"the float model itself gives NaN on sample {sample.number}, first in "
-                            f"{signature.outputs[name]}; check the scaling of the data"
-                        )
-        yield None
-    while measures:
-        key, measure = measures.popitem()
-        with np.errstate(all="ignore"):
-            measure.finish()
-        yield key, measure
+        observers.setdefault(activation_name(key.subgraph, key.tensor), _Observer()).watch(key)
+    for call in map(runner.run, calls):
+        given = outputs[call.subgraph]
+        for name in filter(given.__contains__, observers):
+            observers[name].add(call.values[name])
+            if observers[name].saw_nan:
+                raise DataError(
+                    f"the float model itself gives NaN on sample {call.number}, first in "
+                    f"{given[name]}; check the scaling of the data"
+                )
+        yield call._replace(values={name: call.values[name] for name in stored if name in given})
+    while observers:
+        yield from observers.popitem()[1].finished()
+
+
+class _Observer:
+    """The measures of one tensor. Those of the same patches share them."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Patches | None, list[Key]] = {}
+        self._measures: dict[Key, Measure] = {}
+
+    def watch(self, key: Key) -> None:
+        self._keys.setdefault(key.patches, []).append(key)
+
+    def add(self, values: Array) -> None:
+        for patches, keys in self._keys.items():
+            for piece in patches.pieces(values) if patches else [values]:
+                for key in keys:
+                    with blaming(key.kind), np.errstate(all="ignore"):
+                        if key not in self._measures:
+                            self._measures[key] = import_kind(key.kind)()
+                        # The memory is the runtime's, and a plug-in might keep or change it.
+                        self._measures[key].add(piece if key.kind in BUILT_IN else piece.copy())
+
+    @property
+    def saw_nan(self) -> bool:
+        return any(isinstance(m, Range) and math.isnan(m.low) for m in self._measures.values())
+
+    def finished(self) -> Iterator[tuple[Key, Measure]]:
+        while self._measures:
+            key, measure = self._measures.popitem()
+            with blaming(key.kind), np.errstate(all="ignore"):
+                measure.finish()
+            yield key, measure

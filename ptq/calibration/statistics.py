@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ptq.calibration.measures import MEASURES
+from ptq.calibration.kinds import BUILT_IN
 from ptq.calibration.store import Key, Store
 from ptq.errors import DataError
 from ptq.files import PathLike, atomic_output
@@ -128,5 +128,5 @@ def _read(entries: list[dict[str, Any]], archive: zipfile.ZipFile) -> Store:
         if patches := entry["patches"]:
             parts: list[Any] = [tuple(part) if isinstance(part, list) else part for part in patches]
             entry["patches"] = Patches(*parts)
-        store.put(Key(**entry), MEASURES[entry["kind"]](**fields))
+        store.put(Key(**entry), BUILT_IN[entry["kind"]](**fields))
     return store

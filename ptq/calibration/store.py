@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptq.calibration.kinds import Unbuilt, blaming
 from ptq.calibration.measures import Measure
 from ptq.files import Scratch
 from ptq.ops.patches import Patches
@@ -31,7 +32,8 @@ class Store(Mapping[Key, Measure]):
         self._scratch: Scratch | None = None
 
     def put(self, key: Key, measure: Measure) -> None:
-        arrays = [value for value in vars(measure).values() if isinstance(value, np.ndarray)]
+        parts = Unbuilt.of(measure).parts
+        arrays = [v for fields in parts for v in fields.values() if isinstance(v, np.ndarray)]
         if sum(array.nbytes for array in arrays) < _LARGE_BYTES:
             self._measures[key] = measure
             return
@@ -45,7 +47,11 @@ class Store(Mapping[Key, Measure]):
     def absorb(self, key: Key, measure: Measure) -> None:
         """Merges in the measure of more samples. The store then owns it."""
         if key in self:
-            measure.merge(self[key])
+            known = self[key]
+            if isinstance(known, Unbuilt) or isinstance(measure, Unbuilt):
+                known, measure = Unbuilt.of(known), Unbuilt.of(measure)
+            with blaming(key.kind):
+                measure.merge(known)
         self.put(key, measure)
 
     def __getitem__(self, key: Key) -> Measure:

@@ -10,21 +10,22 @@ from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecu
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ptq.calibration.measures import MEASURES, Measure
+from ptq.calibration.kinds import import_kind
+from ptq.calibration.measures import Measure
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
-from ptq.data import Sample, Samples
 from ptq.errors import Error
 from ptq.isolation import isolated
 from ptq.progress import announce
+from ptq.runtime import ActivationCache, Call
 from ptq.threads import CORES
 
 Measures = list[tuple[Key, Measure]]
+Result = TypeVar("Result")
 
 STAGE = "Calibrating"
 SHARD_SAMPLES = 32
@@ -45,76 +46,92 @@ class Workers:
         if self.jobs is not None and self.jobs < 1:
             raise Error(f"jobs must be 1 or more, not {self.jobs}")
 
-    def map(self, probe: Path, keys: Sequence[Key], samples: Samples) -> Iterator[Measures]:
-        """The measures of each shard, in order."""
+    def map(
+        self, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
+    ) -> Iterator[Measures]:
+        """The measures of each shard, in order. The tensors `stored` are put in the cache."""
         if self.scheduler:
-            return _on_cluster(self.scheduler, probe, keys, samples)
-        jobs = self.jobs or _useful_jobs(probe, keys, samples)
-        return _on_this_machine(min(jobs, len(samples)), probe, keys, samples)
+            return _on_cluster(self.scheduler, segments, keys, stored, cache)
+        jobs = self.jobs or _useful_jobs(segments, keys, len(cache))
+        return _on_this_machine(min(jobs, len(cache)), segments, keys, stored, cache)
 
 
-def _useful_jobs(probe: Path, keys: Sequence[Key], samples: Samples) -> int:
+def _useful_jobs(segments: Path, keys: Sequence[Key], samples: int) -> int:
     """Processes use cores better than the runtime's threads do, but each holds the model."""
-    nbytes = probe.stat().st_size
-    if not all(MEASURES[key.kind].IS_EXACT for key in keys):
+    nbytes = segments.stat().st_size
+    if not all(import_kind(key.kind).IS_EXACT for key in keys):
         return 1
-    return max(1, min(CORES, _MODEL_COPIES_BYTES // nbytes, nbytes * len(samples) // _JOB_BYTES))
+    return max(1, min(CORES, _MODEL_COPIES_BYTES // nbytes, nbytes * samples // _JOB_BYTES))
 
 
-def measure_shard(
-    probe: Path | bytes,
+def _measure_shard(
+    segments: Path | bytes,
     keys: Sequence[Key],
-    samples: Iterable[Sample],
-    threads: int = 1,
-    after_sample: Callable[[], None] = lambda: None,
+    stored: Sequence[str],
+    calls: Iterable[Call],
+    threads: int,
+    after_call: Callable[[Call], None],
 ) -> Measures:
     measures = []
-    with closing(isolated(observe, probe, keys, samples, threads)) as items:
+    with closing(isolated(observe, segments, keys, stored, calls, threads)) as items:
         for item in items:
-            if item is None:
-                after_sample()
+            if isinstance(item, Call):
+                after_call(item)
             else:
                 measures.append(item)
     return measures
 
 
 def _on_this_machine(
-    jobs: int, probe: Path, keys: Sequence[Key], samples: Samples
+    jobs: int, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
 ) -> Iterator[Measures]:
     done, lock, given_up = count(1), threading.Lock(), threading.Event()
 
-    def after_sample() -> None:
+    def after_call(call: Call) -> None:
         if given_up.is_set():
             raise Error("calibration was stopped")
-        with lock:
-            announce(STAGE, next(done), len(samples))
+        cache.put(call)
+        if call.step == 0:
+            with lock:
+                announce(STAGE, next(done), len(cache))
 
-    def measure(shard: Samples) -> Measures:
-        return measure_shard(probe, keys, shard, max(1, CORES // jobs), after_sample)
+    def measure(shard: ActivationCache) -> Measures:
+        return _measure_shard(segments, keys, stored, shard, max(1, CORES // jobs), after_call)
 
     # Each thread only waits for a child process.
     with ThreadPoolExecutor(jobs) as executor:
-        shards = (partial(copy_context().run, measure, samples[job::jobs]) for job in range(jobs))
+        shards = [executor.submit(copy_context().run, measure, cache[i::jobs]) for i in range(jobs)]
         try:
-            yield from _in_order(executor, [(shard,) for shard in shards], jobs)
+            yield from (shard.result() for shard in shards)
         finally:
             given_up.set()
 
 
+def _cluster_task(
+    segments: bytes, keys: Sequence[Key], stored: Sequence[str], calls: list[Call]
+) -> tuple[Measures, list[Call]]:
+    """A worker sees none of our files, so activations travel with the task and its result."""
+    done: list[Call] = []
+    return _measure_shard(segments, keys, stored, calls, 1, done.append), done
+
+
 def _on_cluster(
-    address: str, probe: Path, keys: Sequence[Key], samples: Samples
+    address: str, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
 ) -> Iterator[Measures]:
-    with _cluster(address, probe) as (executor, content, threads):
-        size = min(SHARD_SAMPLES, -(-len(samples) // (2 * threads)))
-        starts = range(0, len(samples), size)
-        tasks = ((measure_shard, content, keys, list(samples[i : i + size])) for i in starts)
-        for start, measures in zip(starts, _in_order(executor, tasks, 2 * threads), strict=True):
-            announce(STAGE, min(start + size, len(samples)), len(samples))
+    with _cluster(address, segments) as (executor, content, threads):
+        size = min(SHARD_SAMPLES, -(-len(cache) // (2 * threads)))
+        starts = range(0, len(cache), size)
+        tasks = ((content, keys, stored, list(cache[i : i + size])) for i in starts)
+        results = _in_order(executor, _cluster_task, tasks, 2 * threads)
+        for start, (measures, calls) in zip(starts, results, strict=True):
+            for call in calls:
+                cache.put(call)
+            announce(STAGE, min(start + size, len(cache)), len(cache))
             yield measures
 
 
 @contextmanager
-def _cluster(address: str, probe: Path) -> Iterator[tuple[Executor, object, int]]:
+def _cluster(address: str, segments: Path) -> Iterator[tuple[Executor, object, int]]:
     """An executor, a handle to the model on the cluster, and the number of worker threads."""
     try:
         from distributed import Client, KilledWorker
@@ -133,7 +150,7 @@ def _cluster(address: str, probe: Path) -> Iterator[tuple[Executor, object, int]
         except TimeoutError:
             raise Error(f"the cluster has no workers; run `dask worker {address}`") from None
         # Unlike scattered data, the result of a task survives the loss of its worker.
-        content = client.submit(bytes, probe.read_bytes())
+        content = client.submit(bytes, segments.read_bytes())
         try:
             yield client.get_executor(pure=False), content, sum(client.nthreads().values()) or 1
         except (KilledWorker, CancelledError) as error:
@@ -141,11 +158,11 @@ def _cluster(address: str, probe: Path) -> Iterator[tuple[Executor, object, int]
 
 
 def _in_order(
-    executor: Executor, tasks: Iterable[tuple[Any, ...]], ahead: int
-) -> Iterator[Measures]:
+    executor: Executor, work: Callable[..., Result], tasks: Iterable[tuple[Any, ...]], ahead: int
+) -> Iterator[Result]:
     """Like `executor.map`, but it holds only `ahead` tasks and results at a time."""
-    submitted = (executor.submit(*task) for task in tasks)
-    running: deque[Future[Measures]] = deque(islice(submitted, ahead))
+    submitted = (executor.submit(work, *task) for task in tasks)
+    running: deque[Future[Result]] = deque(islice(submitted, ahead))
     while running:
         yield running.popleft().result()
         running.extend(islice(submitted, 1))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ptq.graph import Array
 
 Pair = tuple[int, int]
+
+PATCH_BYTES = 32 << 20
+"""The size of a piece. All patches of an image take as many times its room as a kernel has taps."""
 
 
 class Patches(NamedTuple):
@@ -37,13 +41,20 @@ class Patches(NamedTuple):
 
     def of(self, x: Array) -> Array:
         """[groups, positions, width], in the order of the weights' matrix."""
+        [rows] = self.pieces(x, sys.maxsize)
+        return rows
+
+    def pieces(self, x: Array, nbytes: int = PATCH_BYTES) -> Iterator[Array]:
+        """`of`, in runs of positions that take about `nbytes` at most."""
         if self.channels_first:
             x = x.swapaxes(-1, -2)
         if self.kernel == self.stride == (1, 1):
-            return x.reshape(-1, self.groups, self.depth).swapaxes(0, 1)
+            yield x.reshape(-1, self.groups, self.depth).swapaxes(0, 1)
+            return
         windows = self._spread_windows(x) if self.upsamples else self.windows(x)
-        grouped = windows.reshape(*windows.shape[:3], self.groups, self.depth, *self.kernel)
-        return grouped.transpose(3, 0, 1, 2, 5, 6, 4).reshape(self.groups, -1, self.width)
+        for part in _split(windows, nbytes):
+            grouped = part.reshape(*part.shape[:3], self.groups, self.depth, *self.kernel)
+            yield grouped.transpose(3, 0, 1, 2, 5, 6, 4).reshape(self.groups, -1, self.width)
 
     def grid(self, x: Array) -> list[int]:
         """The height and width of the output."""
@@ -79,3 +90,13 @@ class Patches(NamedTuple):
         places = spread[:, top :: self.stride[0], left :: self.stride[1]]
         places[:, : x.shape[1], : x.shape[2]] = x[:, : places.shape[1], : places.shape[2]]
         return sliding_window_view(spread, self.kernel, axis=(1, 2))[..., ::-1, ::-1]
+
+
+def _split(windows: Array, nbytes: int) -> Iterator[Array]:
+    """Halves the batch, then the rows, then a row, until the parts are small enough."""
+    axes = [axis for axis in range(3) if windows.shape[axis] > 1]
+    if windows.nbytes <= nbytes or not axes:
+        yield windows
+        return
+    for half in np.array_split(windows, 2, axes[0]):
+        yield from _split(half, nbytes)

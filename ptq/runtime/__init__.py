@@ -1,12 +1,16 @@
-"""Runs models, on backends behind one protocol."""
+"""Runs models, or segments of them, on backends behind one protocol."""
 
 from ptq.runtime.backends import BACKENDS, Backend, open_backend, run_real
-from ptq.runtime.probes import cut_after, exposed
+from ptq.runtime.cache import ActivationCache, Call
+from ptq.runtime.probes import exposed
+from ptq.runtime.runner import Runner
 
 __all__ = [
     "BACKENDS",
+    "ActivationCache",
     "Backend",
-    "cut_after",
+    "Call",
+    "Runner",
     "exposed",
     "open_backend",
     "run_real",

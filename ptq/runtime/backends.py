@@ -1,11 +1,13 @@
 """The protocol that all backends follow, and their names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Protocol
 
 from ptq.errors import Error, suggestion
 from ptq.graph import Array, Model
+from ptq.isolation import RuntimeFailure
 from ptq.threads import CORES
 
 BACKENDS = {
@@ -26,6 +28,15 @@ class Backend(Protocol):
 
     def reset(self) -> None:
         """Clears the state tensors of recurrent operators."""
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """For calls into a native runtime, so that nothing else is taken for its failure."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise RuntimeFailure(str(error)) from None
 
 
 def open_backend(name: str, model: Model, threads: int = CORES) -> Backend:

@@ -1,6 +1,6 @@
 """LiteRT's interpreter as a backend."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from ptq.graph import Array, Model, model_bytes
+from ptq.runtime.backends import refusals
 
 _REFERENCE_VERSIONS = {
     "ABS": 3,
@@ -33,21 +34,25 @@ class LiteRT:
         """One that `lends` gives views of its own memory, which the next call overwrites."""
         self.model, self._lends = model, lends
         self._entries = model.entries
-        self._interpreter = Interpreter(
-            model_path=model.path,
-            model_content=None if model.path else model_bytes(model),
-            num_threads=threads,
-            experimental_op_resolver_type=kernels,
-        )
+        content = None if model.path else model_bytes(model)
+        with refusals():
+            self._interpreter = Interpreter(
+                model_path=model.path,
+                model_content=content,
+                num_threads=threads,
+                experimental_op_resolver_type=kernels,
+            )
         self._indices = {t: i for graph in model.subgraphs for i, t in enumerate(graph.tensors)}
         self._has_state = any(tensor.is_variable for tensor in self._indices)
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
 
+    @refusals()
     def run(self, entry: int, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         signature = self._entries[entry]
         graph = self.model.subgraphs.index(signature.subgraph)
         feed = {self._indices[tensor]: inputs[name] for name, tensor in signature.inputs.items()}
-        # Below the public class, one set of calls serves models with and without signatures.
+        # The public class reaches other subgraphs only by copying out all their outputs. This
+        # attribute is why pyproject.toml has an upper bound on LiteRT's version.
         native = self._interpreter._interpreter
         if self._shapes.get(graph) != (shapes := [value.shape for value in feed.values()]):
             for index, value in feed.items():
@@ -58,13 +63,14 @@ class LiteRT:
             native.SetTensor(index, value, graph)
         native.Invoke(graph)
 
+        @refusals()
         def fetch(name: str) -> Array:
             index = self._indices[signature.outputs[name]]
             if self._lends and signature.outputs[name].size > _LENT_VALUES:
                 return np.asarray(native.tensor(native, index, graph))
             return np.asarray(native.GetTensor(index, graph))
 
-        return _Outputs(list(signature.outputs), fetch)
+        return _Outputs(signature.outputs, fetch)
 
     def reset(self) -> None:
         if self._has_state and self._shapes:
@@ -74,10 +80,12 @@ class LiteRT:
 class _Outputs(Mapping[str, Array]):
     """Copies an output out of the runtime only when it is asked for."""
 
-    def __init__(self, names: list[str], fetch: Callable[[str], Array]) -> None:
+    def __init__(self, names: Collection[str], fetch: Callable[[str], Array]) -> None:
         self._names, self._fetch = names, fetch
 
     def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
         return self._fetch(name)
 
     def __iter__(self) -> Iterator[str]:

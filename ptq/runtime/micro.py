@@ -6,6 +6,7 @@ import numpy as np
 
 from ptq.errors import Error, ModelError
 from ptq.graph import Array, Model, model_bytes
+from ptq.runtime.backends import refusals
 
 _BOOKKEEPING = 1024
 """Ample for what the interpreter keeps about one tensor, a kernel's tables included."""
@@ -22,8 +23,11 @@ class Micro:
             ) from error
         self.model = model
         # Writing the model anew brings in buffers that lie outside the flatbuffer.
-        self._interpreter = Interpreter.from_bytes(model_bytes(model), arena_size=_arena(model))
+        content = model_bytes(model)
+        with refusals():
+            self._interpreter = Interpreter.from_bytes(content, arena_size=_arena(model))
 
+    @refusals()
     def run(self, entry: int, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         signature, graph = self.model.entries[entry], self.model.subgraphs[0]
         if signature.subgraph is not graph:

@@ -1,0 +1,187 @@
+"""Cuts subgraphs into runs of operators, and makes models of those."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+from ptq.graph.dtypes import DType
+from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
+from ptq.graph.options import _CALLEE_FIELDS, Options
+
+_NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
+
+
+def activation_name(subgraph: int, tensor: int) -> str:
+    """What all segments call a tensor, by its place in the model that they are cut from."""
+    return f"{subgraph}.{tensor}"
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive operators of one subgraph. They and the tensors are still the model's own."""
+
+    model: Model
+    subgraph: int
+    operators: list[Operator]
+    """With those that make its constants, wherever in the subgraph they stand."""
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+class Cuts:
+    """Where a subgraph may be cut. Place n lies before operator n."""
+
+    def __init__(self, model: Model, subgraph: int) -> None:
+        self._model, self._subgraph = model, subgraph
+        self._graph = graph = model.subgraphs[subgraph]
+        self.names = {t: activation_name(subgraph, i) for i, t in enumerate(graph.tensors)}
+        self._positions = {op: position for position, op in enumerate(graph.operators)}
+        self._constant_makers: dict[Tensor, Operator] = {}
+        self._made = dict.fromkeys(graph.inputs, -1)
+        self._first_read: dict[Tensor, int] = {}
+        self._last_read: dict[Tensor, int] = {}
+        for position, op in enumerate(graph.operators):
+            if self._makes_constants(op):
+                self._constant_makers |= dict.fromkeys(op.outputs, op)
+                continue
+            self._made |= dict.fromkeys(op.outputs, position)
+            for tensor in op.operands:
+                self._first_read.setdefault(tensor, position)
+                self._last_read[tensor] = position
+        self._last_read |= dict.fromkeys(graph.outputs, len(graph.operators))
+        self.places = self._places()
+        """In order, and always with both ends."""
+
+    def position(self, tensor: Tensor) -> int:
+        """The operator at which a tensor can be watched: its producer, or else its first reader."""
+        made = self._made.get(tensor, -1)
+        return made if made >= 0 else self._first_read.get(tensor, 0)
+
+    def before(self, place: int) -> int:
+        """The nearest cut at or before a place."""
+        return self.places[bisect_right(self.places, place) - 1]
+
+    def after(self, place: int) -> int:
+        return self.places[min(bisect_left(self.places, place), len(self.places) - 1)]
+
+    def live(self, place: int, since: int = 0) -> list[Tensor]:
+        """What the operators from `since` up to a place compute for later ones, or as outputs."""
+        results = (t for op in self._graph.operators[since:place] for t in op.outputs)
+        return [t for t in results if t in self._made and self._last_read.get(t, -1) >= place]
+
+    def segment(self, start: int, stop: int, outputs: Iterable[Tensor] | None = None) -> Segment:
+        """The operators between two of `places`. By default they give all that is needed later."""
+        assert self.before(start) == start <= stop == self.after(stop), "that is no place to cut"
+        if outputs is None:
+            is_last = stop == self.places[-1]
+            uncomputed = [t for t in self._graph.outputs if is_last and t not in self._made]
+            outputs = self.live(stop, start) + uncomputed
+        given = {self.names[tensor]: tensor for tensor in outputs}
+        operators = {op for op in self._graph.operators[start:stop] if not self._is_constant(op)}
+        read = [*(tensor for op in operators for tensor in op.operands), *given.values()]
+        for tensor in read:
+            if (maker := self._constant_makers.get(tensor)) and maker not in operators:
+                operators.add(maker)
+                read += maker.operands
+        ordered = sorted(operators, key=self._positions.__getitem__)
+        read = [*(tensor for op in ordered for tensor in op.operands), *given.values()]
+        inputs = {self.names[t]: t for t in read if self._made.get(t, start) < start}
+        return Segment(self._model, self._subgraph, ordered, inputs, given)
+
+    def _makes_constants(self, op: Operator) -> bool:
+        if op.kind in ("DEQUANTIZE", "DENSIFY"):
+            return all(t.is_constant or t in self._constant_makers for t in op.operands)
+        return any(tensor.is_constant for tensor in op.outputs)
+
+    def _is_constant(self, op: Operator) -> bool:
+        return any(tensor in self._constant_makers for tensor in op.outputs)
+
+    def _places(self) -> list[int]:
+        end = len(self._graph.operators)
+        spans = [
+            (self.position(tensor), last)
+            for tensor, last in self._last_read.items()
+            if tensor.is_variable or (self._made.get(tensor, -1) >= 0 and not _is_array(tensor))
+        ]
+        # One CALL_ONCE sets up all resources, so all their users stay together.
+        users = [n for op, n in self._positions.items() if _uses_resources(self._model, op)]
+        if users:
+            is_shared = self._subgraph in sharing_state(self._model)
+            spans.append((0, end) if is_shared else (users[0], users[-1]))
+        changes = [0] * (end + 2)
+        for first, last in spans:
+            changes[first + 1] += 1
+            changes[last + 1] -= 1
+        crossings = accumulate(changes[:end])
+        return [*(place for place, count in enumerate(crossings) if not count), end]
+
+
+def sharing_state(model: Model) -> list[int]:
+    """Subgraphs of entries that may see each other's resources. They run whole, in one model."""
+    graphs = {entry.subgraph for entry in model.entries}
+    users = [g for g in graphs if any(_uses_resources(model, op) for op in g.operators)]
+    return sorted(map(model.subgraphs.index, users)) if len(users) > 1 else []
+
+
+def as_model(*segments: Segment) -> Model:
+    """A copy of segments of different subgraphs. Each has a signature, keyed by that number."""
+    source = segments[0].model
+    callees = _callees(source, (op for segment in segments for op in segment.operators))
+    signatures = [Signature(str(s.subgraph), _subgraph(s), s.inputs, s.outputs) for s in segments]
+    graphs = [entry.subgraph for entry in signatures] + [source.subgraphs[i] for i in callees]
+    model = Model(graphs, signatures).copy()
+    numbers = {old: new for new, old in enumerate(callees, len(segments))}
+    for op in model.operators:
+        if op.options and op.options.callees:
+            op.options = _calling(op.options, numbers)
+    return model
+
+
+def _subgraph(segment: Segment) -> Subgraph:
+    # A new Subgraph would link the tensors, which still belong to the whole model.
+    graph = copy.copy(segment.model.subgraphs[segment.subgraph])
+    graph.inputs, graph.outputs = list(segment.inputs.values()), list(segment.outputs.values())
+    graph.operators, graph.debug_metadata_index = segment.operators, -1
+    used = [t for op in graph.operators for t in (*op.operands, *op.outputs, *op.intermediates)]
+    used = [*graph.inputs, *used, *graph.outputs]
+    graph.tensors = list(dict.fromkeys(used + [t.block_scales for t in used if t.block_scales]))
+    return graph
+
+
+def _callees(model: Model, operators: Iterable[Operator]) -> list[int]:
+    """The subgraphs that operators run, directly or not."""
+    found: set[int] = set()
+    waiting = list(operators)
+    for op in waiting:
+        for callee in set(op.options.callees if op.options else ()) - found:
+            found.add(callee)
+            waiting += model.subgraphs[callee].operators
+    return sorted(found)
+
+
+def _calling(options: Options, numbers: Mapping[int, int]) -> Options:
+    fields = {
+        key: tuple(numbers[old] for old in value) if isinstance(value, tuple) else numbers[value]
+        for key, value in options.items()
+        if key.endswith(_CALLEE_FIELDS) and value is not None
+    }
+    return options.replace(**fields)
+
+
+def _uses_resources(model: Model, op: Operator) -> bool:
+    """A variable tensor of a called subgraph counts as one, since other callers see it too."""
+    inner = [tensor for i in _callees(model, [op]) for tensor in model.subgraphs[i].tensors]
+    return (
+        op.kind == "CALL_ONCE"
+        or any(tensor.is_variable for tensor in inner)
+        or any(tensor.dtype is DType.RESOURCE for tensor in (*op.operands, *op.outputs, *inner))
+    )
+
+
+def _is_array(tensor: Tensor) -> bool:
+    """Whether runtimes can hand its values out, and take them back."""
+    return not tensor.dtype.startswith(_NOT_ARRAYS) and tensor.dtype.bits >= 8

@@ -1,0 +1,28 @@
+"""Runs segments of a model on stored activations."""
+
+from collections import ChainMap
+from collections.abc import MutableMapping
+from typing import cast
+
+from ptq.graph import Array
+from ptq.runtime.backends import Backend
+from ptq.runtime.cache import Call
+
+
+class Runner:
+    """An open model of segments, or its quantized twin. State carries over from call to call."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._entries = {int(e.key or 0): (i, e) for i, e in enumerate(backend.model.entries)}
+
+    def run(self, call: Call) -> Call:
+        """The call with the outputs added, for later segments. They last until the next run."""
+        position, entry = self._entries[call.subgraph]
+        if call.step == 0:
+            self._backend.reset()
+        outputs = self._backend.run(position, {name: call.values[name] for name in entry.inputs})
+        # A chain leaves each output in the runtime until it is read. It is never written to.
+        earlier = call.values.maps if isinstance(call.values, ChainMap) else [call.values]
+        maps = cast(list[MutableMapping[str, Array]], [outputs, *earlier])
+        return call._replace(values=ChainMap(*maps))
