@@ -1,13 +1,15 @@
 import os
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ptq.errors import DataError
+from ptq.errors import DataError, Error
 from ptq.graph import DType, Form, model_bytes, read_model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.runtime import open_backend, run_real
-from tests.builder import Net
+from tests.builder import Net, small_cnn
 from tests.reference.trials import MICRO
 
 
@@ -82,3 +84,42 @@ def test_a_refusal_names_the_operator(backend):
     x.form = y.form = Form.per_tensor(DType.INT8, 1)
     with pytest.raises(RuntimeFailure, match="SIN"):
         list(isolated(run_on_zeros, backend, model_bytes(net.model(y=y))))
+
+
+def our_fault():
+    yield {}["missing"]
+
+
+def greedy():
+    yield np.empty(1 << 60, np.uint8)
+
+
+def killed():
+    yield os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (our_fault, r"KeyError\('missing'\) at .*test_isolation.py:\d+.* fault in ptq"),
+        (greedy, "^out of memory"),
+        (killed, "^out of memory"),
+    ],
+)
+def test_other_failures_are_not_the_runtimes(work, message):
+    with pytest.raises(Error, match=message) as raised:
+        list(isolated(work))
+    assert not isinstance(raised.value, RuntimeFailure)
+
+
+def run_file(path):
+    yield from run_on_zeros("litert", path)
+    yield os.getpid()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+def test_an_idle_child_has_let_go_of_the_model(tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(small_cnn()[0])
+    *_, process = isolated(run_file, path)
+    assert str(path) not in Path(f"/proc/{process}/maps").read_text()
+    assert path not in [link.readlink() for link in Path(f"/proc/{process}/fd").iterdir()]

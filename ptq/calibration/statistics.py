@@ -1,30 +1,30 @@
-"""Calibration statistics that users keep, and their file format."""
+"""Calibration statistics that users keep."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import hashlib
 import json
 import zipfile
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
 
-import numpy as np
-
-from ptq.calibration.kinds import BUILT_IN
-from ptq.calibration.store import Key, Store
-from ptq.errors import DataError
+from ptq.calibration.serialization import read_store, write_store
+from ptq.calibration.store import Store
+from ptq.errors import DataError, Error
 from ptq.files import PathLike, atomic_output
 from ptq.graph import Buffer
 from ptq.graph.buffers import results
-from ptq.ops.patches import Patches
+from ptq.graph.layouts import IDENTIFIER
 
 FORMAT = "ptq-statistics"
 VERSION = 1
 _HEADER = "header.json"
-_UNREADABLE = (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+_DATA_MAGIC = (b"\x93NUMPY", b"\x89PNG", b"\xff\xd8\xff")
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_UNREADABLE = (*_MALFORMED, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def fingerprint(*buffers: Buffer) -> str:
@@ -66,26 +66,14 @@ class Statistics:
             if all(key in store for store in fed):
                 for store in fed:
                     merged.absorb(key, copy.deepcopy(store[key]))
-        return Statistics(self._model, sum(part.samples for part in parts), merged)
+        inputs = [path for part in parts for path in part._inputs]
+        return Statistics(self._model, sum(part.samples for part in parts), merged, inputs)
 
     def save(self, path: PathLike) -> None:
         """Writes a zip archive: a JSON header, and one .npy member for each array."""
-        entries = []
         with atomic_output(path, self._inputs) as file, zipfile.ZipFile(file, "w") as archive:
-            for number, (key, measure) in enumerate(self._store.items()):
-                numbers, arrays = {}, []
-                for field in dataclasses.fields(measure):
-                    value = getattr(measure, field.name)
-                    if not isinstance(value, np.ndarray):
-                        numbers[field.name] = value
-                        continue
-                    arrays.append(field.name)
-                    info = zipfile.ZipInfo(f"{number}/{field.name}.npy")
-                    if value.dtype.kind == "i":  # Counts are mostly 0; floats do not compress.
-                        info.compress_type = zipfile.ZIP_DEFLATED
-                    with archive.open(info, "w", force_zip64=True) as member:
-                        np.save(member, value)
-                entries.append(key._asdict() | {"numbers": numbers, "arrays": arrays})
+            _refuse_sources(Path(path))
+            entries = write_store(self._store, archive)
             header = {"format": FORMAT, "version": VERSION, "model": self._model}
             header |= {"samples": self.samples, "measures": entries}
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
@@ -102,7 +90,8 @@ class Statistics:
                         f"{path} holds statistics of format version {header['version']}, "
                         f"and this release reads up to {VERSION}; upgrade ptq"
                     )
-                return cls(header["model"], header["samples"], _read(header["measures"], archive))
+                store = read_store(header["measures"], archive)
+                return cls(header["model"], header["samples"], store)
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}; check the path") from None
         except _UNREADABLE:
@@ -118,15 +107,13 @@ def store_of(statistics: Statistics, model: Buffer) -> Store:
     return statistics._store
 
 
-def _read(entries: list[dict[str, Any]], archive: zipfile.ZipFile) -> Store:
-    store = Store()
-    for number, entry in enumerate(entries):
-        fields = entry.pop("numbers")
-        for name in entry.pop("arrays"):
-            with archive.open(f"{number}/{name}.npy") as member:
-                fields[name] = np.lib.format.read_array(member)
-        if patches := entry["patches"]:
-            parts: list[Any] = [tuple(part) if isinstance(part, list) else part for part in patches]
-            entry["patches"] = Patches(*parts)
-        store.put(Key(**entry), BUILT_IN[entry["kind"]](**fields))
-    return store
+def _refuse_sources(path: Path) -> None:
+    """Statistics from a file do not know where their model and data are, so go by the content."""
+    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
+        start = file.read(8)
+        is_data = start.startswith(_DATA_MAGIC)
+        if start.startswith(b"PK"):
+            is_data = _HEADER not in zipfile.ZipFile(file).namelist()
+        if is_data or start[4:] == IDENTIFIER:
+            what = "data" if is_data else "a model"
+            raise Error(f"{path} holds {what} and would be replaced; choose another output path")

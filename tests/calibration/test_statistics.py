@@ -94,3 +94,19 @@ def test_format_version_1_still_opens():
     model = (SAVED / "model.tflite").read_bytes()
     content = from_statistics(SAVED / "recipe.yaml", SAVED / "version1.statistics", model)
     assert worst_snr(model, content, dict(np.load(SAVED / "samples.npz"))) > 25
+
+
+@pytest.mark.parametrize("name", ["model.tflite", "data.npz", "data.npy"])
+def test_statistics_never_replace_their_model_or_data(tmp_path, name):
+    (tmp_path / "model.tflite").write_bytes(MODEL)
+    np.savez(tmp_path / "data.npz", **DATA)
+    np.save(tmp_path / "data.npy", DATA["x"])
+    quantizer, before = Quantizer(tmp_path / "model.tflite"), (tmp_path / name).read_bytes()
+    a, b = (quantizer.calibrate("int8-static", tmp_path / f"data.np{end}") for end in "yz")
+    a.save(tmp_path / "s")
+    loaded = Statistics.load(tmp_path / "s")
+    for statistics in (a.merge(b), loaded, loaded.merge(loaded)):
+        with pytest.raises(ptq.Error, match="would be replaced"):
+            statistics.save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+    loaded.merge(b).save(tmp_path / "s")

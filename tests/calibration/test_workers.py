@@ -20,14 +20,6 @@ def expected():
     return quantized(MODEL, "int8-static", DATA).to_bytes()
 
 
-@pytest.fixture
-def cluster():
-    distributed = pytest.importorskip("distributed")
-    settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=2, **settings) as started:
-        yield started
-
-
 @pytest.mark.parametrize("jobs", [2, 3])
 def test_jobs_give_the_same_bytes(expected, jobs):
     assert quantized(MODEL, "int8-static", DATA, jobs=jobs).to_bytes() == expected
