@@ -2,6 +2,7 @@
 extends: litert
 io: [int8, int16, uint8]
 needs_int64_bias: []
+slow: []
 kernels:
   - {mode: static, weights: [int4, int2], runs: false, why: Vela reads no weights of fewer than 8 bits}
   - {activations: int16, ops: [BATCH_MATMUL, GELU, PRELU], runs: false}

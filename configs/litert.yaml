@@ -3,6 +3,11 @@
 # The last entry that covers an operator decides. An entry without `ops` covers every operator
 # that has such a kernel at all: see docs/operators.md.
 needs_int64_bias: DEPTHWISE_CONV_2D
+slow:
+  - mode: static
+    activations: int16
+    except_ops: [QUANTIZE, DEQUANTIZE]
+    why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes 36 to 60 times as long as float
 kernels:
   - {mode: [float, plain]}
 

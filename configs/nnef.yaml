@@ -1,7 +1,7 @@
 # Khronos' NNEF: what nnef-tools converts with its quantization parameters intact.
 extends: litert
 bias_16x8: int32
-needs_int64_bias: []
+slow: []
 kernels:
   - {weights: [int4, int2], runs: false, why: nnef-tools reads no weights of fewer than 8 bits}
   - {mode: weight_only, runs: false, why: nnef-tools widens such weights and drops their scales}

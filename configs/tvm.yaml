@@ -1,7 +1,7 @@
 # Apache TVM, through the TFLite importer of Relax.
 extends: litert
 bias_16x8: int32
-needs_int64_bias: []
+slow: []
 kernels:
   - {mode: dynamic, runs: false, why: TVM imports no integer weights with float activations}
   - {mode: weight_only, runs: false, why: TVM imports no DEQUANTIZE of integer constants}

@@ -2,7 +2,7 @@
 
 from ptq.graph import DType
 from ptq.ops import OPERATORS, Granularity, Mode, OpSpec, Precision, Role
-from ptq.recipe import load_target
+from ptq.targets import load_target
 
 INTRODUCTION = """\
 # Operators
@@ -27,7 +27,7 @@ GRANULARITIES: dict[Granularity, str] = {32: "block", "channel": "channel", "ten
 
 
 def activations(kind: str, spec: OpSpec, dtype: DType) -> str:
-    refusal = TARGET.refusal(kind, Precision("static", activations=dtype))
+    refusal = TARGET.missing_kernel(kind, Precision("static", activations=dtype))
     return "-" if refusal else str(spec.version(dtype) or "-")
 
 
@@ -36,7 +36,9 @@ def weights(kind: str, mode: Mode) -> str:
     for dtype in (DType.INT8, DType.INT4, DType.INT2):
         data = DType.INT8 if mode == "static" else None
         runs = [
-            g for g in GRANULARITIES if not TARGET.refusal(kind, Precision(mode, dtype, g, data))
+            g
+            for g in GRANULARITIES
+            if not TARGET.missing_kernel(kind, Precision(mode, dtype, g, data))
         ]
         cells += [f"{dtype} ({GRANULARITIES[finest]})" for finest in runs[:1]]
     return ", ".join(cells)

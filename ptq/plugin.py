@@ -1,4 +1,4 @@
-"""What an algorithm or a `prepare` step of your own is written against. See docs/plugins.md."""
+"""What a plug-in is written against, and all that the built-in ones use. See docs/plugins.md."""
 
 from ptq.calibration import (
     Histogram,
@@ -10,47 +10,64 @@ from ptq.calibration import (
     Range,
     Request,
 )
-from ptq.graph import Array, Buffer, DType, Form, Model, Operator, Options, Subgraph, Tensor
-from ptq.ops import Role, Weights
+from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Options, Subgraph, Tensor
+from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
+from ptq.ops.patches import Patches
+from ptq.passes import Pass, PassContext, Preparation, Rewrite
 from ptq.planning.algorithm import (
     Algorithm,
     Config,
     Context,
     Layer,
     Operand,
-    Preparation,
-    Rewrite,
     TensorTransformationParams,
     Transformation,
 )
+from ptq.planning.bias import with_room
+from ptq.planning.methods import ActivationRange, Methods, Rounding, SharedWeights, WeightRange
 
 __all__ = [
+    "ActivationRange",
     "Algorithm",
     "Array",
     "Buffer",
     "Config",
     "Context",
     "DType",
+    "Editor",
     "Form",
     "Histogram",
     "Layer",
     "Measure",
     "Measurements",
+    "Methods",
     "Model",
     "Moments",
     "Operand",
     "Operator",
     "Options",
+    "Pass",
+    "PassContext",
+    "Patches",
     "Peaks",
+    "Precision",
     "Preparation",
     "Products",
     "Range",
     "Request",
     "Rewrite",
     "Role",
+    "Rounding",
+    "Scale",
+    "SharedWeights",
     "Subgraph",
     "Tensor",
     "TensorTransformationParams",
     "Transformation",
+    "WeightRange",
     "Weights",
+    "bias_of",
+    "spec_of",
+    "weights_of",
+    "with_room",
 ]

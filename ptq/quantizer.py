@@ -14,13 +14,13 @@ from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
 from ptq.ops.structure import require_float_model
+from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.planning.workbench import Workbench
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.report import Report
 from ptq.result import Result
-from ptq.transform.folding import fold_constants
 
 if TYPE_CHECKING:
     from ptq.graph import Array
@@ -41,7 +41,7 @@ class Quantizer:
         if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
         self._model = read_model(model if isinstance(model, str | os.PathLike) else bytes(model))
-        fold_constants(self._model)
+        FoldConstants().run(self._model)
         require_float_model(self._model)
 
     def quantize(
@@ -70,7 +70,7 @@ class Quantizer:
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
             calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
-        quantized, report = Pipeline(Workbench(self._model, calibrator), job).quantize()
+        quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
         inputs = self._files(job, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         result = Result(self._model, quantized, report, inputs)
@@ -96,7 +96,7 @@ class Quantizer:
             )
         samples = load_samples(data, self._model)
         calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
-        Pipeline(Workbench(self._model, calibrator), job).calibrate()
+        Pipeline(Cache(self._model, calibrator), job).calibrate()
         assert self._model.source is not None
         model, inputs = fingerprint(self._model.source), self._files(job, data)
         return Statistics(model, len(samples.numbers), calibrator.store, inputs)
@@ -111,7 +111,7 @@ class Quantizer:
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
         job = self._job(recipe, target=target, io=io, strict=strict)
-        pipeline = Pipeline(Workbench(self._model, Calibrator(), is_dry=True), job)
+        pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
         pipeline.review()
         return pipeline.report()
 

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from ptq.graph import Model, Operator
+from ptq.ops.folding import is_folded
+from ptq.ops.limits import Status
 from ptq.planning.choices import Choice
 from ptq.record import Record
+from ptq.targets import Target
 from ptq.text import byte_size, counted, printable
-from ptq.transform.folding import is_folded
 from ptq.validation.metrics import OutputError
 
 NO_FLOATS = "no float tensors"
@@ -110,6 +112,13 @@ def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[Oper
         )
 
     return [described(op) for op in model.operators if not is_folded(op)]
+
+
+def slow_operators(choices: dict[Operator, Choice], target: Target) -> list[str]:
+    """A note for each reason for which the target runs operators slowly."""
+    verdicts = (target.check(op, choice.got) for op, choice in choices.items() if target.slow)
+    counts = Counter(why for status, why in verdicts if status is Status.SLOW)
+    return [f"Slow on {target.name}, for {counted(n, 'operator')}: {w}." for w, n in counts.items()]
 
 
 def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> list[str]:

@@ -16,13 +16,15 @@ from ptq.cli import options
 def recipes(name: str | None, convert: Path | None, schema: str | None) -> None:
     """List the built-in recipes, or print one."""
     from ptq.recipe.catalogue import built_in_text, converted_text, json_schema, summaries
+    from ptq.recipe.schema import RecipeKeys
+    from ptq.targets.keys import TargetKeys
 
     if sum(map(bool, (name, convert, schema))) > 1:
         raise click.UsageError("give only one of NAME, --convert and --schema")
     if convert:
         text = converted_text(convert)
     elif schema:
-        text = json_schema(schema)
+        text = json_schema(schema, TargetKeys if schema == "target" else RecipeKeys)
     else:
         text = built_in_text(name) if name else summaries()
     click.echo(text, nl=False)

@@ -2,6 +2,7 @@
 
 from ptq.graph.buffers import Buffer
 from ptq.graph.dtypes import Array, DType
+from ptq.graph.editing import Editor
 from ptq.graph.forms import FLOAT, Form
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import Options
@@ -14,6 +15,7 @@ __all__ = [
     "Array",
     "Buffer",
     "DType",
+    "Editor",
     "Form",
     "Model",
     "ModelFile",

@@ -9,7 +9,18 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ptq.graph.buffers import PIECE_BYTES, SMALL_BYTES, Buffer, Computed, Piece, Result, spilled
+import numpy as np
+
+from ptq.graph.buffers import (
+    PIECE_BYTES,
+    SMALL_BYTES,
+    Buffer,
+    Computed,
+    Piece,
+    Result,
+    results,
+    spilled,
+)
 from ptq.graph.dtypes import Array, DType
 from ptq.graph.forms import FLOAT, PLAIN, Form
 from ptq.graph.options import Options
@@ -88,6 +99,10 @@ class Tensor:
         for start in range(0, len(values), count):
             rows = slice(start, min(start + count, len(values)))
             yield Piece((rows.stop - start) * row_bytes, partial(on_rows, rows))
+
+    def by_rows(self, work: Callable[[Array, slice], Array], nbytes: int = PIECE_BYTES) -> Array:
+        """Does `work(values, rows)` on all cores, and joins its results."""
+        return np.concatenate(list(results(self.pieces(work, nbytes))))
 
     def encoded(self, form: Form) -> Buffer:
         """A float constant's nearest values in `form`, made when they are read."""

@@ -116,6 +116,14 @@ def slot_count(table: str) -> int:
 
 
 @cache
+def option_names() -> dict[str, list[str]]:
+    """The fields of all options tables, each with the names of its values if they have any."""
+    tables = (table for union in UNIONS for code, table in union.items() if code)
+    keys = {key for table in tables for key in _defaults(table)}
+    return {key: list(_NAMED_VALUES.get(key, {}).values()) for key in sorted(keys)}
+
+
+@cache
 def _defaults(table: str) -> dict[str, Any]:
     return _fields(getattr(schema, f"{table}T")())
 

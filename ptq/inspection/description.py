@@ -14,6 +14,7 @@ from ptq.inspection.records import (
 )
 from ptq.inspection.sizes import operator_bytes
 from ptq.ops import CONVERSIONS, precision_of
+from ptq.ops.limits import Status
 
 _NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
 
@@ -56,7 +57,9 @@ def inspect_model(path: Path, target: str | None = None) -> Inspection:
         ],
         tensors=list(tensors.values()),
         target=target_name,
-        problems=problems,
+        problems=[problem for status, problem in problems if status is Status.REFUSED],
+        risks=[problem for status, problem in problems if status is Status.RISKY],
+        slow=[problem for status, problem in problems if status is Status.SLOW],
     )
 
 
@@ -88,17 +91,19 @@ def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> Tens
     )
 
 
-def _problems(model: Model, name_or_path: str) -> tuple[str, list[Problem]]:
-    from ptq.recipe import load_target
-    from ptq.transform import violations
+def _problems(model: Model, name_or_path: str) -> tuple[str, list[tuple[Status, Problem]]]:
+    from ptq.targets import findings, load_target
 
     target = load_target(name_or_path)
     return target.name, [
-        Problem(
-            operator=op.number if op else None,
-            type=(op.custom_code or op.kind) if op else None,
-            name=op.name if op else None,
-            problem=problem,
+        (
+            status,
+            Problem(
+                operator=op.number if op else None,
+                type=(op.custom_code or op.kind) if op else None,
+                name=op.name if op else None,
+                problem=problem,
+            ),
         )
-        for op, problem in violations(model, target)
+        for op, problem, status in findings(model, target)
     ]

@@ -104,6 +104,9 @@ class Inspection(Record):
     target: str | None
     problems: list[Problem]
     """Why the model will not run on the target."""
+    risks: list[Problem]
+    """What runs there, but is wrong for some values."""
+    slow: list[Problem]
 
     def __str__(self) -> str:
         return "\n\n".join(self._sections())
@@ -142,8 +145,21 @@ class Inspection(Record):
         if self.target is not None:
             verdict = "Will not run on {}:" if self.problems else "Runs on {}."
             yield "\n  - ".join([verdict.format(printable(self.target)), *map(str, self.problems)])
+        for heading, found in (("Wrong for some values:", self.risks), ("Slow:", self.slow)):
+            if found:
+                yield "\n  - ".join([heading, *_by_reason(found)])
 
 
+def _by_reason(problems: list[Problem]) -> Iterator[str]:
+    places: dict[str, list[str]] = {}
+    for each in problems:
+        places.setdefault(each.problem, []).append(f"#{each.operator} {each.type}")
+    for why, names in places.items():
+        rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        yield printable(f"{', '.join(names[:_LISTED])}{rest}: {why}")
+
+
+_LISTED = 8
 _ANSWERS = {True: "yes", False: "no", None: None}
 
 

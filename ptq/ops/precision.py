@@ -37,19 +37,19 @@ def precision_of(op: Operator) -> Precision:
     """What an operator of any model has, judging by its tensors."""
     data: list[Tensor] = []
     weights: list[Tensor] = []
-    cargo: list[Tensor] = []
+    operands: list[Tensor] = []
     for _, role, tensor in spec_of(op).with_roles(op):
         if not is_stored(tensor):
             data += [] if role is Role.BIAS else [tensor]
         elif role in WEIGHT_ROLES:
-            (cargo if role is Role.CARGO else weights).append(tensor)
+            (operands if role is Role.OPERAND else weights).append(tensor)
     activations = form.dtype if (form := _first_quantized(data + op.outputs)) else None
     if narrow := _first_quantized(weights):
         mode: Mode = "static" if activations else "dynamic"
         return Precision(mode, narrow.dtype, granularity_of(narrow), activations)
     if activations:
         return Precision("static", activations=activations)
-    for tensor in weights or cargo:
+    for tensor in weights or operands:
         if tensor.producer and tensor.producer.kind == "DEQUANTIZE":
             source = tensor.producer.operands[0]
             return Precision("weight_only", source.dtype, granularity_of(source.form))

@@ -49,7 +49,7 @@ def _fault_of(op: Operator) -> str | None:
         return (
             None if len(op.operands) == len(op.outputs) == 1 else "needs one input and one output"
         )
-    if not (spec.int8 or spec.int16):
+    if not spec.is_static:
         return None
     if not all(map(op.input, spec.required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
         return "lacks an operand"

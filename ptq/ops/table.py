@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from ptq.graph import DType, Form, Operator, Tensor
 
@@ -19,13 +20,15 @@ class Role(StrEnum):
     BIAS = "b"
     TABLE = "t"
     """Weights if it is constant, and data otherwise."""
-    CARGO = "c"
+    OPERAND = "c"
     """Data to the kernel, but a constant matrix here can be stored narrow like weights."""
     OTHER = "-"
     """Indices, sizes, conditions and state, which stay as they are."""
+    CARGO = OPERAND
+    """The name under which plug-ins first knew OPERAND."""
 
 
-WEIGHT_ROLES = (Role.WEIGHTS, Role.TABLE, Role.CARGO)
+WEIGHT_ROLES = (Role.WEIGHTS, Role.TABLE, Role.OPERAND)
 
 
 class Scale(Enum):
@@ -35,6 +38,16 @@ class Scale(Enum):
     """The kernel works on stored values, so all data shares one scale and zero point."""
     FIXED = auto()
     """The kernel dictates the output's."""
+
+
+class Multiplier(NamedTuple):
+    """A limit on the factor by which a kernel rescales: `of` the input scales, over the output's."""
+
+    of: Callable[[Sequence[float]], float]
+    safe: float = 120
+    """Planning stays below this, where every kernel is exact and XNNPACK takes it."""
+    fatal: Callable[[DType], float] = lambda _: inf
+    """From here on, by the type of the activations, a kernel aborts or a delegate fails."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,14 @@ class OpSpec:
     channel_axis: int = 0
     """The axis of the weights that runs over output channels."""
     fixed: Mapping[DType, Form] = field(default_factory=dict)
-    least_output_step: Callable[[Sequence[float]], float] | None = None
-    """From the scales of the inputs: below this output scale a kernel overflows or aborts."""
+    multiplier: Multiplier | None = None
+    fatal_input_step: float = 0
+    """At this input scale, times its `beta` if it has one, the kernel aborts."""
     symmetric: bool = False
     """The kernel takes a stored 0 for a real 0."""
     keeps: int = 0
     """-1 or 1 if it keeps only the least or the greatest of the values that it compares."""
-    pole: int | None = None
+    singular: int | None = None
     """The input near whose 0 the result grows without bound."""
     domain: tuple[float, float] = (-inf, inf)
     """Outside it the result no longer changes, so the input may saturate there."""
@@ -80,6 +94,11 @@ class OpSpec:
 
     def version(self, activations: DType | None) -> int | None:
         return self.int16 if activations is INT16 else self.int8
+
+    @cached_property
+    def is_static(self) -> bool:
+        """It has a kernel for some integer activations."""
+        return bool(self.int8 or self.int16)
 
     @cached_property
     def bias(self) -> int | None:
@@ -114,33 +133,39 @@ def _same(operands: str, int8: int | None, int16: int | None, keeps: int = 0) ->
 
 def _fixed(int8: int, int16: int | None, step: float, zero: int, reach: float = inf) -> OpSpec:
     forms = {INT8: Form.per_tensor(INT8, step, zero), INT16: Form.per_tensor(INT16, 2**-15)}
-    return OpSpec("d", int8, int16, Scale.FIXED, fixed=forms, domain=(-reach, reach))
+    return OpSpec(
+        "d",
+        int8,
+        int16,
+        Scale.FIXED,
+        fixed=forms,
+        domain=(-reach, reach),
+        fatal_input_step=2.0**-26,
+    )
 
 
-def _near_inputs(steps: Sequence[float]) -> float:
-    return sum(steps) / 120
-
-
-def _near_product(steps: Sequence[float]) -> float:
-    return steps[0] * steps[-1] / 120
+def _product(steps: Sequence[float]) -> float:
+    return steps[0] * steps[-1]
 
 
 def _rescaling(
     operands: str, int8: int, int16: int | None, low: float = -inf, high: float = inf
 ) -> OpSpec:
-    return OpSpec(operands, int8, int16, least_output_step=_near_inputs, domain=(low, high))
+    return OpSpec(operands, int8, int16, multiplier=Multiplier(sum), domain=(low, high))
 
 
+_LAYER = Multiplier(_product, 64, lambda _: 256)
+_SUM = Multiplier(sum, fatal=lambda dtype: 2.0 ** (14 if dtype is INT16 else 19))
 _LSTM = "d" + 11 * "w" + "----w"
 _BOTH_WAYS_LSTM = "d" + 2 * (11 * "w" + "----w-") + "-----" + 8 * "w"
 
 OPERATORS: dict[str, OpSpec] = {
     # Weighted
-    "CONV_2D": OpSpec("dwb", 3, 4, hybrid=2),
-    "DEPTHWISE_CONV_2D": OpSpec("dwb", 3, 5, hybrid=6, channel_axis=3),
-    "FULLY_CONNECTED": OpSpec("dwb", 4, 7, hybrid=3),
-    "TRANSPOSE_CONV": OpSpec("-wdb", 2, 2, hybrid=1),
-    "BATCH_MATMUL": OpSpec("ct", 2, 3, hybrid=1, channel_axis=-1, least_output_step=_near_product),
+    "CONV_2D": OpSpec("dwb", 3, 4, hybrid=2, multiplier=_LAYER),
+    "DEPTHWISE_CONV_2D": OpSpec("dwb", 3, 5, hybrid=6, channel_axis=3, multiplier=_LAYER),
+    "FULLY_CONNECTED": OpSpec("dwb", 4, 7, hybrid=3, multiplier=_LAYER),
+    "TRANSPOSE_CONV": OpSpec("-wdb", 2, 2, hybrid=1, multiplier=_LAYER),
+    "BATCH_MATMUL": OpSpec("ct", 2, 3, hybrid=1, channel_axis=-1, multiplier=_LAYER),
     "EMBEDDING_LOOKUP": OpSpec("-t", 1, 1, Scale.SAME, hybrid=3),
     "GATHER": _same("t-", 2, 4),
     "GATHER_ND": _same("t-", 1, 3),
@@ -157,11 +182,11 @@ OPERATORS: dict[str, OpSpec] = {
     "WHILE": OpSpec("c*"),
     "STABLEHLO_COMPOSITE": OpSpec("c*"),
     # Arithmetic
-    "ADD": _rescaling("dd", 2, 3),
-    "SUB": _rescaling("dd", 2, 5),
-    "MUL": OpSpec("dd", 2, 4, least_output_step=_near_product),
-    "DIV": OpSpec("dd", 1, 1, pole=1),
-    "SQUARED_DIFFERENCE": OpSpec("dd", 2, least_output_step=lambda steps: max(steps) ** 2 / 120),
+    "ADD": OpSpec("dd", 2, 3, multiplier=_SUM),
+    "SUB": OpSpec("dd", 2, 5, multiplier=_SUM),
+    "MUL": OpSpec("dd", 2, 4, multiplier=Multiplier(_product)),
+    "DIV": OpSpec("dd", 1, 1, singular=1),
+    "SQUARED_DIFFERENCE": OpSpec("dd", 2, multiplier=Multiplier(lambda steps: max(steps) ** 2)),
     "MAXIMUM": _same("dd", 2, 4, keeps=1),
     "MINIMUM": _same("dd", 2, 4, keeps=-1),
     # Comparisons
@@ -193,15 +218,15 @@ OPERATORS: dict[str, OpSpec] = {
     "RELU_N1_TO_1": _rescaling("d", 1, None, low=-1, high=1),
     "RELU_0_TO_1": _rescaling("d", 1, None, low=0, high=1),
     "LEAKY_RELU": _rescaling("d", 1, 2),
-    "PRELU": OpSpec("dd", 1, 1, least_output_step=lambda steps: steps[0] / 120, always_int8=1),
+    "PRELU": OpSpec("dd", 1, 1, multiplier=Multiplier(lambda steps: steps[0]), always_int8=1),
     "HARD_SWISH": _rescaling("d", 1, None, low=-3),
     "ELU": OpSpec("d", 1),
     "GELU": OpSpec("d", 2, 2, domain=(-5, inf)),
     "ABS": OpSpec("d", 2, 3),
     "EXP": OpSpec("d", 2, 2),
-    "LOG": OpSpec("d", 2, 2, pole=0),
+    "LOG": OpSpec("d", 2, 2, singular=0),
     "SQRT": OpSpec("d", 2, 2),
-    "RSQRT": OpSpec("d", 2, 3, pole=0),
+    "RSQRT": OpSpec("d", 2, 3, singular=0),
     # Moving values
     "CONCATENATION": _same("d*", 2, 3),
     "PACK": _same("d*", 2, 3),
@@ -239,7 +264,7 @@ OPERATORS: dict[str, OpSpec] = {
 }
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
 _UNKNOWN = OpSpec("")
-_DATA_ROLES = (Role.DATA, Role.CARGO)
+_DATA_ROLES = (Role.DATA, Role.OPERAND)
 _COMPUTED_DATA_ROLES = (*_DATA_ROLES, Role.TABLE)
 
 

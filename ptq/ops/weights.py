@@ -77,15 +77,15 @@ def weights_of(op: Operator) -> list[Weights]:
     if not spec.takes_weights:
         return []
     found: list[Weights] = []
-    cargo: list[Weights] = []
+    operands: list[Weights] = []
     for position, role, tensor in spec.with_roles(op):
         if role not in WEIGHT_ROLES or not _can_be_weights(tensor):
             continue
-        if role is not Role.CARGO:
+        if role is not Role.OPERAND:
             found.append(Weights.at(op, position))
         elif len(longer := [axis for axis, size in enumerate(tensor.shape) if size > 1]) > 1:
-            cargo.append(Weights(op, position, tensor, role, longer[0], None))
-    return found or cargo
+            operands.append(Weights(op, position, tensor, role, longer[0], None))
+    return found or operands
 
 
 def _can_be_weights(tensor: Tensor) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from ptq import registry
 from ptq.calibration import Measure, Measurements, Range, Request
-from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Tensor
+from ptq.graph import FLOAT, Buffer, DType, Form, Operator, Tensor
 from ptq.ops import Mode, Precision, Role, Weights
 from ptq.planning.constants import Constants
 from ptq.recipe import ActivationSettings, Settings, WeightSettings
@@ -106,30 +107,17 @@ class Algorithm(ABC):
 
     @abstractmethod
     def materialize(self, layer: Layer, context: Context) -> Iterable[TensorTransformationParams]:
-        """What becomes of each operand. One that is left out stays as it is."""
+        """What becomes of each operand. One that is left out stays as it is.
+
+        In static mode, the data and the bias are quantized all the same.
+        """
 
 
-class Rewrite(NamedTuple):
-    """What a `prepare` step did."""
-
-    note: str
-    """A sentence for the report."""
-    keep_float: Sequence[Operator] = ()
-    """Operators that now hold the outliers, so that integers there would undo the gain."""
+def algorithm_name(settings: Settings) -> str:
+    default = "float_casting" if settings.weights.dtype == "float16" else "uniform"
+    return settings.algorithm or default
 
 
-class Preparation(ABC):
-    """A plug-in of the group `ptq.prepare`: it rewrites the float model, keeping its function."""
-
-    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
-        """False saves copying the graph, where a look at it shows that nothing would change."""
-        return True
-
-    def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterable[Request[Measure]]:
-        return ()
-
-    @abstractmethod
-    def apply(
-        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
-    ) -> Rewrite | None:
-        """Changes the model in place, but not the values in `keep`. None if nothing changed."""
+def algorithm_of(settings: Settings) -> Algorithm:
+    algorithm: Algorithm = registry.load(registry.ALGORITHMS, algorithm_name(settings))
+    return algorithm

@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import product
+from dataclasses import dataclass, field
 
-from ptq.graph import DType, Model, Operator, Tensor
+from ptq.graph import DType, Model, Operator
 from ptq.ops import (
     FLOAT_PRECISION,
-    Granularity,
-    Mode,
+    OPERATORS,
     Precision,
     Role,
     Weights,
     data_inputs,
     data_outputs,
+    masks,
     precision_of,
     spec_of,
-    weights_of,
 )
+from ptq.ops.folding import is_folded, stored_bytes
 from ptq.planning.constants import Constants
-from ptq.planning.obstacles import obstacle
-from ptq.recipe import Settings, Target
-from ptq.transform.folding import is_folded, sparse_source, stored_bytes
-from ptq.transform.legality import missing_kernel
+from ptq.planning.precisions import asked_of, candidates, float_weights
+from ptq.recipe import Settings
+from ptq.targets import Target
 
-_WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
-_MODES: dict[tuple[Mode, DType | None], tuple[Mode, ...]] = {
-    ("weight_only", None): ("weight_only",),
-    ("dynamic", None): ("dynamic", "weight_only"),
-    ("static", DType.INT8): ("static", "dynamic", "weight_only"),
-    # Dynamic kernels round their inputs to 8 bits, which is far from the 16 that were asked for.
-    ("static", DType.INT16): ("static", "weight_only", "dynamic"),
-}
+_FLOAT16_MAX = 65504.0
+_FLOAT16_MIN = 2.0**-14
+"""Below this, float16 loses digits."""
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +39,7 @@ class Choice:
     """Why it does not get what was asked."""
     is_kept: bool = False
     """It already has its precision in the given file, and stays as it is."""
+    stays_sparse: bool = False
     runs: bool = True
     """False if the target has no way at all to run it."""
 
@@ -63,35 +55,33 @@ class Choice:
 
 class Chooser:
     def __init__(self, model: Model, target: Target, constants: Constants) -> None:
-        self._constants = constants
-        self.refusal = cache(target.refusal)
-        folded = filter(is_folded, model.operators)
-        self.widened = {op.outputs[0] for op in folded if missing_kernel(op, self.refusal)}
-        called = {entry.subgraph for entry in model.entries}
-        self._hidden = {op for g in model.subgraphs if g not in called for op in g.operators}
+        self.target, self._constants = target, constants
+        entries = {entry.subgraph for entry in model.entries}
+        self._called = {op for g in model.subgraphs if g not in entries for op in g.operators}
 
     def choose(self, settings: dict[Operator, Settings]) -> dict[Operator, Choice]:
         """A choice for each operator that has to do with floats."""
         choices = {}
         for op, rule in settings.items():
-            if any(t.is_float for t in op.operands + op.outputs) and not is_folded(op):
-                weights = [each for each in weights_of(op) if each.tensor.is_float]
-                choices[op] = Choice(op, rule, weights, _asked(op, rule, weights))
+            if is_folded(op):
+                continue
+            if any(tensor.is_float for tensor in op.operands + op.outputs):
+                weights = float_weights(op)
+                choices[op] = Choice(op, rule, weights, asked_of(op, rule, weights))
                 self.settle(choices[op])
-            elif not is_folded(op) and (why := missing_kernel(op, self.refusal)):
+            elif why := self.target.check(op).refusal:
                 choices[op] = Choice(op, rule, [], FLOAT_PRECISION, reasons=[why], runs=False)
-        self._store_tables_once(list(choices.values()))
         return choices
 
     def settle(self, choice: Choice, not_static_because: str | None = None) -> None:
         """Takes the first candidate that nothing stands against."""
         choice.reasons, choice.runs = [], True
         last_mode = None
-        for candidate in _candidates(choice.asked, choice.weights):
+        for candidate in candidates(choice.asked, choice.weights):
             if not_static_because and candidate.mode == "static":
                 why: str | None = not_static_because
             else:
-                why = self._against(choice, candidate)
+                why = self.against(choice, candidate)
             if why is None:
                 choice.got = candidate
                 break
@@ -104,105 +94,75 @@ class Chooser:
         if choice.got != choice.asked and not choice.reasons:
             choice.reasons.append("it copies rows of 8 bits, which its readers widen")
         if choice.got.mode == "weight_only":
-            self._keep_if_smaller(choice)
+            self.keep_if_smaller(choice)
 
-    def _against(self, choice: Choice, precision: Precision) -> str | None:
+    def against(self, choice: Choice, precision: Precision) -> str | None:
+        """Why ptq cannot give an operator a precision, or the target would not run it."""
         op = choice.op
-        if precision.mode == "static" and op in self._hidden and _has_activations(op):
-            return "values inside a loop, a branch or a composite cannot be calibrated"
-        why = obstacle(op, choice.weights, precision, self._constants)
-        return why or self.target_refusal(choice, precision)
+        if precision.mode != "float":
+            if precision.mode == "static" and op in self._called and _has_activations(op):
+                return "values inside a loop, a branch or a composite cannot be calibrated"
+            if why := _unquantizable(op, choice.weights, precision):
+                return why
+        if why := self.target.check(op, precision).refusal:
+            return why
+        for weights in choice.weights if precision.weights else ():
+            peak = self._constants.peak(weights.tensor, weights.axis)
+            if why := _out_of_range(weights, precision, peak):
+                return why
+        if choice.asked.mode == "static" and precision.mode != "static":
+            return self.target.cannot_dequantize(choice.asked.activations)
+        return None
 
-    def target_refusal(self, choice: Choice, precision: Precision) -> str | None:
-        """To leave static mode, an operator also needs a DEQUANTIZE in front of it."""
-        why, asked = self.refusal(choice.op.kind, precision), choice.asked
-        if why is None and asked.mode == "static" and precision.mode != "static":
-            return self.refusal("DEQUANTIZE", Precision("static", activations=asked.activations))
-        return why
-
-    def keep_sparse(self, choices: Iterable[Choice]) -> set[Tensor]:
-        """For a model that would grow: the weights that can be both sparse and quantized.
-
-        Only static int8 convolutions read those rightly, so other layers stay as they are.
-        """
-        tensors = set()
-        for choice in choices:
-            sparse = {w.tensor for w in choice.weights if sparse_source(w.tensor)}
-            is_plain = (
-                choice.got.weights is DType.INT8 and choice.settings.weights.rounding == "nearest"
-            )
-            if not sparse or self.refusal("DENSIFY", Precision("static", activations=DType.INT8)):
-                continue
-            if choice.is_static and is_plain and choice.op.kind == "CONV_2D":
-                tensors |= sparse
-            else:
-                self._keep_if_smaller(choice)
-        return tensors
-
-    def _keep_if_smaller(self, choice: Choice) -> None:
+    def keep_if_smaller(self, choice: Choice) -> None:
         narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
-        if missing_kernel(choice.op, self.refusal) or self.widened.intersection(tensors):
-            return
-        if narrow and all(t.producer and stored_bytes(t) <= narrow.nbytes(t.size) for t in tensors):
+        is_smaller = narrow and all(
+            tensor.producer and stored_bytes(tensor) <= narrow.nbytes(tensor.size)
+            for tensor in tensors
+        )
+        if is_smaller and self.target.check(choice.op).runs:
             choice.got, choice.is_kept = precision_of(choice.op), True
             if choice.got != choice.asked:
                 choice.reasons = ["its weights already take less room as they are"]
-
-    def _store_tables_once(self, choices: list[Choice]) -> None:
-        """A table that is also a layer's weights follows the layer, to share its copy."""
-        layers = {w.tensor.buffer: c for c in choices if c.is_layer for w in c.weights}
-        for choice in choices:
-            if choice.is_static and choice.weights and choice.weights[0].is_lookup:
-                layer = layers.get(choice.weights[0].tensor.buffer)
-                if layer is None or layer.got.granularity in (None, choice.got.granularity):
-                    continue
-                for mode in ("dynamic", "weight_only"):
-                    shared = layer.got._replace(mode=mode, activations=None)
-                    if self._against(choice, shared) is None:
-                        choice.got = shared
-                        choice.settings = replace(choice.settings, weights=layer.settings.weights)
-                        choice.reasons = [f"it shares its table with operator #{layer.op.number}"]
-                        break
 
 
 def _has_activations(op: Operator) -> bool:
     return bool(data_outputs(op)) or any(not t.is_constant for t in data_inputs(op).values())
 
 
-def _asked(op: Operator, settings: Settings, weights: list[Weights]) -> Precision:
-    is_static = settings.mode == "static"
-    activations = DType(settings.activations.dtype) if is_static else None
-    # To a static kernel, cargo is data like any other.
-    is_data = is_static and spec_of(op).int8 and all(w.role is Role.CARGO for w in weights)
-    if settings.mode != "float" and weights and not is_data:
-        dtype = DType(settings.weights.dtype)
-        granularity = settings.weights.granularity if dtype.is_integer else None
-        return Precision(settings.mode, dtype, granularity, activations)
-    return Precision("static", activations=activations) if is_static else FLOAT_PRECISION
+def _unquantizable(op: Operator, weights: list[Weights], precision: Precision) -> str | None:
+    """What ptq has no way to quantize, whether or not a kernel would take it."""
+    spec, is_static = spec_of(op), precision.mode == "static"
+    if op.kind not in OPERATORS:
+        return "it is a custom operator" if op.custom_code else "it has no integer kernel"
+    if precision.mode == "weight_only":
+        return None
+    if is_static and not spec.is_static:
+        if op.options and op.options.callees:
+            return "values enter and leave its subgraphs as floats"
+        return f"there is no kernel for it with {precision.activations} activations"
+    if not is_static and weights[0].role is Role.OPERAND:
+        return "there is no kernel for it with integer weights and float activations"
+    for _, role, tensor in spec.with_roles(op):
+        if not tensor.is_constant and role is Role.WEIGHTS:
+            return "its weights are computed at run time"
+        if tensor.sparsity:
+            return "it reads sparse weights directly"
+        if is_static and role is Role.BIAS and not tensor.is_constant:
+            return "its bias is computed at run time"
+    if is_static and any(tensor.is_variable for tensor in data_inputs(op).values()):
+        return "it reads a state tensor"
+    if is_static and not weights and spec.position(Role.WEIGHTS) is not None:
+        return "its weights are empty, or not float32"
+    return None
 
 
-def _candidates(asked: Precision, weights: list[Weights]) -> Iterator[Precision]:
-    """Nearest first: a coarser granularity, a wider type, float compute, float."""
-    if asked.mode == "static" and asked.weights is None:
-        yield asked
-        yield asked._replace(activations=DType.INT16)
-    elif asked.weights is not None:
-        dtypes = _WIDTHS[_WIDTHS.index(asked.weights) :] if asked.granularity else (asked.weights,)
-        # A static lookup copies the table's own 8 bits; readers convert the rows as they need.
-        activations = DType.INT8 if weights[0].is_lookup else asked.activations
-        # Fewer than 8 bits with a single scale lose too much, so a wider type comes first.
-        forms = sorted(
-            product(dtypes, _granularities(asked.granularity)),
-            key=lambda form: form[0].bits < 8 and form[1] == "tensor" != asked.granularity,
-        )
-        for mode, (dtype, granularity) in product(_MODES[asked.mode, asked.activations], forms):
-            yield Precision(mode, dtype, granularity, activations if mode == "static" else None)
-    yield FLOAT_PRECISION
-    if asked.activations is DType.INT16:  # For targets without float.
-        yield from _candidates(asked._replace(activations=DType.INT8), weights)
-
-
-def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:
-    if asked is None:
-        return (None,)
-    return tuple(dict.fromkeys([asked, "channel", "tensor"]))
+def _out_of_range(weights: Weights, precision: Precision, peak: float) -> str | None:
+    if precision.weights is DType.FLOAT16:
+        if not (peak == 0 or _FLOAT16_MIN <= peak <= _FLOAT16_MAX):
+            return f"its weights {weights.tensor} reach {peak:.3g}, outside the range of float16"
+    elif weights.input is None and peak >= masks.HUGE:
+        return f"{weights.tensor} holds a mask of size {peak:.3g}"
+    elif isinstance(precision.granularity, int) and not 32 * _FLOAT16_MIN <= peak <= _FLOAT16_MAX:
+        return f"its weights reach {peak:.3g}, which the float16 scales of blocks cannot follow"
+    return None

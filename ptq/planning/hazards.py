@@ -7,20 +7,19 @@ from dataclasses import dataclass
 
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Scale, data_inputs, data_outputs, spec_of
+from ptq.ops.limits import Status
+from ptq.ops.masks import HUGE, absorbs
 from ptq.planning.choices import Choice
-from ptq.planning.fillers import absorbs
-from ptq.planning.obstacles import FILLER
 from ptq.planning.ranges import Ranges, form_for
+from ptq.targets import Target
 
 _JOIN_LEVELS = {DType.INT8: 32, DType.INT16: 512}
 """A part of a join that is left with fewer levels counts as flattened."""
 _RUINED_LEVELS = 4
 _FEW_LEVELS = 8
-_LONG_SOFTMAX = 512
-"""From here on, int8 kernels can abort, and int16 ones overstate the tail by 2% or more."""
 _SPREADERS = ("ADD", "SUB", "MUL")
 _STREAM = (*_SPREADERS, "DIV", "MEAN", "SUM", "RESHAPE", "NEG")
-_BEFORE_POLE = ("ADD", "MUL", "DIV", "MEAN", "SUM", "SQRT", "RESHAPE", "MAXIMUM")
+_BEFORE_SINGULARITY = ("ADD", "MUL", "DIV", "MEAN", "SUM", "SQRT", "RESHAPE", "MAXIMUM")
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,9 @@ class Hazard:
 @dataclass
 class Hazards:
     choices: dict[Operator, Choice]
+    target: Target
     ranges: Ranges
-    fillers: dict[Tensor, float]
+    masks: dict[Tensor, float]
     smoothed: Sequence[Operator]
     """Those that `prepare` steps want in float."""
 
@@ -51,7 +51,7 @@ class Hazards:
         reason = "it holds outliers that `prepare` took out of a layer"
         yield Hazard(self.smoothed, reason, ignores_rules=True)
         yield from self._normalizations()
-        for find in (self._masks, self._joins, self._poles, self._fixed_outputs):
+        for find in (self._masks, self._joins, self._singularities, self._kernels):
             for op, choice in self.choices.items():
                 if choice.got.activations:
                     yield from find(op, choice.got.activations)
@@ -62,27 +62,27 @@ class Hazards:
     def _masks(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         outputs = data_outputs(op)
         for tensor in [*outputs, *data_inputs(op).values()]:
-            filler = self.fillers.get(tensor)
+            mask = self.masks.get(tensor)
             # QUANTIZE turns huge floats into the least integer, so only constants saturate upwards.
-            if filler is None or (
-                (filler < 0 or tensor.is_constant) and self._may_saturate(op, filler, outputs)
+            if mask is None or (
+                (mask < 0 or tensor.is_constant) and self._may_saturate(op, mask, outputs)
             ):
                 continue
-            is_huge, harm = abs(filler) >= FILLER, f"({filler:.1g}), which would flatten the rest"
+            is_huge, harm = abs(mask) >= HUGE, f"({mask:.1g}), which would flatten the rest"
             if self.choices[op].is_layer and not is_huge:
                 remedy = "`prepare: [smooth]` or `mode: dynamic` may help"
                 yield Hazard([op], f"{tensor} holds outliers {harm}", remedy=remedy)
             else:
-                yield Hazard([op], f"it handles a mask or filler {harm}", is_fatal=is_huge)
+                yield Hazard([op], f"it handles a mask {harm}", is_fatal=is_huge)
             return
 
-    def _may_saturate(self, op: Operator, filler: float, outputs: list[Tensor]) -> bool:
-        """Whether the filler only has to lose comparisons, here or in all readers."""
+    def _may_saturate(self, op: Operator, mask: float, outputs: list[Tensor]) -> bool:
+        """Whether the mask only has to lose comparisons, here or in all readers."""
 
         def is_lost_in(reader: Operator) -> bool:
-            return absorbs(reader, filler) and not any(t in self.fillers for t in reader.outputs)
+            return absorbs(reader, mask) and not any(t in self.masks for t in reader.outputs)
 
-        has_real_values = any(tensor not in self.fillers for tensor in data_inputs(op).values())
+        has_real_values = any(tensor not in self.masks for tensor in data_inputs(op).values())
         if is_lost_in(op):
             return True
         readers = [reader for tensor in outputs for reader in tensor.readers]
@@ -90,7 +90,7 @@ class Hazards:
         return is_copy and bool(readers) and all(map(is_lost_in, readers))
 
     def _joins(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
-        parts = [t for t in data_inputs(op).values() if not t.is_constant and t not in self.fillers]
+        parts = [t for t in data_inputs(op).values() if not t.is_constant and t not in self.masks]
         spec, outputs = spec_of(op), data_outputs(op)
         if spec.scale is not Scale.SAME or spec.keeps or len({*parts}) < 2 or not outputs:
             return
@@ -128,7 +128,7 @@ class Hazards:
 
     def _normalizations(self) -> Iterator[Hazard]:
         """A sum of squares spans twice the bits of its input, and hides outliers from training."""
-        chains = [_chain_to_pole(op) for op in self.choices]
+        chains = [_chain_to_singularity(op) for op in self.choices]
         region = dict.fromkeys(
             op for chain in chains if chain and _is_square(chain[-1]) for op in chain
         )
@@ -144,22 +144,25 @@ class Hazards:
             reason = "a normalization and the stream through it span more than integers hold"
             yield Hazard(static, reason)
 
-    def _poles(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
-        tensor = op.input(spec_of(op).pole)
+    def _singularities(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        tensor = op.input(spec_of(op).singular)
         seen = tensor and self.ranges.of(tensor)
         if tensor and seen and seen.low > 0 and self._levels(seen.low, tensor, dtype) < _FEW_LEVELS:
             reason = f"{tensor} comes too close to 0, where {op.kind} grows without bound"
-            yield Hazard(list(filter(self._is_plain_static, _chain_to_pole(op) or [op])), reason)
+            yield Hazard(
+                list(filter(self._is_plain_static, _chain_to_singularity(op) or [op])), reason
+            )
 
-    def _fixed_outputs(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+    def _kernels(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        status, why = self.target.check(op, self.choices[op].got)
+        if status is Status.RISKY:
+            yield Hazard([op], why)
+            return
         form = spec_of(op).fixed.get(dtype)
         if form is None:
             return
         output, seen = op.outputs[0], self.ranges.of(op.outputs[0])
-        if op.kind == "SOFTMAX" and output.shape and output.shape[-1] >= _LONG_SOFTMAX:
-            reason = f"{dtype} kernels are inexact, or abort, on rows of {output.shape[-1]} values"
-            yield Hazard([op], reason)
-        elif seen and (0 < seen.peak < _FEW_LEVELS * form.step or seen.low < 1.1 * form.span[0]):
+        if seen and (0 < seen.peak < _FEW_LEVELS * form.step or seen.low < 1.1 * form.span[0]):
             yield Hazard(
                 [op],
                 f"{output} runs from {seen.low:.3g} to {seen.high:.3g}, which the fixed {dtype} "
@@ -173,17 +176,19 @@ class Hazards:
     def _levels(self, span: float, tensor: Tensor, dtype: DType) -> float:
         """How many steps of the tensor's own form a span covers."""
         seen = self.ranges.of(tensor)
-        if seen is None or tensor in self.fillers:
+        if seen is None or tensor in self.masks:
             return float("inf")
         return span / form_for(seen.limits, dtype).step
 
 
-def _chain_to_pole(op: Operator) -> list[Operator]:
-    """An operator with a pole, and back from it those that only sum or shift, up to a square."""
-    tensor, chain = op.input(spec_of(op).pole), [op]
+def _chain_to_singularity(op: Operator) -> list[Operator]:
+    """An operator with a singularity, and those before it that sum or shift, up to a square."""
+    tensor, chain = op.input(spec_of(op).singular), [op]
     if tensor is None or tensor.is_constant:
         return []
-    while (source := tensor.producer) and (source.kind in _BEFORE_POLE or _is_square(source)):
+    while (source := tensor.producer) and (
+        source.kind in _BEFORE_SINGULARITY or _is_square(source)
+    ):
         activations = [t for t in source.operands if t.is_float and not t.is_constant]
         if _is_square(source):
             return [*chain, source]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Model, Operator
-from ptq.planning.plugins import refusals
-from ptq.recipe import LoadedRecipe, Settings, Target, load_target, match_rules
+from ptq.ops import Precision
+from ptq.planning.algorithm import Config, algorithm_name, algorithm_of
+from ptq.planning.precisions import asked_of, candidates, float_weights
+from ptq.recipe import LoadedRecipe, Matches, Settings, match_rules
+from ptq.targets import Target, load_target
 
 _HEADING = "the recipe has errors"
 
@@ -26,7 +31,7 @@ class Job:
     @classmethod
     def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
         matches = match_rules(recipe, model)
-        problems = [*recipe.problems, *matches.problems, *refusals(recipe, matches)]
+        problems = [*recipe.problems, *matches.problems, *_refusals(matches)]
         try:
             target = load_target(recipe.target)
         except RecipeError as error:
@@ -43,5 +48,32 @@ class Job:
 
     def settings_in(self, prepared: Model) -> dict[Operator, Settings]:
         """Rules speak of the user's model. What `prepare` adds follows the operator it serves."""
-        by_number = {op.number: settings for op, settings in self.settings.items()}
-        return {op: by_number[op.number] for op in prepared.operators}
+        return {op: self._by_number[op.number] for op in prepared.operators}
+
+    def asked(self, op: Operator) -> Precision:
+        return asked_of(op, self._by_number[op.number], float_weights(op))
+
+    def runs_as_asked(self, op: Operator) -> bool:
+        asked = self.asked(op)
+        return any(
+            self.target.check(op, each).runs
+            for each in candidates(asked, float_weights(op))
+            if (each.mode, each.activations) == (asked.mode, asked.activations)
+        )
+
+    @cached_property
+    def _by_number(self) -> dict[int, Settings]:
+        return {op.number: settings for op, settings in self.settings.items()}
+
+
+def _refusals(matches: Matches) -> Iterator[str]:
+    """What a recipe asks of algorithms that cannot do it."""
+    for demand in matches.demands:
+        settings = demand.settings
+        if settings.mode == "float" and not demand.activations:
+            continue
+        has_activations = demand.activations or settings.mode == "static"
+        activations = settings.activations if has_activations else None
+        config = Config(settings.mode, settings.weights, activations, demand.weightless)
+        if why := algorithm_of(settings).refusal(config):
+            yield f"{demand.label}: {algorithm_name(settings)}: {why}"

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from ptq.calibration import Measure, Range, Request
 from ptq.errors import DataError
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
-from ptq.planning.algorithm import Context, Layer, Operand
+from ptq.ops.masks import HUGE
+from ptq.planning.algorithm import Context, Layer, Operand, algorithm_name, algorithm_of
+from ptq.planning.bias import completed
 from ptq.planning.choices import Choice
-from ptq.planning.obstacles import FILLER
 from ptq.planning.plan import Plan
-from ptq.planning.plugins import algorithm_name, find_algorithm
 from ptq.planning.ranges import Limits, Ranges
-from ptq.planning.scales import Scales
+from ptq.planning.scales import Boundary, Scales
+from ptq.planning.ties import Ties
 from ptq.progress import tracked
-from ptq.recipe import Target
-
-Boundary = dict[Tensor, DType]
+from ptq.targets import Target
 
 
 class AlgorithmManager:
     def __init__(self, model: Model, target: Target, inputs: DType, outputs: DType) -> None:
         self._model, self._target = model, target
-        self._algorithm = cache(find_algorithm)
+        self.ties = Ties(model)
+        self._algorithm = cache(algorithm_of)
         self._graphs = list(dict.fromkeys(entry.subgraph for entry in model.entries))
         self.inputs = _boundary((t for graph in self._graphs for t in graph.inputs), inputs)
         self.outputs = _boundary((t for graph in self._graphs for t in graph.outputs), outputs)
@@ -52,7 +52,11 @@ class AlgorithmManager:
                     yield request
 
     def plan(
-        self, choices: Iterable[Choice], ranges: Ranges, fillers: Iterable[Tensor], context: Context
+        self,
+        choices: Collection[Choice],
+        ranges: Ranges,
+        masks: Collection[Tensor],
+        context: Context,
     ) -> Plan:
         layers = self._layers(choices)
 
@@ -62,25 +66,27 @@ class AlgorithmManager:
 
         static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
         outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
-        scales = Scales(static, ranges, set(fillers), self._target.same_scale, calibrated, outputs)
-        scales.settle()
+        scales = Scales(static, self._target, self.ties, ranges, masks, calibrated, outputs)
+        for tensor, dtype in (self.inputs | self.outputs).items():
+            _refuse_mask(tensor, dtype, scales)
+        scales.solve(_signed(self.inputs), _signed(self.outputs))
         groups: dict[object, list[tuple[Layer, Weights]]] = {}
         for op, layer in layers.items():
-            layer.operands = list(_operands(layer, scales.reads.get(op, {}), scales.written))
+            reads, written = (scales.reads(op), scales.written(op)) if op in static else ({}, FLOAT)
+            layer.operands = list(_operands(layer, reads, written))
             for weights in layer.weights:
-                if weights.position not in scales.reads.get(op, {}):
+                if weights.position not in reads:
                     group = groups.setdefault(_sharing_key(layer, weights), [])
                     group.append((layer, weights))
                     context.sharers[weights] = group
         return Plan(
             {
-                op: list(self._algorithm(layer.settings).materialize(layer, context))
+                op: completed(layer, self._algorithm(layer.settings).materialize(layer, context))
                 for op, layer in tracked("Quantizing", layers.items())
             },
-            *(
-                {tensor: _boundary_form(tensor, dtype, scales) for tensor, dtype in side.items()}
-                for side in (self.inputs, self.outputs)
-            ),
+            _boundary_forms(self.inputs, scales),
+            _boundary_forms(self.outputs, scales),
+            {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
         )
 
     def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
@@ -101,16 +107,24 @@ def _boundary(tensors: Iterable[Tensor], dtype: DType) -> Boundary:
     return {tensor: dtype for tensor in tensors if tensor.is_float and dtype.is_integer}
 
 
-def _boundary_form(tensor: Tensor, dtype: DType, scales: Scales) -> Form:
-    if tensor in scales.fillers and (seen := scales.ranges.of(tensor)) and seen.peak >= FILLER:
+def _signed(side: Boundary) -> Boundary:
+    return {t: DType.INT8 if dtype is DType.UINT8 else dtype for t, dtype in side.items()}
+
+
+def _boundary_forms(side: Boundary, scales: Scales) -> dict[Tensor, Form]:
+    forms = {tensor: scales.of_end(tensor, dtype) for tensor, dtype in _signed(side).items()}
+    return {
+        t: form if side[t] is form.dtype else Form.per_tensor(side[t], form.step, form.zero + 128)
+        for t, form in forms.items()
+    }
+
+
+def _refuse_mask(tensor: Tensor, dtype: DType, scales: Scales) -> None:
+    if tensor in scales.masks and (seen := scales.ranges.of(tensor)) and seen.peak >= HUGE:
         raise DataError(
-            f"{tensor} holds a mask or filler, so it cannot be an {dtype} input or output; "
+            f"{tensor} holds a mask, so it cannot be an {dtype} input or output; "
             "use float32 there, or state its range under `ranges`"
         )
-    if dtype is DType.UINT8:
-        signed = scales.form(tensor, DType.INT8)
-        return Form.per_tensor(dtype, signed.step, signed.zero + 128)
-    return scales.form(tensor, dtype)
 
 
 def _sharing_key(layer: Layer, weights: Weights) -> object:
@@ -119,9 +133,7 @@ def _sharing_key(layer: Layer, weights: Weights) -> object:
     return stored, wanted, algorithm_name(layer.settings)
 
 
-def _operands(
-    layer: Layer, reads: dict[int, Form], written: dict[Tensor, Form]
-) -> Iterator[Operand]:
+def _operands(layer: Layer, reads: dict[int, Form], written: Form) -> Iterator[Operand]:
     op, spec = layer.op, spec_of(layer.op)
     weights = {each.position: each for each in layer.weights}
     for position in range(max(len(op.inputs), (spec.bias or 0) + 1)):
@@ -133,4 +145,5 @@ def _operands(
         elif tensor is not None or role is Role.BIAS:
             yield Operand(position, tensor, role if role in (Role.BIAS, Role.DATA) else Role.OTHER)
     for position, tensor in enumerate(op.outputs):
-        yield Operand(position, tensor, Role.DATA, written.get(tensor, FLOAT), is_output=True)
+        form = written if tensor.is_float else FLOAT
+        yield Operand(position, tensor, Role.DATA, form, is_output=True)

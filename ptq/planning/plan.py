@@ -16,5 +16,3 @@ class Plan:
     outputs: dict[Tensor, Form] = field(default_factory=dict)
     sparse: Collection[Tensor] = ()
     """Weights that keep the sparse layout which they came in."""
-    widened: Collection[Tensor] = ()
-    """Constants that came behind a conversion that the target lacks; they are stored without."""

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from ptq.calibration import Measurements, Range, Request
 from ptq.graph import DType, Form, Tensor
+from ptq.ops.limits import LEAST_STEP
 from ptq.planning.constants import Constants
 
 Limits = tuple[float, float]
 
 EMPTY_STEP = 2.0**-20
 """The scale of a tensor that was always 0: fine enough not to disturb its neighbours."""
-LEAST_STEP = 2.0**-50
-"""Products of two such scales are still normal float32 numbers."""
 
 
 @dataclass

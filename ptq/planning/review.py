@@ -7,8 +7,8 @@ from ptq.graph import DType, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.hazards import Hazard
-from ptq.planning.variables import variable_groups
-from ptq.recipe import Target
+from ptq.planning.ties import Ties
+from ptq.targets import Target
 
 
 def avoid(
@@ -38,7 +38,6 @@ def avoid(
                 choice.reasons.append(hazard.reason)
             else:
                 chooser.settle(choice, hazard.reason)
-    _unite_variables(choices, chooser)
     return list(warnings.values())
 
 
@@ -53,15 +52,15 @@ def _forced_by(
         return "a rule asks for this, so change that rule to avoid it"
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"
-    if _way_out(choice) == choice.got or chooser.target_refusal(choice, _way_out(choice)):
+    if _way_out(choice) == choice.got or chooser.against(choice, _way_out(choice)):
         return "the target has no way around this"
     return None
 
 
-def _unite_variables(choices: dict[Operator, Choice], chooser: Chooser) -> None:
-    groups = variable_groups(choices)
+def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, ties: Ties) -> None:
+    groups = {key: [op for op in ops if op in choices] for key, ops in ties.variables.items()}
     for group in groups.values():
-        if None in groups or len({choices[op].got for op in group}) > 1:
+        if groups.get(None) or len({choices[op].got for op in group}) > 1:
             for choice in (choices[op] for op in group if choices[op].is_static):
                 chooser.settle(choice, "another access to its variable stays float")
 

@@ -1,83 +1,144 @@
-"""Settles the form of every activation, so that neighbours agree and kernels stay in their limits.
+"""Solves the form of every activation for tied groups, over the whole model.
 
-A backward pass lets joins tell the producers of their inputs which form would save a conversion.
-A forward pass then fixes what each operator reads and writes.
+What an operator writes is in its group for certain. What it reads joins that group wherever one
+form serves both well; where none does, the transformer puts a conversion between them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field, replace
 
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of
+from ptq.ops import bias_of, data_inputs, data_outputs, spec_of
 from ptq.planning.algorithm import Layer
+from ptq.planning.groups import Group
 from ptq.planning.ranges import Limits, Ranges, form_for, union
-from ptq.planning.variables import variable_groups
+from ptq.planning.ties import Ties, UnionFind
+from ptq.targets import Target
 
-_MULTIPLIER_LIMIT = 64
-"""XNNPACK refuses a layer whose input scale times weight scale is 256 times its output scale."""
-_LEAST_FIXED_INPUT_STEP = 2.0**-20
-"""Kernels with a fixed output scale abort on input scales that are much smaller."""
 _SHARING_LOSS = 2
-"""How much coarser a form may be for a tensor's other readers, to save a conversion."""
+"""How much coarser a form may get for its other users, to save a conversion."""
+_INPUT_STEP_MARGIN = 64
+_ROUNDS = 16
+"""A raised scale can raise others, also of earlier operators that share its group."""
+
+Boundary = dict[Tensor, DType]
 
 
 @dataclass
 class Scales:
     layers: dict[Operator, Layer]
     """The static ones, in the order in which they run."""
+    target: Target
+    ties: Ties
     ranges: Ranges
-    fillers: Collection[Tensor]
-    same_scale: Collection[str]
+    masks: Collection[Tensor]
     calibrated: Callable[[Tensor, Layer], Limits]
     """An activation's range by the method of the layer's algorithm."""
     outputs: Collection[Tensor]
-    reads: dict[Operator, dict[int, Form]] = field(default_factory=dict)
-    written: dict[Tensor, Form] = field(default_factory=dict)
-    _wished: dict[tuple[Tensor, DType], Form] = field(default_factory=dict)
-    _variables: dict[Operator, Form] = field(default_factory=dict)
+    _tied: UnionFind[Hashable] = field(default_factory=UnionFind)
+    """Its members are tensors in one type, operators that share a scale, and state."""
+    _groups: dict[Hashable, Group] = field(default_factory=dict)
+    _ends: dict[tuple[Tensor, DType], Hashable] = field(default_factory=dict)
 
-    def settle(self) -> None:
-        for group in variable_groups(self.layers).values():
-            tensors = {t: op for op in group for t in [*data_inputs(op).values(), *op.outputs]}
-            limits = union(*(self._limits(t, self.layers[op]) for t, op in tensors.items()))
-            self._variables |= dict.fromkeys(group, form_for(limits, self._dtype(group[0])))
-        for op in reversed(self.layers):
-            if self._shares_scale(op):
-                self._wish(op)
-        for op in self.layers:
-            reads, written = self._shared(op) if self._shares_scale(op) else self._separate(op)
-            self.reads[op] = reads
-            self.written.update(dict.fromkeys(data_outputs(op), written))
+    def solve(self, inputs: Boundary, outputs: Boundary) -> None:
+        """The model's integer inputs and outputs come with their signed types."""
+        shared = [op for op in self.layers if self.target.shares_scale(op)]
+        for op in shared:
+            self._add_operator(op)
+        for accesses in self.ties.variables.values():
+            for op in (static := [op for op in accesses if op in self.layers]):
+                self._unite(static[0], op)
+        self._add_states(inputs, outputs)
+        joins = [op for op in shared if not self._only_moves(op)]
+        for op in shared:
+            if self._only_moves(op):
+                self._tie_move(op)
+        self._raise_steps()
+        for op in joins:
+            self._set(op, self._group(op).tolerating(_SHARING_LOSS))
+        for (tensor, dtype), state in self._ends.items():
+            self._try(state, self._member(tensor, dtype), is_sole_use=not tensor.readers)
+        for op in reversed(joins):
+            for tensor in self._real_inputs(op):
+                is_sole_use = tensor.readers == [op] and tensor not in self.outputs
+                if not tensor.is_constant:
+                    self._try(
+                        op, self._member(tensor, self._dtype(op), op), is_sole_use=is_sole_use
+                    )
+        if joins or self._ends:
+            self._raise_steps()
 
-    def form(self, tensor: Tensor, dtype: DType, layer: Layer | None = None) -> Form:
-        """The one form that a tensor has in a type, wherever nothing demands another."""
-        if (written := self.written.get(tensor)) and written.dtype is dtype:
-            return written
-        if (tensor, dtype) not in self._wished:
-            layer = layer or next(
-                (self.layers[r] for r in tensor.readers if r in self.layers), None
-            )
-            if layer and layer.precision.activations is not dtype:
-                layer = None  # Its method of choosing ranges was meant for another width.
-            self._wished[tensor, dtype] = form_for(self._limits(tensor, layer), dtype)
-        return self._wished[tensor, dtype]
+    def of_end(self, tensor: Tensor, dtype: DType) -> Form:
+        """Of an input or output of the model."""
+        return self._group(self._ends.get((tensor, dtype)) or self._member(tensor, dtype)).form
+
+    def reads(self, op: Operator) -> dict[int, Form]:
+        dtype, spec, layer = self._dtype(op), spec_of(op), self.layers[op]
+        if self.target.shares_scale(op):
+            tables = [weights.position for weights in layer.weights]
+            return dict.fromkeys([*data_inputs(op), *tables], self._group(op).form)
+        least = _INPUT_STEP_MARGIN * spec.fatal_input_step / abs(op.option("beta") or 1)
+        forms = {
+            at: self._group(self._member(t, DType.INT8 if at == spec.always_int8 else dtype, op))
+            for at, t in data_inputs(op).items()
+        }
+        return {at: _at_least(group.form, least) for at, group in forms.items()}
+
+    def written(self, op: Operator) -> Form:
+        if self.target.shares_scale(op):
+            return self._group(op).form
+        form = self._group(self._member(op.outputs[0], self._dtype(op), op)).form
+        return _at_least(form, self._least_output_step(op))
 
     def _dtype(self, op: Operator) -> DType:
         dtype = self.layers[op].precision.activations
         assert dtype is not None
         return dtype
 
-    def _shares_scale(self, op: Operator) -> bool:
-        return spec_of(op).scale is Scale.SAME or op.kind in self.same_scale
+    def _group(self, member: Hashable) -> Group:
+        return self._groups[self._tied.find(member)]
 
-    def _limits(self, tensor: Tensor, layer: Layer | None) -> Limits:
-        if layer is None or tensor.is_constant or tensor in self.ranges.stated:
+    def _set(self, member: Hashable, group: Group) -> None:
+        self._groups[self._tied.find(member)] = group
+
+    def _unite(self, kept: Hashable, other: Hashable) -> None:
+        group = self._group(kept).united(self._group(other))
+        self._tied.unite(kept, other)
+        self._set(kept, group)
+
+    def _try(self, kept: Hashable, other: Hashable, *, is_sole_use: bool) -> None:
+        """Unites two groups if one form serves both."""
+        ours, theirs = self._group(kept), self._group(other)
+        theirs = theirs if is_sole_use else theirs.tolerating(_SHARING_LOSS)
+        group = ours.united(theirs)
+        if ours.is_served_by(group.form) and theirs.is_served_by(group.form):
+            self._tied.unite(kept, other)
+            self._set(kept, group)
+
+    def _member(self, tensor: Tensor, dtype: DType, reader: Operator | None = None) -> Hashable:
+        """A tensor in one type. Unless a shared scale writes it, it starts as a group of one."""
+        if self._tied.find(member := (tensor, dtype)) not in self._groups:
+            users = (tensor.producer, reader, *tensor.readers)
+            # A method of choosing ranges is meant for one width.
+            user = next(
+                (op for op in users if op in self.layers and self._dtype(op) is dtype), None
+            )
+            group = Group(dtype, self._limits(tensor, user))
+            if user and user is tensor.producer and (fixed := spec_of(user).fixed.get(dtype)):
+                group = replace(group, pinned=fixed)
+            elif tensor in self.ranges.stated:
+                group = group.tolerating(1)
+            self._groups[member] = group
+        return member
+
+    def _limits(self, tensor: Tensor, user: Operator | None) -> Limits:
+        if user is None or tensor.is_constant or tensor in self.ranges.stated:
             seen = self.ranges.of(tensor)
             assert seen is not None
             return seen.limits
-        low, high = self.calibrated(tensor, layer)
+        low, high = self.calibrated(tensor, self.layers[user])
         if tensor.producer and tensor.readers and tensor not in self.outputs:
             # No levels are spent on what a RELU or the like is about to discard.
             least, greatest = union(*(spec_of(reader).domain for reader in tensor.readers))
@@ -85,97 +146,91 @@ class Scales:
         return low, high
 
     def _real_inputs(self, op: Operator) -> list[Tensor]:
-        """The inputs that a shared form must hold. Fillers, and bounds of a clamp, saturate."""
-        inputs = dict.fromkeys(data_inputs(op).values())
-        is_clamp = spec_of(op).keeps
-        return [t for t in inputs if t not in self.fillers and not (is_clamp and t.is_constant)]
+        """The inputs that a shared form must hold. Masks, and bounds of a clamp, saturate."""
+        inputs, is_clamp = dict.fromkeys(data_inputs(op).values()), spec_of(op).keeps
+        return [t for t in inputs if t not in self.masks and not (is_clamp and t.is_constant)]
 
-    def _demanded(self, op: Operator) -> Form | None:
-        """The shared form, where it does not follow from the inputs."""
-        dtype = self._dtype(op)
-        stated = [self.ranges.stated[t] for t in op.outputs if t in self.ranges.stated]
-        symmetric = spec_of(op).symmetric
-        if stated or symmetric:
-            limits = union(*stated) if stated else self._needed(op)
-            return form_for(limits, dtype, symmetric=symmetric)
-        return self._variables.get(op)
+    def _only_moves(self, op: Operator) -> bool:
+        """Whether it takes the form of its one input, whatever that is."""
+        inputs, spec = list(data_inputs(op).values()), spec_of(op)
+        is_free = not spec.symmetric and not any(t in self.ranges.stated for t in op.outputs)
+        has_result = op.kind != "ASSIGN_VARIABLE"
+        return is_free and has_result and len(inputs) == 1 and not inputs[0].is_constant
 
-    def _needed(self, op: Operator) -> Limits:
-        spec, inputs = spec_of(op), self._real_inputs(op)
-        changes_range = spec.symmetric or not inputs or len(inputs) < len(data_inputs(op))
-        outputs = [t for t in data_outputs(op) if changes_range and t not in self.fillers]
-        return union(*(self._limits(tensor, self.layers[op]) for tensor in inputs + outputs))
-
-    def _wish(self, op: Operator) -> None:
-        dtype, layer = self._dtype(op), self.layers[op]
-        demanded = form = self._demanded(op)
-        if form is None:
-            needed = self._needed(op)
-            wishes = (self._wished.get((tensor, dtype)) for tensor in data_outputs(op))
-            form = next((wish for wish in wishes if wish and _holds(wish, needed)), None)
-            if form is None and len(data_inputs(op)) > 1:
-                form = form_for(needed, dtype)
-        if form is None:
-            return
-        for tensor in self._real_inputs(op):
-            if tensor.is_constant or tensor in self.ranges.stated:
-                continue
-            limits = self._limits(tensor, layer)
-            is_sole_reader = tensor.readers == [op] and tensor not in self.outputs
-            is_near = form.step <= _SHARING_LOSS * form_for(limits, dtype).step
-            if is_sole_reader or (is_near and (not demanded or _holds(form, limits))):
-                self._wished.setdefault((tensor, dtype), form)
-
-    def _shared(self, op: Operator) -> tuple[dict[int, Form], Form]:
-        dtype, layer, inputs = self._dtype(op), self.layers[op], data_inputs(op)
-        if layer.weights and layer.weights[0].is_lookup:
-            table = layer.weights[0]
-            low, high = self.ranges.constants.extremes(table.tensor, table.axis)
-            form = form_for((float(low.min()), float(high.max())), dtype, symmetric=True)
-            return {table.position: form}, form
-        activations = [t for t in self._real_inputs(op) if not t.is_constant]
-        given = {self.form(tensor, dtype, layer) for tensor in activations}
-        # A saturated filler comes in the form of the real values around it.
-        given = given or {self.written[t] for t in inputs.values() if t in self.written}
-        given = {form for form in given if form.dtype is dtype}
-        shared = self._demanded(op)
-        if shared is None and len(given) == 1:
-            [only] = given
-            if len(inputs) == 1 or _holds(only, self._needed(op)):
-                shared = only
-        if shared is None:
-            needed = self._needed(op)
-            wishes = [self._wished.get((tensor, dtype)) for tensor in data_outputs(op)]
-            shared = next((w for w in wishes if w and _holds(w, needed)), form_for(needed, dtype))
-        return dict.fromkeys(inputs, shared), shared
-
-    def _separate(self, op: Operator) -> tuple[dict[int, Form], Form]:
+    def _add_operator(self, op: Operator) -> None:
         dtype, layer, spec = self._dtype(op), self.layers[op], spec_of(op)
-        reads = {}
-        for position, tensor in data_inputs(op).items():
-            form = self.form(tensor, DType.INT8 if position == spec.always_int8 else dtype, layer)
-            least = _LEAST_FIXED_INPUT_STEP / abs(op.option("beta") or 1) if spec.fixed else 0
-            reads[position] = form if form.step >= least else form_for(form.span, dtype, least)
-        if spec.scale is Scale.FIXED:
-            return reads, spec.fixed[dtype]
-        steps = [form.step for form in reads.values()]
-        if layer.precision.weights:
-            least = self._least_layer_step(layer, steps[0])
-        else:
-            least = spec.least_output_step(steps) if spec.least_output_step else 0
-        form = self.form(op.outputs[0], dtype, layer)
-        return reads, form if form.step >= least else form_for(form.span, dtype, least)
+        group, outputs = Group(dtype, symmetric=spec.symmetric), data_outputs(op)
+        if layer.weights:
+            low, high = self.ranges.constants.extremes(
+                layer.weights[0].tensor, layer.weights[0].axis
+            )
+            form = form_for((float(low.min()), float(high.max())), dtype, symmetric=True)
+            group = replace(group, pinned=form)
+        elif stated := [self.ranges.stated[t] for t in outputs if t in self.ranges.stated]:
+            group = replace(group, limits=union(*stated)).tolerating(1)
+        elif not self._only_moves(op):
+            held = self._real_inputs(op)
+            if spec.symmetric or not held or len(held) < len(data_inputs(op)):
+                held += [tensor for tensor in outputs if tensor not in self.masks]
+            group = replace(group, limits=union(*(self._limits(tensor, op) for tensor in held)))
+        self._groups[op] = group
+        for tensor in outputs:
+            self._tied.unite(op, (tensor, dtype))
 
-    def _least_layer_step(self, layer: Layer, input_step: float) -> float:
-        assert layer.precision.weights is not None
-        [weights] = layer.weights
-        peak = self.ranges.constants.peak(weights.tensor, weights.axis)
-        product = input_step * peak / layer.precision.weights.limits[1]
-        if bias := bias_of(layer.op):
-            product = max(product, self.ranges.constants.range(bias).peak / 2**30)
-        return product / _MULTIPLIER_LIMIT
+    def _tie_move(self, op: Operator) -> None:
+        [tensor], dtype = data_inputs(op).values(), self._dtype(op)
+        source = tensor.producer
+        if tensor in self.masks and not (source in self.layers and self._dtype(source) is dtype):
+            # It is converted here, and saturates in the form of the real values around it.
+            real = [self._limits(t, op) for t in data_outputs(op) if t not in self.masks]
+            if real:
+                self._set(op, replace(self._group(op), limits=union(*real)))
+                return
+        self._unite(self._member(tensor, dtype, op), op)
+
+    def _add_states(self, inputs: Boundary, outputs: Boundary) -> None:
+        for number, tensors in enumerate(self.ties.states):
+            types = {side[t] for side in (inputs, outputs) for t in tensors if t in side}
+            if len(types) != 1 or not all(t in inputs or t in outputs for t in tensors):
+                continue
+            [dtype], state = types, ("state", number)
+            stated = [self.ranges.stated[t] for t in tensors if t in self.ranges.stated]
+            limits = stated or [self._limits(tensor, None) for tensor in tensors]
+            self._groups[state] = Group(dtype, union(*limits)).tolerating(_SHARING_LOSS)
+            for tensor in tensors:
+                self._ends[tensor, dtype] = state
+                if tensor in inputs:
+                    self._tied.unite(state, (tensor, dtype))
+
+    def _raise_steps(self) -> None:
+        rescaling = [op for op in self.layers if not self.target.shares_scale(op)]
+        for _ in range(_ROUNDS):
+            is_settled = True
+            for op in rescaling:
+                member = self._member(op.outputs[0], self._dtype(op), op)
+                least, group = self._least_output_step(op), self._group(member)
+                if least > group.least_step:
+                    is_settled &= group.pinned is not None or least <= group.form.step * 1.001
+                    self._set(member, replace(group, least_step=least))
+            if is_settled:
+                return
+
+    def _least_output_step(self, op: Operator) -> float:
+        layer, multiplier = self.layers[op], spec_of(op).multiplier
+        if multiplier is None:
+            return 0
+        steps, constants, least = (
+            [f.step for f in self.reads(op).values()],
+            self.ranges.constants,
+            0.0,
+        )
+        if dtype := layer.precision.weights:
+            [weights] = layer.weights
+            steps.append(constants.peak(weights.tensor, weights.axis) / dtype.limits[1])
+            if bias := bias_of(op):
+                least = constants.range(bias).peak / 2**30
+        return max(multiplier.of(steps), least) / multiplier.safe
 
 
-def _holds(form: Form, limits: Limits) -> bool:
-    low, high = form.span
-    return low - form.step <= limits[0] and limits[1] <= high + form.step
+def _at_least(form: Form, step: float) -> Form:
+    return form if form.step * 1.002 >= step else form_for(form.span, form.dtype, step)

@@ -1,9 +1,8 @@
-"""Recipes and targets: their schemas, how they load, and which rule covers which operator."""
+"""Recipes: their schema, how they load, and which rule covers which operator."""
 
-from ptq.recipe.loading import LoadedRecipe, RecipeSource, built_in, load_recipe, load_target
+from ptq.recipe.loading import LoadedRecipe, RecipeSource, built_in, load_recipe
 from ptq.recipe.matching import Matches, Settings, match_rules, stated_ranges
 from ptq.recipe.schema import ActivationSettings, Images, Recipe, WeightSettings
-from ptq.recipe.target import Target
 
 __all__ = [
     "ActivationSettings",
@@ -13,11 +12,9 @@ __all__ = [
     "Recipe",
     "RecipeSource",
     "Settings",
-    "Target",
     "WeightSettings",
     "built_in",
     "load_recipe",
-    "load_target",
     "match_rules",
     "stated_ranges",
 ]

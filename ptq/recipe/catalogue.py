@@ -6,10 +6,9 @@ from pathlib import Path
 import yaml
 
 from ptq.errors import RecipeError, suggestion
+from ptq.recipe.fields import Section
 from ptq.recipe.foreign import is_foreign, translate
 from ptq.recipe.loading import built_in
-from ptq.recipe.schema import RecipeKeys
-from ptq.recipe.target import Target
 from ptq.recipe.yaml_files import read_yaml
 
 
@@ -42,7 +41,7 @@ def converted_text(path: Path) -> str:
     return comments + yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=88)
 
 
-def json_schema(noun: str) -> str:
-    schema = (Target if noun == "target" else RecipeKeys).model_json_schema()
+def json_schema(noun: str, keys: type[Section]) -> str:
+    schema = keys.model_json_schema()
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(head | schema | {"title": f"ptq {noun}"}, indent=2) + "\n"

@@ -15,7 +15,9 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic_core import core_schema
 
+from ptq import registry
 from ptq.errors import suggestion
 from ptq.graph import OPERATOR_NAMES
 from ptq.text import printable
@@ -75,10 +77,49 @@ class _OrJustOne:
         return {"anyOf": [several["items"], several]}
 
 
+class _Plugin:
+    """A plug-in's name, or `{name: {option: value}}`."""
+
+    def __init__(self, group: registry.Group) -> None:
+        self._group = group
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        spelled = core_schema.plain_serializer_function_ser_schema(spelled_out)
+        return core_schema.no_info_plain_validator_function(self._checked, serialization=spelled)
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        names = {"enum": sorted(registry.installed(self._group))}
+        with_options = {"type": "object", "propertyNames": names, "maxProperties": 1}
+        return {"anyOf": [names, with_options]}
+
+    def _checked(self, value: Any) -> str:
+        match list(value.items()) if isinstance(value, dict) else value:
+            case str():
+                name: str = value
+            case [(str(bare), dict() | None as options)] if isinstance(value, dict):
+                name = registry.PluginName.of(bare, options or {})
+            case _:
+                form = "a name, or `{name: {option: value}}`"
+                raise ValueError(f"should be {form}, not {reprlib.repr(value)}")
+        name = name if isinstance(name, registry.PluginName) else registry.PluginName(name)
+        registry.load(self._group, name)
+        return name
+
+
+def spelled_out(name: str) -> Any:
+    """A plug-in's name as a recipe writes it."""
+    return {str(name): options} if (options := getattr(name, "options", None)) else str(name)
+
+
 OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list), _OrJustOne()]
 OperatorName = Annotated[
     str, BeforeValidator(_operator_name), WithJsonSchema({"enum": sorted(OPERATOR_NAMES.values())})
 ]
+AlgorithmName = Annotated[str, _Plugin(registry.ALGORITHMS)]
+PassName = Annotated[str, _Plugin(registry.PASSES)]
+WeightRangeName = Annotated[str, _Plugin(registry.WEIGHT_RANGES)]
+ActivationRangeName = Annotated[str, _Plugin(registry.ACTIVATION_RANGES)]
+RoundingName = Annotated[str, _Plugin(registry.ROUNDINGS)]
 WeightType = Literal["float16", "int8", "int4", "int2"]
 ActivationType = Literal["int8", "int16"]
 IOType = Literal["float32", "int8", "uint8", "int16"]

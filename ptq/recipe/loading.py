@@ -1,4 +1,4 @@
-"""Finds recipes and targets by name or path, and resolves what they extend."""
+"""Finds recipes by name or path, and resolves what they and targets extend."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -10,12 +10,11 @@ from typing import Any, TypeVar, cast
 from pydantic import ValidationError
 
 from ptq.data import names_code
-from ptq.errors import RecipeError, listing, suggestion
+from ptq.errors import RecipeError, suggestion
 from ptq.files import PathLike
 from ptq.recipe.fields import Section, problems_in
 from ptq.recipe.foreign import Translation, is_foreign, translate
 from ptq.recipe.schema import IO, Images, RecipeKeys
-from ptq.recipe.target import Target
 from ptq.recipe.yaml_files import read_yaml
 from ptq.text import printable
 
@@ -48,9 +47,9 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     """`overrides` are top-level keys; those that are not None count as a recipe that extends it."""
     merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "io": IO()}
     problems: list[str] = []
-    chain = list(_chain(source, "recipe", RecipeKeys, problems))
+    chain = list(lineage(source, "recipe", RecipeKeys, problems))
     given = {key: value for key, value in overrides.items() if value is not None}
-    on_top = list(_chain(given, "recipe", RecipeKeys, problems)) if given else []
+    on_top = list(lineage(given, "recipe", RecipeKeys, problems)) if given else []
     for recipe, path, places in reversed(on_top + chain):
         keys, folder = recipe.given(), path.parent if path else Path()
         label = f"{path.name}: " if path else ""
@@ -75,22 +74,7 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     )
 
 
-def load_target(source: PathLike | None) -> Target:
-    merged: dict[str, Any] = {"kernels": ()}
-    problems: list[str] = []
-    for target, path, _ in reversed(
-        list(_chain(source or DEFAULT_TARGET, "target", Target, problems))
-    ):
-        assert path is not None
-        merged |= (
-            {"name": path.stem} | target.given() | {"kernels": merged["kernels"] + target.kernels}
-        )
-    if problems:
-        raise RecipeError(listing("the target has errors", problems))
-    return Target.model_construct(**merged | {"extends": None})
-
-
-def _chain(
+def lineage(
     source: RecipeSource, noun: str, schema: type[Kind], problems: list[str]
 ) -> Iterator[tuple[Kind, Path | None, list[int]]]:
     """A recipe or target and then each that it extends, with its file and its rules' places."""

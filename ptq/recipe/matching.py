@@ -50,7 +50,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Aim:
+class Demand:
     """Something that a rule asks for in so many words, and that its algorithm must accept."""
 
     label: str
@@ -64,7 +64,7 @@ class Aim:
 @dataclass
 class Matches:
     settings: dict[Operator, Settings]
-    aims: list[Aim]
+    demands: list[Demand]
     problems: list[str]
     warnings: list[str] = field(default_factory=list)
 
@@ -84,9 +84,9 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
         selected = _selected(select, operators, absent)
         after = cache(lambda settings, rule=rule, label=label: settings.after(rule, label))
         found.settings.update({op: after(found.settings[op]) for op in selected})
-        found.aims += _aims(rule, label, {op: found.settings[op] for op in selected})
+        found.demands += _demands(rule, label, {op: found.settings[op] for op in selected})
     for settings in dict.fromkeys(found.settings.values()):
-        found.aims.append(Aim(settings.label, settings))
+        found.demands.append(Demand(settings.label, settings))
     for op in absent:
         del found.settings[op]
     names = _float_tensors(model) if recipe.ranges else {}
@@ -146,12 +146,12 @@ def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
         yield f"{keys} together match nothing; `ptq inspect` lists the operators"
 
 
-def _aims(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterator[Aim]:
+def _demands(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterator[Demand]:
     if not selected:
         return
     first = next(iter(selected.values()))
     if rule.activations and all(settings.mode != "static" for settings in selected.values()):
-        yield Aim(label, first, activations=True)
+        yield Demand(label, first, activations=True)
     if rule.select is None:
         return
     weightless = {op.kind: s for op, s in selected.items() if not spec_of(op).takes_weights}
@@ -164,7 +164,7 @@ def _aims(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterato
                 rule.weights or rule.mode in ("weight_only", "dynamic")
             )
         if is_futile:
-            yield Aim(label, settings, weightless=kind)
+            yield Demand(label, settings, weightless=kind)
 
 
 def stated_ranges(recipe: LoadedRecipe, model: Model) -> dict[Tensor, tuple[float, float]]:

@@ -17,11 +17,16 @@ from pydantic import (
 from ptq.errors import RecipeError, listing
 from ptq.ops import Mode
 from ptq.recipe.fields import (
+    ActivationRangeName,
     ActivationType,
+    AlgorithmName,
     IOType,
     OneOrMore,
     OperatorName,
+    PassName,
+    RoundingName,
     Section,
+    WeightRangeName,
     WeightType,
     one_of,
     problems_in,
@@ -69,9 +74,9 @@ class WeightSettings(Section):
     dtype: WeightType = "int8"
     granularity: Literal["tensor", "channel"] | int = "channel"
     """What shares one scale; a number is the size of a block."""
-    range: Literal["minmax", "mse"] = "minmax"
+    range: WeightRangeName = "minmax"
     """Scales from the extremes, or from a search for the least error."""
-    rounding: Literal["nearest", "gptq"] = "nearest"
+    rounding: RoundingName = "nearest"
     bias_correction: bool = False
     """Takes the mean error that quantization adds out of the bias."""
 
@@ -93,7 +98,7 @@ class WeightSettings(Section):
 
 class ActivationSettings(Section):
     dtype: ActivationType = "int8"
-    range: Literal["minmax", "percentile", "mse", "entropy"] = "minmax"
+    range: ActivationRangeName = "minmax"
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
     """With `range: percentile`, the share of the values that each end of the range covers."""
     headroom: Annotated[float, Field(ge=1, le=256)] = 1
@@ -110,7 +115,7 @@ class Rule(Section):
     mode: Mode | None = None
     weights: WeightSettings | None = None
     activations: ActivationSettings | None = None
-    algorithm: str | None = None
+    algorithm: AlgorithmName | None = None
     """The name of a plug-in; by default it follows from the weights' type."""
 
 
@@ -138,7 +143,7 @@ class RecipeKeys(Section):
     """The type of the model's float inputs and outputs."""
     data: Images | NameOrPath | None = None
     """Calibration samples, relative to this file."""
-    prepare: OneOrMore[str] = ()
+    prepare: OneOrMore[PassName] = ()
     """Rewrites of the float model that keep its function."""
     rules: tuple[Rule, ...] = ()
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(default_factory=dict)

@@ -1,5 +1,6 @@
-"""Applies a plan to a graph, and checks that the result is legal."""
+"""Applies a plan to a graph."""
 
-from ptq.transform.legality import Violation, violations
+from ptq.transform.metadata import refresh_metadata
+from ptq.transform.transformer import transform
 
-__all__ = ["Violation", "violations"]
+__all__ = ["refresh_metadata", "transform"]

@@ -14,10 +14,10 @@ from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Su
 from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
 from ptq.graph.sparsity import kept_places
+from ptq.ops.folding import is_cheaper_computed, is_folded, sparse_source
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import TensorTransformationParams, Transformation
 from ptq.planning.plan import Plan
-from ptq.transform.folding import is_cheaper_computed, is_folded, sparse_source
 
 
 def transform(model: Model, plan: Plan) -> Model:
@@ -129,8 +129,7 @@ class _Rewrite:
     def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
         new = self._new(tensor, form)
         if stored is None and form == tensor.form:
-            op = None if tensor in self._plan.widened else tensor.producer
-            if op and is_cheaper_computed(tensor):
+            if (op := tensor.producer) and is_cheaper_computed(tensor):
                 inputs = [source and self._read(source, source.form) for source in op.inputs]
                 self._operators.append(op.rewired(inputs, [new]))
                 return new

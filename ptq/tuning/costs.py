@@ -4,7 +4,7 @@ from math import prod
 
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Precision, data_inputs, spec_of, weights_of
-from ptq.recipe import Target
+from ptq.targets import Target
 
 _SCALE_BYTES = 4
 _CONVERSION_BYTES = 128

@@ -10,10 +10,11 @@ from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops import Precision, Scale, spec_of
 from ptq.ops.versions import select_kernel
 from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.planning.workbench import Workbench
 from ptq.progress import tracked
-from ptq.recipe import LoadedRecipe, load_target, match_rules
+from ptq.recipe import LoadedRecipe, match_rules
+from ptq.targets import load_target
 from ptq.tuning.judge import Build, Judge
 from ptq.tuning.space import Option, Space, Unit, activations
 from ptq.tuning.start import Keys, Start, with_rules
@@ -77,13 +78,13 @@ class Effects:
     def of_activation(self, tensor: Tensor, dtype: DType) -> float:
         return self._noise.get((tensor, dtype), 0)
 
-    def _pipeline(self, recipe: LoadedRecipe, bench: Workbench) -> Pipeline:
+    def _pipeline(self, recipe: LoadedRecipe, bench: Cache) -> Pipeline:
         """For LiteRT, with float inputs and outputs, whatever the user's target is."""
         recipe, ends = recipe.model_copy(update={"strict": False}), DType.FLOAT32
         settings = match_rules(recipe, bench.model).settings
         return Pipeline(bench, Job(recipe, self._litert, ends, ends, settings))
 
-    def _with_weights(self, unit: Unit, option: Option, bench: Workbench) -> Model:
+    def _with_weights(self, unit: Unit, option: Option, bench: Cache) -> Model:
         rules: list[Keys] = [{"mode": "float"}]
         is_start = _stored(option) == _stored(unit.options[0])
         for op, precision in zip(unit.ops, _stored(option), strict=True):
@@ -96,11 +97,11 @@ class Effects:
         recipe = self._start.recipe
         return self._pipeline(with_rules(recipe, [*recipe.rules, *rules]), bench).quantize()[0]
 
-    def _quantized_uniformly(self, dtype: DType, bench: Workbench) -> Model:
+    def _quantized_uniformly(self, dtype: DType, bench: Cache) -> Model:
         level = Precision("static", DType.INT8, activations=dtype)
         return self._pipeline(self._start.uniform(level), bench).quantize()[0]
 
-    def _with_activation(self, place: _Place, dtype: DType, bench: Workbench) -> Model:
+    def _with_activation(self, place: _Place, dtype: DType, bench: Cache) -> Model:
         model = self._prepared(bench).copy()
         tensor, twin = place.tensor_in(model), place.tensor_in(self._uniform(dtype, bench))
         if tensor and twin and twin.form.is_quantized:

@@ -18,7 +18,7 @@ from ptq.errors import CheckError, DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Array, Model, save_model
 from ptq.isolation import RuntimeFailure, isolated
-from ptq.planning.workbench import Workbench
+from ptq.planning.cache import Cache
 from ptq.progress import announce, listening, tracked
 from ptq.tuning import noise
 from ptq.tuning.costs import work
@@ -33,14 +33,14 @@ PROBED_SAMPLES = (8, 64)
 """Of each part, for measuring a single choice. In between, fewer for a heavier model."""
 _PROBED_WORK = 1e10
 
-Build = Callable[[Workbench], Model]
+Build = Callable[[Cache], Model]
 
 
 @dataclass(frozen=True)
 class _Part:
     """Samples for one child process."""
 
-    bench: Workbench
+    bench: Cache
     """Calibrated without them."""
     samples: Samples
     wanted: Samples
@@ -64,7 +64,7 @@ class Judge:
         is_heavy = len(order) * work_per_run > HEAVY_WORK
         folds = [order[start::FOLDS] for start in range(1 if is_heavy else min(FOLDS, len(order)))]
         self.benches = [
-            Workbench(model, Calibrator(samples.numbered({*order} - {*fold}))) for fold in folds
+            Cache(model, Calibrator(samples.numbered({*order} - {*fold}))) for fold in folds
         ]
         shares = list(zip(self.benches, folds, strict=True))
         if is_heavy:
@@ -117,7 +117,7 @@ class Judge:
         )
 
     def _observed(self, build: Build, parts: list[_Part], *, keep: bool) -> Iterator[Observation]:
-        paths: dict[Workbench, Path] = {}
+        paths: dict[Cache, Path] = {}
         streams = []
         try:
             with ExitStack() as children:

@@ -9,8 +9,8 @@ from math import inf, log10, sqrt
 from ptq.errors import CheckError
 from ptq.graph import Model, model_size
 from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.planning.workbench import Workbench
 from ptq.report import Report
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge
@@ -45,7 +45,7 @@ class Trial:
 
 class Search:
     def __init__(
-        self, bench: Workbench, start: Start, space: Space, program: Program, judge: Judge
+        self, bench: Cache, start: Start, space: Space, program: Program, judge: Judge
     ) -> None:
         self._bench, self._program, self._judge = bench, program, judge
         self._job = cache(
@@ -54,7 +54,7 @@ class Search:
         self._size = cache(self._real_size)
         self.trials: dict[Selection, Trial] = {}
 
-    def quantized(self, selection: Selection, bench: Workbench) -> tuple[Model, Report]:
+    def quantized(self, selection: Selection, bench: Cache) -> tuple[Model, Report]:
         return Pipeline(bench, self._job(selection)).quantize()
 
     def best(self, goal: Goal) -> Trial:

@@ -10,10 +10,10 @@ from ptq.errors import RecipeError
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, Precision, data_inputs, data_outputs, weights_of
 from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
 from ptq.planning.choices import Choice
 from ptq.planning.job import Job
-from ptq.planning.variables import variable_groups
-from ptq.planning.workbench import Workbench
+from ptq.planning.ties import Ties
 from ptq.recipe import LoadedRecipe, match_rules
 from ptq.tuning.start import Changes, Start, with_rules
 
@@ -33,7 +33,7 @@ class Unit:
 
 
 class Space:
-    def __init__(self, bench: Workbench, start: Start) -> None:
+    def __init__(self, bench: Cache, start: Start) -> None:
         self.job = Job.checked(start.recipe, bench.model)
         pipeline = Pipeline(bench, self.job)
         pipeline.calibrate()
@@ -46,7 +46,7 @@ class Space:
         self._added = {op for op in first if op.number in served and op.kind != kinds[op.number]}
         plans = [plan for level in _levels(start) if (plan := _plan(bench, start.uniform(level)))]
         self.units = []
-        for ops in _groups(list(first)):
+        for ops in _groups(list(first), self.model):
             options = [tuple(first[op].got for op in ops)]
             if not any(op.number in fixed for op in ops):
                 options += [
@@ -83,7 +83,7 @@ def _levels(start: Start) -> Iterator[Precision]:
     yield FLOAT_PRECISION
 
 
-def _plan(bench: Workbench, recipe: LoadedRecipe) -> dict[Operator, Choice] | None:
+def _plan(bench: Cache, recipe: LoadedRecipe) -> dict[Operator, Choice] | None:
     """What each operator gets, or None if the recipe's algorithm refuses this precision."""
     try:
         pipeline = Pipeline(bench, Job.checked(recipe, bench.model))
@@ -107,8 +107,8 @@ def _selected_numbers(recipe: LoadedRecipe, model: Model) -> set[int]:
     return {op.number for op in settings if settings[op].is_pinned}
 
 
-def _groups(ops: Sequence[Operator]) -> list[list[Operator]]:
-    ties = variable_groups(ops)
+def _groups(ops: Sequence[Operator], model: Model) -> list[list[Operator]]:
+    ties = {k: [op for op in v if op in ops] for k, v in Ties(model).variables.items()}
     for op in ops:
         ties.setdefault(op.number, []).append(op)
         for weights in weights_of(op):

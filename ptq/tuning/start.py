@@ -13,7 +13,7 @@ from ptq.files import PathLike
 from ptq.graph import DType, Operator
 from ptq.ops import Precision
 from ptq.recipe import LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
-from ptq.recipe.fields import Section
+from ptq.recipe.fields import Section, spelled_out
 from ptq.recipe.schema import Rule
 from ptq.text import printable
 
@@ -101,7 +101,7 @@ class Start:
         }
         if self._is_built_in:
             return keys, []
-        keys["prepare"], keys["strict"] = list(recipe.prepare), recipe.strict
+        keys["prepare"], keys["strict"] = list(map(spelled_out, recipe.prepare)), recipe.strict
         keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
         return keys, [rule.model_dump(mode="json", exclude_unset=True) for rule in recipe.rules]
 
@@ -118,7 +118,7 @@ def _general(recipe: LoadedRecipe) -> Settings:
 
 def _differences(old: Section, new: Section, dtype: DType) -> Keys:
     wanted = new.model_dump() | {"dtype": dtype.value}
-    return {key: value for key, value in wanted.items() if value != getattr(old, key)}
+    return {key: value for key, value in wanted.items() if value != old.model_dump()[key]}
 
 
 def _yaml(keys: Keys) -> str:

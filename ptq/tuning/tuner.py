@@ -12,8 +12,8 @@ from ptq.errors import Error
 from ptq.files import PathLike, atomic_output
 from ptq.graph import Array, Model
 from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.planning.workbench import Workbench
 from ptq.result import Result
 from ptq.text import counted
 from ptq.tuning.effects import Effects
@@ -64,7 +64,7 @@ def tune(
     Job.checked(start.recipe, model)
     samples = load_samples(data, model)
     judge = Judge(model, samples, _drop(goal, samples, labels, metric))
-    bench = Workbench(model, Calibrator(samples))
+    bench = Cache(model, Calibrator(samples))
     space = Space(bench, start)
     for fold in judge.benches:
         Pipeline(fold, space.job).calibrate()

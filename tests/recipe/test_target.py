@@ -2,7 +2,7 @@ import pytest
 
 from ptq.errors import RecipeError
 from ptq.graph import DType, Tensor, model_bytes
-from ptq.recipe import load_target
+from ptq.targets import load_target
 from tests.builder import Net, small_cnn
 from tests.ops.cases import CASES
 from tests.shortcuts import kinds, quantized, reasons

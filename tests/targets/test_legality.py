@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from ptq.graph import FLOAT, DType, Form, model_bytes, read_model
-from ptq.recipe import load_target
-from ptq.transform import violations
+from ptq.targets import load_target, violations
 from tests.builder import Net
 from tests.judges import SHARED, needs_zoo
 from tests.ops.cases import CASES

@@ -9,8 +9,7 @@ import pytest
 from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.graph import model_bytes, read_model
-from ptq.recipe import load_target
-from ptq.transform import violations
+from ptq.targets import load_target, violations
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr, worst_snr
 from tests.ops.cases import CASES

@@ -13,15 +13,11 @@ import numpy as np
 
 from ptq.errors import ModelError
 from ptq.graph import FLOAT, Array, Form, Model, Operator, Subgraph, Tensor
-from ptq.ops import Scale, data_outputs, precision_of, spec_of
+from ptq.ops import Scale, data_outputs, masks, precision_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
 from ptq.reference import Rounding, run_operator
 from ptq.validation.layers.gains import find_gains
 from ptq.validation.layers.matching import Match, activations, readers, real_values
-
-MASK = -1000
-"""On its way to a softmax, a value below this only means "leave out"; its size does not matter."""
-_MASKING = ("ADD", "SUB", "MUL", "DIV")
 
 Values = Mapping[Tensor, Array]
 Fetch = Callable[[Tensor], Array]
@@ -86,7 +82,7 @@ class Attribution:
             for tensor in activations(op) + op.outputs
             if tensor.form.scale.size == 1
         }
-        self._masked = _before_softmax(graph)
+        self._masked = masks.before_softmax(graph.operators)
         self._results = {unconverted(tensor) for tensor in graph.outputs}
         inner = (t for op in self.tallies for t in op.outputs if t not in self._results)
         self._domains = {tensor: domain for tensor in inner if (domain := _domain(tensor))}
@@ -123,7 +119,7 @@ class Attribution:
 
     def _counts(self, tensor: Tensor, values: Array) -> Array | EllipsisType:
         """An index that leaves out masks and infinities."""
-        floor = MASK if unconverted(tensor) in self._masked else -inf
+        floor = masks.DEEP if unconverted(tensor) in self._masked else -inf
         counts = np.asarray((values > floor) & (values < inf))
         return ... if counts.all() else counts
 
@@ -218,15 +214,6 @@ def _has_narrow_constants(op: Operator) -> bool:
 def _domain(tensor: Tensor) -> tuple[float, float] | None:
     ends = [end for op in readers(tensor) for end in spec_of(op).domain]
     return (min(ends), max(ends)) if ends and (min(ends), max(ends)) != (-inf, inf) else None
-
-
-def _before_softmax(graph: Subgraph) -> set[Tensor]:
-    found: set[Tensor] = set()
-    for op in reversed(graph.operators):
-        carries = op.kind in _MASKING or spec_of(op).scale is Scale.SAME
-        if op.kind == "SOFTMAX" or (carries and found.intersection(op.outputs)):
-            found.update(map(unconverted, op.operands))
-    return found
 
 
 def _energy(values: Array) -> float:

@@ -6,21 +6,11 @@ all round to 0 and their sum is lost. This step needs no data, and leaves ordina
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
-from ptq.ops import weights_of
-from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Tensor, Weights
+from ptq.plugin import Array, Model, Pass, PassContext, Rewrite, Weights, weights_of
 
-from .channels import (
-    by_input_channel,
-    flow_of,
-    layer_inputs,
-    layer_weights,
-    on_grid,
-    product_before,
-)
+from ._channels import Flows, by_input_channel, layer_weights, on_grid
 
 _FAINT = 4 / 127
 """An input whose weights all lie within four int8 steps."""
@@ -31,24 +21,22 @@ _LEAST_OUTPUTS = 16
 _STRENGTH = 0.75
 
 
-class Balance(Preparation):
-    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
+class Balance(Pass):
+    def matches(self, model: Model, context: PassContext) -> bool:
         found = (weights for op in model.operators for weights in weights_of(op))
-        return any(_may_be_faint(weights) for weights in found if weights.tensor not in keep)
+        return any(_may_be_faint(each) and each.tensor not in context.keep for each in found)
 
-    def apply(
-        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
-    ) -> Rewrite | None:
+    def run(self, model: Model, context: PassContext) -> Rewrite | None:
         numbers = []
-        for graph in model.subgraphs:
-            for tensor, layers in layer_inputs(graph, keep).items():
+        for flows in (Flows(graph, context.keep) for graph in model.subgraphs):
+            for tensor, layers in flows.layer_inputs().items():
                 for weights in filter(_may_be_faint, filter(None, map(layer_weights, layers))):
                     reach = _reach(by_input_channel(weights)[0])
                     if np.mean((reach > _DEAD) & (reach < _FAINT)) < _SHARE:
                         continue
-                    flow = flow_of(tensor, graph, keep)
+                    flow = flows.of(tensor)
                     if flow is None or flow.readers != [weights.op]:
-                        flow = product_before([weights.op], tensor, graph)
+                        flow = flows.product_before([weights.op], tensor)
                     flow.divide(1 / on_grid(np.maximum(reach, _FAINT / 4) ** _STRENGTH))
                     numbers.append(f"#{weights.op.number}")
         if not numbers:

@@ -11,7 +11,7 @@ import numpy as np
 from ptq.graph import Array, Buffer, DType, Model, Operator, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.sparsity import densified, index_bytes
-from ptq.ops import CONVERSIONS
+from ptq.ops.table import CONVERSIONS
 
 _MOVES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
 _FLOATS = (DType.FLOAT16, DType.FLOAT32)

@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2022): each weight's rounding error is made up for by those still to come.
+"""The arithmetic of GPTQ.
 
 It minimizes the error of the layer's output, (w - q) H (w - q)T, where H is the mean of x xT over
 its inputs. With H = U D UT and U unit upper triangular, the best value for column j, given the
@@ -26,10 +26,14 @@ _TRIED_WEIGHTS = 1 << 23
 _TRIED_COLUMNS = 1 << 15
 
 
-class Gptq:
+class Solver:
     def __init__(self, weights: Weights, hessian: Array, rows: int) -> None:
-        """`hessian` is [groups, inputs, inputs], the mean over so many rows."""
+        """`hessian` is [groups, inputs, inputs], the mean over so many rows.
+
+        Or it holds only blocks along the diagonal, each as a group of its own.
+        """
         self._weights, self._hessian = weights, hessian
+        self._shape = weights.matrix(weights.tensor.stored()).shape
         # The inputs with the most energy go first, while many are left to make up for them.
         self._order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
         factors = [_factored(group, self._order, rows) for group in hessian]
@@ -39,13 +43,15 @@ class Gptq:
         """The integers, in the shape of the weights."""
         real = self._weights.tensor.stored()
         scales = np.broadcast_to(form.scale[:, None], form.blocked(real).shape).reshape(real.shape)
-        real, scales = self._weights.matrix(real), self._weights.matrix(scales)
+        real, scales = self._matrix(real), self._matrix(scales, fill=1)
         integers = np.empty(real.shape, np.int8)
         for part in self._parts(real.shape[1], 1):
             columns, steps = self._columns(real[:, part]), self._columns(scales[:, part])
             rounded, _ = self._by_columns(columns, steps, form.limits)
             integers[:, part, self._order] = rounded.swapaxes(1, 2)
-        return self._weights.from_matrix(integers)
+        groups, outputs, width = self._shape
+        joined = integers.reshape(groups, -1, *integers.shape[1:]).swapaxes(1, 2)
+        return self._weights.from_matrix(joined.reshape(groups, outputs, -1)[..., :width])
 
     def rescaled(self, form: Form) -> Form:
         """For each channel, the scale near the given one that leaves the least error.
@@ -53,17 +59,18 @@ class Gptq:
         Every scale rounds differently, and the fewer inputs there are, the more luck matters. So
         narrow layers, which are also the cheap ones, try the most.
         """
-        real = self._weights.matrix(self._weights.tensor.stored())
-        groups, outputs, width = real.shape
+        real, (groups, outputs, width) = self._matrix(self._weights.tensor.stored()), self._shape
         tries = int(np.clip(min(_TRIED_WEIGHTS // real.size, _TRIED_COLUMNS // width), *_TRIES))
         ratios = np.geomspace(*_RATIOS, tries, dtype=np.float32)
         scales = form.scale.reshape(groups, outputs).copy()
         for part in self._parts(outputs, tries):
             tried = scales[:, part, None] * ratios
             columns = np.repeat(self._columns(real[:, part]), tries, axis=2)
-            steps = np.broadcast_to(tried.reshape(groups, 1, -1), columns.shape)
-            losses = self._by_columns(columns, steps, form.limits)[1].reshape(tried.shape)
-            scales[:, part] *= ratios[losses.argmin(2)]
+            by_block = tried.reshape(groups, 1, -1).repeat(len(real) // groups, 0)
+            _, losses = self._by_columns(
+                columns, np.broadcast_to(by_block, columns.shape), form.limits
+            )
+            scales[:, part] *= ratios[self._over_blocks(losses).reshape(tried.shape).argmin(2)]
         return replace(form, scale=scales.ravel())
 
     def unbiased(self, form: Form, integers: Array) -> Form:
@@ -71,12 +78,20 @@ class Gptq:
 
         Clipping shrinks every layer a little, and unlike noise that adds up from layer to layer.
         """
-        real = self._weights.matrix(self._weights.tensor.stored())
-        rounded = self._weights.matrix(form.decode(integers))
+        real, rounded = map(self._matrix, (self._weights.tensor.stored(), form.decode(integers)))
         directions = real @ self._hessian
-        wanted, found = (np.einsum("goi,goi->go", directions, w).ravel() for w in (real, rounded))
+        wanted, found = (
+            self._over_blocks(np.einsum("goi,goi->go", directions, each)).ravel()
+            for each in (real, rounded)
+        )
         gains = np.divide(wanted, found, out=np.ones_like(wanted), where=found > 0)
         return replace(form, scale=form.scale * gains.clip(*_GAINS))
+
+    def _matrix(self, values: Array, fill: float = 0) -> Array:
+        return in_blocks(self._weights.matrix(values), self._hessian.shape[-1], fill)
+
+    def _over_blocks(self, values: Array) -> Array:
+        return np.asarray(values.reshape(self._shape[0], -1, values.shape[-1]).sum(1))
 
     def _parts(self, outputs: int, tries: int) -> Iterator[slice]:
         count = max(1, _PART_WEIGHTS // (self._costs.size * tries))
@@ -99,6 +114,15 @@ class Gptq:
                 integers[:, j] = np.rint(targets[:, j] / scales[:, j]).clip(*limits)
                 errors[:, j] = real[:, j] - integers[:, j] * scales[:, j]
         return integers, (self._costs[:, None] @ np.square(targets - integers * scales))[:, 0]
+
+
+def in_blocks(rows: Array, size: int, fill: float = 0) -> Array:
+    """[groups, rows, width] as [groups * blocks, rows, size], with `fill` after the last column."""
+    groups, count, width = rows.shape
+    if width == size:
+        return rows
+    padded = np.pad(rows, [(0, 0), (0, 0), (0, -width % size)], constant_values=fill)
+    return padded.reshape(groups, count, -1, size).swapaxes(1, 2).reshape(-1, count, size)
 
 
 def _factored(hessian: Array, order: Array, rows: int) -> tuple[Array, Array]:

@@ -6,15 +6,11 @@ data, and helps most where a layer's weights share one scale.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
-from ptq.ops import bias_of
-from ptq.plugin import Array, Measurements, Model, Preparation, Rewrite, Tensor
-from ptq.text import counted
+from ptq.plugin import Array, Model, Pass, PassContext, Rewrite, bias_of
 
-from .channels import Flow, by_input_channel, flow_of, layer_inputs, layer_weights
+from ._channels import Flow, Flows, by_input_channel, layer_weights
 
 _ROUNDS = 8
 """A layer is in two flows, so each change asks for a smaller one next door."""
@@ -24,19 +20,14 @@ _LIMIT = 256
 """On a channel's factor: a nearly dead one would get a huge bias and flood its tensor's range."""
 
 
-class Equalize(Preparation):
-    def apply(
-        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
-    ) -> Rewrite | None:
-        flows: dict[frozenset[Tensor], Flow] = {}
-        for graph in model.subgraphs:
-            for tensor in layer_inputs(graph, keep):
-                flow = flow_of(tensor, graph, keep)
-                if flow and all(map(layer_weights, flow.writers + flow.readers)):
-                    flows[frozenset(flow.tensors)] = flow
+class Equalize(Pass):
+    def run(self, model: Model, context: PassContext) -> Rewrite | None:
+        finders = (Flows(graph, context.keep) for graph in model.subgraphs)
+        found = dict.fromkeys(each.of(t) for each in finders for t in each.layer_inputs())
+        flows = [f for f in found if f and all(map(layer_weights, f.writers + f.readers))]
         totals: dict[int, Array] = {}
         for _ in range(_ROUNDS):
-            for number, flow in enumerate(flows.values()):
+            for number, flow in enumerate(flows):
                 so_far = totals.get(number, np.ones(1))
                 factors = (_factors(flow) * so_far).clip(1 / _LIMIT, _LIMIT) / so_far
                 if np.maximum(factors, 1 / factors).max() > _SETTLED:
@@ -44,7 +35,9 @@ class Equalize(Preparation):
                     totals[number] = so_far * factors
         if not totals:
             return None
-        return Rewrite(f"equalize: evened out the channels at {counted(len(totals), 'place')}.")
+        return Rewrite(
+            f"equalize: evened out the channels at {len(totals)} of {len(flows)} places."
+        )
 
 
 def _factors(flow: Flow) -> Array:

@@ -1,0 +1,15 @@
+"""Rewrites of the float model that keep its function. They all run before planning."""
+
+from ptq.passes.base import Pass, PassContext, Preparation, Rewrite
+from ptq.passes.constants import FoldConstants
+from ptq.passes.manager import PassManager, Prepared
+
+__all__ = [
+    "FoldConstants",
+    "Pass",
+    "PassContext",
+    "PassManager",
+    "Preparation",
+    "Prepared",
+    "Rewrite",
+]

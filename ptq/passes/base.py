@@ -1,0 +1,122 @@
+"""What a pass is, and what it may ask."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
+
+from ptq.calibration import Measure, Measurements, Request
+from ptq.graph import Model, Operator, Tensor
+from ptq.ops import Precision
+from ptq.targets import Target
+
+Answer = TypeVar("Answer")
+
+
+class Rewrite(NamedTuple):
+    """What a pass did."""
+
+    note: str
+    """A sentence for the report, or nothing."""
+    keep_float: Sequence[Operator] = ()
+    """Operators that now hold the outliers, so that integers there would undo the gain."""
+
+
+class Rules(Protocol):
+    """A recipe's rules on a target. They go by an operator's `number`."""
+
+    @property
+    def target(self) -> Target: ...
+
+    def asked(self, op: Operator) -> Precision: ...
+
+    def runs_as_asked(self, op: Operator) -> bool: ...
+
+
+@dataclass
+class PassContext:
+    model: Model
+    _rules: Rules
+    _kept_names: Collection[str]
+    _answers: list[tuple[Callable[[Rules], object], object]]
+    """A pass's result serves any other recipe that gives the same answers."""
+    measurements: Measurements = field(init=False)
+    """What `requests` asked for. Only `run` has them."""
+
+    def on(self, copy: Model) -> PassContext:
+        return PassContext(copy, self._rules, self._kept_names, self._answers)
+
+    @property
+    def target(self) -> Target:
+        return self._rules.target
+
+    def asked(self, op: Operator) -> Precision:
+        """What the rules ask of an operator, or of a new one that has its `number`."""
+        return self._ask(lambda rules: rules.asked(op))
+
+    def runs_as_asked(self, op: Operator) -> bool:
+        """Whether the target runs it in that mode and with those activations."""
+        return self._ask(lambda rules: rules.runs_as_asked(op))
+
+    @cached_property
+    def keep(self) -> Collection[Tensor]:
+        """Tensors whose values must not change.
+
+        Those have a stated range, or are matrices with several readers, where a changed copy for
+        each would take room.
+        """
+        tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
+        matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
+        readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
+        shared = {tensor for tensor in matrices if readers[tensor.buffer] > 1}
+        return shared | {tensor for tensor in tensors if tensor.name in self._kept_names}
+
+    def _ask(self, question: Callable[[Rules], Answer]) -> Answer:
+        self._answers.append((question, question(self._rules)))
+        return cast(Answer, self._answers[-1][1])
+
+
+class Pass(ABC):
+    """A plug-in of the group `ptq.prepare`. If it is a dataclass, its fields are its options."""
+
+    keeps_activations: ClassVar[bool] = False
+    """Every activation keeps its values, so that statistics from before the pass still hold."""
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        """False saves copying the graph, where a look at it shows that nothing would change."""
+        return True
+
+    def requests(self, model: Model, context: PassContext) -> Iterable[Request[Measure]]:
+        return ()
+
+    @abstractmethod
+    def run(self, model: Model, context: PassContext) -> Rewrite | None:
+        """Changes the model in place. None if nothing changed."""
+
+
+class Preparation(Pass):
+    """A pass that needs neither the target nor the rules."""
+
+    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
+        return True
+
+    def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterable[Request[Measure]]:
+        return ()
+
+    @abstractmethod
+    def apply(
+        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
+    ) -> Rewrite | None: ...
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return self.applies_to(model, context.keep)
+
+    def requests(self, model: Model, context: PassContext) -> Iterable[Request[Measure]]:
+        return self.calibrate(model, context.keep)
+
+    def run(self, model: Model, context: PassContext) -> Rewrite | None:
+        return self.apply(model, context.measurements, context.keep)

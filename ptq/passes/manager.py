@@ -1,0 +1,82 @@
+"""Runs passes on copies of the model, and keeps each result for the next recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ptq import registry
+from ptq.calibration import Calibrator, Measure, Request
+from ptq.calibration.statistics import fingerprint
+from ptq.graph import Model, Operator
+from ptq.passes.base import Pass, PassContext, Rules
+from ptq.passes.constants import ExpandConstants
+
+_Answers = list[tuple[Callable[[Rules], object], object]]
+
+
+@dataclass(eq=False)
+class Prepared:
+    model: Model
+    stage: str = ""
+    """Names this graph's values in saved statistics."""
+    notes: tuple[str, ...] = ()
+    keep_float: Sequence[Operator] = ()
+    memo: dict[Any, Any] = field(default_factory=dict)
+    """For what algorithms work out on this graph."""
+
+
+class PassManager:
+    """It serves one model, and tells targets apart by their names."""
+
+    def __init__(self, model: Model, calibrator: Calibrator, *, is_dry: bool = False) -> None:
+        """A dry one has no data, and leaves out the passes that need some."""
+        self._start, self._calibrator, self._is_dry = Prepared(model), calibrator, is_dry
+        self._results: dict[object, list[tuple[_Answers, Prepared]]] = {}
+
+    def prepared(self, steps: Sequence[str], rules: Rules, keep: Collection[str]) -> Prepared:
+        """The model after the recipe's steps and the target's. `keep` names tensors to leave."""
+        named = [(n, registry.load(registry.PASSES, n)) for n in (*steps, *rules.target.prepare)]
+        prepared, target = self._start, rules.target.name
+        for name, step in [*named, ("expand_constants", ExpandConstants())]:
+            known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
+            valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
+            if (result := next(valid, None)) is None:
+                answers: _Answers = []
+                context = PassContext(prepared.model, rules, keep, answers)
+                known.append((answers, result := self._after(prepared, name, step, context)))
+            prepared = result
+        return prepared
+
+    def _after(self, before: Prepared, name: str, step: Pass, context: PassContext) -> Prepared:
+        if not step.matches(before.model, context):
+            return before
+        model = before.model.copy()
+        context = context.on(model)
+        twins = dict(zip(before.model.operators, model.operators, strict=True))
+        known = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+        requests: list[Request[Measure]] = list(step.requests(model, context))
+        if requests and self._is_dry:
+            note = f"{name}: not shown, since it needs data."
+            return replace(before, notes=(*before.notes, note))
+        context.measurements = self._calibrator.measure(model, before.stage, requests)
+        with np.errstate(all="ignore"):
+            rewrite = step.run(model, context)
+        if rewrite is None:
+            return before
+        for graph in model.subgraphs:
+            graph.link()
+        stage = before.stage
+        if not step.keeps_activations:
+            buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
+            stage += f"/{name}:{fingerprint(*(b for b in buffers if b and b not in known))[:16]}"
+        keep_float = {*map(twins.get, before.keep_float), *rewrite.keep_float}
+        return Prepared(
+            model,
+            stage,
+            (*before.notes, *filter(None, [rewrite.note])),
+            [op for op in model.operators if op in keep_float],
+        )

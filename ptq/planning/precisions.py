@@ -1,0 +1,69 @@
+"""What a rule asks of an operator, and the order in which it gives way."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from ptq.graph import DType, Operator
+from ptq.ops import (
+    FLOAT_PRECISION,
+    Granularity,
+    Mode,
+    Precision,
+    Role,
+    Weights,
+    spec_of,
+    weights_of,
+)
+from ptq.recipe import Settings
+
+_WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
+_MODES: dict[tuple[Mode, DType | None], tuple[Mode, ...]] = {
+    ("weight_only", None): ("weight_only",),
+    ("dynamic", None): ("dynamic", "weight_only"),
+    ("static", DType.INT8): ("static", "dynamic", "weight_only"),
+    # Dynamic kernels round their inputs to 8 bits, which is far from the 16 that were asked for.
+    ("static", DType.INT16): ("static", "weight_only", "dynamic"),
+}
+
+
+def float_weights(op: Operator) -> list[Weights]:
+    return [each for each in weights_of(op) if each.tensor.is_float]
+
+
+def asked_of(op: Operator, settings: Settings, weights: list[Weights]) -> Precision:
+    is_static = settings.mode == "static"
+    activations = DType(settings.activations.dtype) if is_static else None
+    # To a static kernel, a constant operand is data like any other.
+    is_data = is_static and spec_of(op).int8 and all(w.role is Role.OPERAND for w in weights)
+    if settings.mode != "float" and weights and not is_data:
+        dtype = DType(settings.weights.dtype)
+        granularity = settings.weights.granularity if dtype.is_integer else None
+        return Precision(settings.mode, dtype, granularity, activations)
+    return Precision("static", activations=activations) if is_static else FLOAT_PRECISION
+
+
+def candidates(asked: Precision, weights: list[Weights]) -> Iterator[Precision]:
+    """Nearest first: a coarser granularity, a wider type, float compute, float."""
+    if asked.mode == "static" and asked.weights is None:
+        yield asked
+        yield asked._replace(activations=DType.INT16)
+    elif asked.weights is not None:
+        dtypes = _WIDTHS[_WIDTHS.index(asked.weights) :] if asked.granularity else (asked.weights,)
+        # A static lookup copies the table's own 8 bits; readers convert the rows as they need.
+        activations = DType.INT8 if weights[0].is_lookup else asked.activations
+        # Fewer than 8 bits with a single scale lose too much, so a wider type comes first.
+        forms = sorted(
+            product(dtypes, _granularities(asked.granularity)),
+            key=lambda form: form[0].bits < 8 and form[1] == "tensor" != asked.granularity,
+        )
+        for mode, (dtype, granularity) in product(_MODES[asked.mode, asked.activations], forms):
+            yield Precision(mode, dtype, granularity, activations if mode == "static" else None)
+    yield FLOAT_PRECISION
+    if asked.activations is DType.INT16:  # For targets without float.
+        yield from candidates(asked._replace(activations=DType.INT8), weights)
+
+
+def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:
+    if asked is None:
+        return (None,)
+    return tuple(dict.fromkeys([asked, "channel", "tensor"]))
