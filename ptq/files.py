@@ -1,9 +1,13 @@
 """Writes files so that they appear whole or not at all."""
 
+import lzma
 import os
 import shutil
+import struct
 import tempfile
 import weakref
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +16,12 @@ from typing import BinaryIO
 from ptq.errors import Error
 
 PathLike = str | os.PathLike[str]
+
+ARCHIVE_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, OSError, OverflowError, RuntimeError, ValueError),
+)
+"""What reading a damaged zip archive raises."""
 
 
 def check_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:

@@ -40,15 +40,6 @@ MODES = list(FLOORS)
 STATIC_MODES = MODES[4:]
 
 
-def expect_prelu_fault(request, seed, method):
-    smooths = "accurate" in method or method in ("int4-static", "smooth")
-    if (seed in (20, 31) and (smooths or method == "equalize")) or (seed, method) == (
-        20,
-        "balance",
-    ):
-        request.applymarker(pytest.mark.xfail(reason="factors are moved through PRELU(x, x)"))
-
-
 @cache
 def _child():
     return ProcessPoolExecutor(1, get_context("spawn"))
@@ -85,8 +76,7 @@ def kinds_in(seed):
 
 @pytest.mark.parametrize(("recipe", "io"), MODES)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_litert_takes_every_graph(request, seed, recipe, io):
-    expect_prelu_fault(request, seed, recipe)
+def test_litert_takes_every_graph(seed, recipe, io):
     assert measured(seed, recipe, io) > FLOORS[recipe, io][0]
 
 
@@ -106,8 +96,7 @@ def test_the_median_graph_loses_little(recipe, io):
         for mode in dict.fromkeys(m[turn % len(m)] for m in (MODES, STATIC_MODES))
     ],
 )
-def test_other_targets_give_a_good_result_or_refuse(request, seed, target, recipe, io):
-    expect_prelu_fault(request, seed, recipe)
+def test_other_targets_give_a_good_result_or_refuse(seed, target, recipe, io):
     try:
         result = result_of(seed, recipe, io=io, target=target)
     except ptq.Error as error:
@@ -134,7 +123,6 @@ def test_a_target_takes_most_graphs(target):
     assert sum(map(is_taken, SEEDS)) > 0.7 * len(SEEDS)
 
 
-@pytest.mark.xfail(reason="pool_as_mean cannot ask the target", raises=ptq.Error)
 def test_a_step_adds_no_operator_that_the_target_lacks(tmp_path):
     (target := tmp_path / "chip.yaml").write_text(
         "extends: litert\nkernels: [{ops: MEAN, runs: false}]"
@@ -149,8 +137,7 @@ def test_a_step_adds_no_operator_that_the_target_lacks(tmp_path):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_step_keeps_the_float_function(request, seed, step):
-    expect_prelu_fault(request, seed, step)
+def test_a_step_keeps_the_float_function(seed, step):
     assert snr_on_litert(seed, prepared(seed, step)) > 110
 
 

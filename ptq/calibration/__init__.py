@@ -1,6 +1,6 @@
 """Runs the float model on samples, and keeps statistics that merge."""
 
-from ptq.calibration.calibrator import Calibrator, Measurements, Request
+from ptq.calibration.calibrator import Calibrator, Measurements, Request, Stage
 from ptq.calibration.measures import Histogram, Measure, Moments, Peaks, Products, Range
 from ptq.calibration.statistics import Statistics
 from ptq.calibration.workers import Workers
@@ -15,6 +15,7 @@ __all__ = [
     "Products",
     "Range",
     "Request",
+    "Stage",
     "Statistics",
     "Workers",
 ]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from ptq.calibration.kinds import Unbuilt, kind_name, require_importable
 from ptq.calibration.measures import Measure
-from ptq.calibration.passes import passes
 from ptq.calibration.store import Key, Store
+from ptq.calibration.sweeps import sweeps
 from ptq.calibration.workers import Workers
 from ptq.data import Samples
 from ptq.errors import DataError, ModelError
@@ -36,10 +36,23 @@ class Request(Generic[Kind]):
     """Without data, the algorithm does without it."""
 
 
+class Stage(NamedTuple):
+    """Names, in saved statistics, the values that tensors have after some passes."""
+
+    name: str = ""
+    before: Stage | None = None
+    kept: tuple[int, ...] = ()
+    """For each subgraph, how many of its first tensors still have the values of `before`."""
+
+    def of(self, subgraph: int, tensor: int) -> str:
+        is_kept = self.before and subgraph < len(self.kept) and tensor < self.kept[subgraph]
+        return self.before.of(subgraph, tensor) if self.before and is_kept else self.name
+
+
 class Measurements:
     """The measures of one graph's tensors."""
 
-    def __init__(self, model: Model, stage: str, store: Store) -> None:
+    def __init__(self, model: Model, stage: Stage, store: Store) -> None:
         self._stage, self._store = stage, store
         called = {entry.subgraph for entry in model.entries}
         self._places = {
@@ -52,7 +65,9 @@ class Measurements:
     def key(self, request: Request[Measure]) -> Key | None:
         """None for a tensor that cannot be watched: one inside a loop, a branch or a composite."""
         place = self._places.get(request.tensor)
-        return place and Key(self._stage, kind_name(request.kind), *place, request.patches)
+        return place and Key(
+            self._stage.of(*place), kind_name(request.kind), *place, request.patches
+        )
 
     def get(self, request: Request[Kind]) -> Kind | None:
         key = self.key(request)
@@ -78,7 +93,7 @@ class Calibrator:
     workers: Workers = field(default_factory=Workers)
 
     def measure(
-        self, model: Model, stage: str, requests: Iterable[Request[Measure]]
+        self, model: Model, stage: Stage, requests: Iterable[Request[Measure]]
     ) -> Measurements:
         measurements = Measurements(model, stage, self.store)
         missing: dict[Key, Request[Measure]] = {}
@@ -124,7 +139,7 @@ class Calibrator:
         cache = ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
         sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph in fed}
         try:
-            for one in passes(model, sizes):
+            for one in sweeps(model, sizes):
                 scratch = Scratch()
                 save_model(one.model, path := scratch.path / "segments.tflite")
                 for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):

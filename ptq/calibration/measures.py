@@ -52,7 +52,7 @@ class Range(Measure):
     """Bit n is set if some magnitude lies between 2**n and twice that; bit 0 takes all below."""
 
     LARGE = 9
-    """The octave from which a value may be a filler. Below it, gaps are not looked for."""
+    """The octave from which a value may be a mask. Below it, gaps are not looked for."""
     GAP = 4
 
     def add(self, values: Array) -> None:
@@ -82,11 +82,14 @@ class Range(Measure):
         return max(map(abs, self.limits))
 
     @property
-    def has_fillers(self) -> bool:
+    def has_outliers(self) -> bool:
         """Whether some values are infinite, or large and far from all smaller ones."""
         used = [n for n in range(self.octaves.bit_length()) if self.octaves >> n & 1]
         gaps = (high >= self.LARGE and high - low > self.GAP for low, high in pairwise(used))
         return not math.isfinite(self.peak) or any(gaps)
+
+    has_fillers = has_outliers
+    """The name under which plug-ins first knew it."""
 
 
 def _octaves(values: Array) -> int:

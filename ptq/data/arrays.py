@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from math import prod
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from ptq.errors import DataError
+from ptq.files import ARCHIVE_ERRORS
 from ptq.graph import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -105,7 +107,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror or error}; check the path") from None
-    except Exception as error:  # The header parser and each decompressor have errors of their own.
+    except (*ARCHIVE_ERRORS, SyntaxError, TokenError, TypeError) as error:  # Also numpy's parser.
         cause = "its archive is incomplete" if "not a zip" in str(error) else str(error)[:200]
         raise DataError(f"{path} is truncated or damaged: {cause}; save it again") from None
 

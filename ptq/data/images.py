@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,7 +123,7 @@ def _pixels(path: Path, layout: _Layout) -> Array:
             # By way of RGBA, because pillow warns when it drops the transparency of a palette.
             image = upright.convert("RGBA") if upright.mode == "P" else upright
             image = image.convert(_MODES[layout.channels])
-    except Exception as error:  # Each decoder has errors of its own.
+    except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
         cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
         message = f"cannot read the image {path}: {cause}; replace or remove it"
         raise DataError(printable(message)) from None

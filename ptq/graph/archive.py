@@ -6,6 +6,7 @@ import zipfile
 from typing import BinaryIO, cast
 
 from ptq.errors import ModelError
+from ptq.files import ARCHIVE_ERRORS
 
 MAX_ARCHIVE_BYTES = 1 << 30
 _END_RECORD = b"PK\x05\x06"
@@ -22,7 +23,7 @@ def appended_archive(data: mmap.mmap | bytes) -> bytes:
         source = zipfile.ZipFile(file)
         if sum(member.file_size for member in source.infolist()) <= MAX_ARCHIVE_BYTES:
             return _rewritten(source, 0)
-    except Exception as error:  # Each decompressor has errors of its own.
+    except ARCHIVE_ERRORS as error:
         if data[-_END_RECORD_BYTES:][:4] != _END_RECORD:  # The four bytes were part of weights.
             return b""
         raise ModelError(

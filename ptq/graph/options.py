@@ -17,7 +17,7 @@ def enum_names(enumeration: type) -> dict[int, str]:
 
 
 UNIONS = (enum_names(schema.BuiltinOptions), enum_names(schema.BuiltinOptions2))
-_CALLEE_FIELDS = ("subgraph", "subgraph_index", "subgraph_indices", "called_computations")
+CALLEE_FIELDS = ("subgraph", "subgraph_index", "subgraph_indices", "called_computations")
 _NAMED_VALUES = {
     "fused_activation_function": enum_names(schema.ActivationFunctionType),
     "padding": enum_names(schema.Padding),
@@ -66,7 +66,7 @@ class Options(Mapping[str, Any]):
     @cached_property
     def callees(self) -> list[int]:
         """The positions of the subgraphs that the operator runs."""
-        found = [v for key, v in self.items() if key.endswith(_CALLEE_FIELDS) and v is not None]
+        found = [v for key, v in self.items() if key.endswith(CALLEE_FIELDS) and v is not None]
         return [index for value in found for index in np.atleast_1d(value).tolist()]
 
     def pack(self) -> bytes:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from ptq.graph.dtypes import DType
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
-from ptq.graph.options import _CALLEE_FIELDS, Options
+from ptq.graph.options import CALLEE_FIELDS, Options
 
 _NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
 
@@ -167,7 +167,7 @@ def _calling(options: Options, numbers: Mapping[int, int]) -> Options:
     fields = {
         key: tuple(numbers[old] for old in value) if isinstance(value, tuple) else numbers[value]
         for key, value in options.items()
-        if key.endswith(_CALLEE_FIELDS) and value is not None
+        if key.endswith(CALLEE_FIELDS) and value is not None
     }
     return options.replace(**fields)
 

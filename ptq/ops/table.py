@@ -41,7 +41,7 @@ class Scale(Enum):
 
 
 class Multiplier(NamedTuple):
-    """A limit on the factor by which a kernel rescales: `of` the input scales, over the output's."""
+    """Limits the factor by which a kernel rescales: `of` the input scales, over the output's."""
 
     of: Callable[[Sequence[float]], float]
     safe: float = 120

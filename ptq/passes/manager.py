@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ptq import registry
-from ptq.calibration import Calibrator, Measure, Request
+from ptq.calibration import Calibrator, Measure, Request, Stage
 from ptq.calibration.statistics import fingerprint
 from ptq.graph import Model, Operator
 from ptq.passes.base import Pass, PassContext, Rules
@@ -21,8 +21,7 @@ _Answers = list[tuple[Callable[[Rules], object], object]]
 @dataclass(eq=False)
 class Prepared:
     model: Model
-    stage: str = ""
-    """Names this graph's values in saved statistics."""
+    stage: Stage = field(default_factory=Stage)
     notes: tuple[str, ...] = ()
     keep_float: Sequence[Operator] = ()
     memo: dict[Any, Any] = field(default_factory=dict)
@@ -69,10 +68,14 @@ class PassManager:
             return before
         for graph in model.subgraphs:
             graph.link()
-        stage = before.stage
-        if not step.keeps_activations:
+        if step.keeps_activations:
+            counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
+            added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
+            stage = Stage(f"{before.stage.name}/{name}+{added}", before.stage, counts)
+        else:
             buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
-            stage += f"/{name}:{fingerprint(*(b for b in buffers if b and b not in known))[:16]}"
+            changed = fingerprint(*(each for each in buffers if each and each not in known))
+            stage = Stage(f"{before.stage.name}/{name}:{changed[:16]}")
         keep_float = {*map(twins.get, before.keep_float), *rewrite.keep_float}
         return Prepared(
             model,

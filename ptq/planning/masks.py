@@ -29,7 +29,7 @@ def find_masks(operators: Sequence[Operator], ranges: Ranges) -> dict[Tensor, fl
                 if tensor.is_constant and _is_mask_constant(tensor, seen, ranges):
                     found[tensor] = from_constants[tensor] = _extreme(seen)
                 # Masks are negative. Large positive values that stand apart may well be real.
-                elif seen.has_fillers and (_extreme(seen) < 0 or seen.peak >= HUGE):
+                elif seen.has_outliers and (_extreme(seen) < 0 or seen.peak >= HUGE):
                     found[tensor] = _extreme(seen)
         for tensor in inputs if carries_masks(op) else [bias] if bias else []:
             if tensor in from_constants and not absorbs(op, from_constants[tensor]):
@@ -45,7 +45,7 @@ def find_masks(operators: Sequence[Operator], ranges: Ranges) -> dict[Tensor, fl
 
 def _is_mask_constant(tensor: Tensor, seen: Range, ranges: Ranges) -> bool:
     is_extreme = seen.low <= -HUGE or not seen.peak < 1e30
-    return tensor not in ranges.stated and (is_extreme or (seen.has_fillers and seen.peak >= HUGE))
+    return tensor not in ranges.stated and (is_extreme or (seen.has_outliers and seen.peak >= HUGE))
 
 
 def _extreme(seen: Range) -> float:

@@ -56,10 +56,15 @@ class Scales:
             if self._only_moves(op):
                 self._tie_move(op)
         self._raise_steps()
+        for (tensor, dtype), state in self._ends.items():
+            # Values that came in as state have its steps already.
+            is_carried = any(
+                self._ends.get((t, dtype)) == state for t in self.ties.sources([tensor])[1:]
+            )
+            is_sole_use = is_carried or not tensor.readers
+            self._try(state, self._member(tensor, dtype), is_sole_use=is_sole_use)
         for op in joins:
             self._set(op, self._group(op).tolerating(_SHARING_LOSS))
-        for (tensor, dtype), state in self._ends.items():
-            self._try(state, self._member(tensor, dtype), is_sole_use=not tensor.readers)
         for op in reversed(joins):
             for tensor in self._real_inputs(op):
                 is_sole_use = tensor.readers == [op] and tensor not in self.outputs

@@ -161,3 +161,17 @@ def test_layer_whose_inputs_cannot_be_measured_is_reported():
         y=net.op("BATCH_MATMUL", [net.input(2, 4, 64), net.weights(2, 64, 8)], (2, 4, 8), options)
     )
     assert "nearest" in quantized(model, "int8-static-accurate", net.data).report.notes[0]
+
+
+@pytest.mark.parametrize("width", [16_384, 9_001])
+def test_gptq_works_in_blocks_on_a_very_wide_layer(width):
+    net = Net()
+    rows = net.normal(8, 16, 12) @ net.normal(12, width)
+    model = net.bytes(y=net.dense(net.input(samples=rows), 8))
+    plain, rounded = (
+        quantized(model, {"rules": [{"weights": {"dtype": "int4", "rounding": how}}]}, net.data)
+        for how in ("nearest", "gptq")
+    )
+    assert "in blocks of 2,048" in rounded.report.notes[0]
+    before, after = (worst_snr(model, each.to_bytes(), net.data) for each in (plain, rounded))
+    assert after > before + 6

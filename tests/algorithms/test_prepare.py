@@ -1,5 +1,7 @@
 """Each `prepare` step keeps the float function, and gains on a case that is built for it."""
 
+import cProfile
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,43 @@ def test_rules_speak_of_the_model_as_it_was_given():
 def test_ordinary_layers_are_left_alone():
     model, data = small_cnn()
     assert not quantized(model, {"prepare": ["balance", "smooth"]}, data).report.notes
+
+
+@pytest.mark.parametrize("step", ["smooth", "equalize"])
+def test_no_factor_passes_a_tensor_that_is_its_own_slope(step):
+    net, sizes = Net(), np.float32([50] + [1] * 31)
+    loud = net.dense(net.input(4, 32), weights=net.const(net.normal(32, 32) * sizes[:, None]))
+    bent = net.op("PRELU", [loud, loud])
+    model = net.bytes(y=net.dense(bent, weights=net.const(net.normal(32, 32) / sizes**2)))
+    assert (
+        worst_snr(model, quantized(model, {"prepare": [step]}, net.data).to_bytes(), net.data) > 110
+    )
+
+
+@pytest.mark.parametrize("step", ["smooth", "equalize"])
+@pytest.mark.parametrize("ends_in_a_layer", [True, False])
+def test_work_on_a_residual_stream_grows_with_its_length(step, ends_in_a_layer):
+    def calls(depth):
+        net = Net(count=2)
+        x = net.dense(net.input(2, 8), 8)
+        for _ in range(depth):
+            x = net.binary(
+                "ADD",
+                x,
+                net.dense(net.dense(x, 8, "RELU"), weights=net.const(net.normal(8, 8) / 99)),
+            )
+        model = net.bytes(y=net.dense(x) if ends_in_a_layer else x)
+        with cProfile.Profile() as profile:
+            quantized(model, {"prepare": [step]}, net.data)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # Imports.
+    assert calls(120) < 5 * calls(30)
+
+
+def test_a_step_adds_no_operator_that_the_target_runs_worse(tmp_path):
+    (chip := tmp_path / "chip.yaml").write_text(
+        "extends: litert\nkernels: [{ops: MEAN, mode: static, runs: false}]"
+    )
+    model, data = pooled_classifier()
+    assert "MEAN" not in kinds(quantized(model, "int8-static-accurate", data, target=chip))

@@ -11,7 +11,7 @@ import pytest
 
 import ptq
 from ptq import Statistics
-from ptq.calibration import Calibrator, Workers
+from ptq.calibration import Calibrator, Stage, Workers
 from ptq.data import load_samples
 from ptq.isolation import OutOfMemory
 from ptq.plugin import Array, Measure, Request
@@ -81,13 +81,13 @@ KINDS = Kept, BuiltInRange, Range, Other.Range
 
 def calibrated(samples=SAMPLES, kinds=KINDS, **workers):
     calibrator = Calibrator(load_samples(samples, MODEL), workers=Workers(**workers))
-    calibrator.measure(MODEL, "", [Request(kind, X) for kind in kinds])
+    calibrator.measure(MODEL, Stage(), [Request(kind, X) for kind in kinds])
     return Statistics("model", len(samples), calibrator.store)
 
 
 def assert_covers_all_samples(statistics):
     requests = [Request(kind, X) for kind in KINDS]
-    found = Calibrator(store=statistics._store, is_saved=True).measure(MODEL, "", requests)
+    found = Calibrator(store=statistics._store, is_saved=True).measure(MODEL, Stage(), requests)
     kept, built_in, counted, doubled = measures = [found[request] for request in requests]
     assert tuple(map(type, measures)) == KINDS
     np.testing.assert_array_equal(np.sort(kept.seen, None), np.sort(SAMPLES, None))

@@ -38,7 +38,7 @@ def test_histogram_counts_as_numpy_does():
 
 
 @pytest.mark.parametrize(
-    ("values", "has_fillers"),
+    ("values", "has_outliers"),
     [
         ([0.5, -3, -1e4], True),
         ([1, -np.inf], True),
@@ -47,5 +47,5 @@ def test_histogram_counts_as_numpy_does():
         ([1e-6, 300], False),
     ],
 )
-def test_fillers_stand_apart_from_other_values(values, has_fillers):
-    assert measured(Range, [np.float32(values)]).has_fillers == has_fillers
+def test_fillers_stand_apart_from_other_values(values, has_outliers):
+    assert measured(Range, [np.float32(values)]).has_outliers == has_outliers

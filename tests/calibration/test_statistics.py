@@ -7,7 +7,7 @@ import pytest
 
 import ptq
 from ptq import Quantizer, Statistics
-from ptq.calibration import passes
+from ptq.calibration import sweeps
 from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import small_cnn
 from tests.judges import outputs, snr, worst_snr
@@ -52,9 +52,9 @@ def test_merged_sums_agree_to_rounding():
     assert snr(outputs(whole, DATA)["y"], outputs(merged, DATA)["y"]) > 50
 
 
-def test_passes_in_little_memory_give_the_same_bytes(monkeypatch):
+def test_sweeps_in_little_memory_give_the_same_bytes(monkeypatch):
     whole = quantized(MODEL, "int4-static", DATA).to_bytes()
-    monkeypatch.setattr(passes, "PASS_BYTES", 10_000)
+    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 10_000)
     assert quantized(MODEL, "int4-static", DATA).to_bytes() == whole
 
 

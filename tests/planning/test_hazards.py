@@ -153,7 +153,7 @@ def test_logarithm_near_zero_stays_float():
 @pytest.mark.parametrize(
     ("kind", "width", "gain", "why"),
     [
-        ("SOFTMAX", 1000, 0, "1000 values"),
+        ("SOFTMAX", 1000, 0, "512 values or more"),
         ("TANH", 8, 0.001, "fixed"),
         ("LOG_SOFTMAX", 8, 20, "fixed"),
     ],

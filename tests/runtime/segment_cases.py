@@ -3,7 +3,7 @@
 import numpy as np
 
 from ptq.graph import Model, Options, Subgraph, Tensor, model_bytes, read_model
-from ptq.transform.folding import fold_constants
+from ptq.ops.folding import fold_constants
 from tests.builder import Net
 from tests.ops.cases import CASES
 

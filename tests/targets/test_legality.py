@@ -53,7 +53,7 @@ SPOILT = [
     ("ADD", "int8-static", change(-1, 1e-7), "kernel aborts"),
     ("ADD", "int16x8", change(-1, zero_point=ONE), "zero points must be 0"),
     ("ADD:constant", None, change(1, dtype=INT8, scale=np.ones(1, "f")), "floats and quantized"),
-    ("GATHER:table", None, change(0, dtype=INT8, scale=np.ones(1, "f")), "floats and quantized"),
+    ("GATHER:table", None, change(0, dtype=INT8, scale=np.ones(1, "f")), "float activations"),
     ("ELU", "int8-static", change(0, dtype=INT16), "no kernel for it with int16"),
     ("MAX_POOL_2D", "int8-static", change(-1, 2), "share one scale"),
     ("SOFTMAX", "int8-static", change(-1, 2), "must have scale"),

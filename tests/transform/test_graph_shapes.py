@@ -145,7 +145,9 @@ def test_keeps_the_function_and_the_interface(name, recipe):
     assert len(content) < len(model) * (1.2 if name == "one_buffer_in_two_shapes" else 0.9)
 
 
-@pytest.mark.parametrize("recipe", [*FLOORS, "int4-static", "int4-dynamic-accurate"])
+@pytest.mark.parametrize(
+    "recipe", [*FLOORS, "int4-static", "int4-dynamic", "int4-dynamic-accurate"]
+)
 @pytest.mark.parametrize(
     ("name", "size"),
     [("weights_read_twice", 64 * 64), ("two_signatures", 64 * 64), ("tied_embedding", 300 * 32)],
@@ -154,9 +156,7 @@ def test_shared_weights_are_stored_once(name, size, recipe):
     model, data = built(name)
     graphs = read_model(quantized(model, recipe, data).to_bytes()).subgraphs
     copies = {t.buffer for graph in graphs for t in graph.tensors if t.buffer and t.size == size}
-    assert len(copies) == (
-        2 if (name, recipe) == ("tied_embedding", "int4-dynamic-accurate") else 1
-    )
+    assert len(copies) == 1
 
 
 def test_a_tensor_is_converted_once_for_all_its_readers():

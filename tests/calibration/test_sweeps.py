@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ptq.calibration import Calibrator, Moments, Products, Range, Request, Workers, passes
+from ptq.calibration import Calibrator, Moments, Products, Range, Request, Stage, Workers, sweeps
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.data import load_samples
@@ -20,7 +20,7 @@ def measured(model, data, workers):
     tensors = [t for graph in graphs for t in graph.tensors if t.is_float and not t.is_constant]
     requests = [Request(Range, tensor) for tensor in tensors]
     requests += [Request(Moments, tensor, Patches(tensor.shape[-1])) for tensor in tensors]
-    found = Calibrator(load_samples(data, model), workers=workers).measure(model, "", requests)
+    found = Calibrator(load_samples(data, model), workers=workers).measure(model, Stage(), requests)
     return np.concatenate(
         [m.limits if isinstance(m, Range) else m.power[0] for m in map(found.get, requests)]
     )
@@ -29,13 +29,13 @@ def measured(model, data, workers):
 def assert_cutting_changes_nothing(monkeypatch, name, workers):
     model, data = built(MODELS[name])
     whole = measured(model, data, Workers())
-    monkeypatch.setattr(passes, "PASS_BYTES", 200)
+    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 200)
     np.testing.assert_allclose(measured(model, data, workers), whole, rtol=1e-4)
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize("name", MODELS)
-def test_many_passes_measure_what_one_does(monkeypatch, name, jobs):
+def test_many_sweeps_measure_what_one_does(monkeypatch, name, jobs):
     assert_cutting_changes_nothing(monkeypatch, name, Workers(jobs))
 
 
@@ -45,12 +45,12 @@ def test_activations_travel_to_a_cluster_and_back(monkeypatch, cluster):
 
 
 @pytest.mark.parametrize("depth", [10, 40])
-def test_each_operator_runs_once_however_many_passes_there_are(monkeypatch, depth):
+def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, depth):
     model, _ = built(residual, depth=depth)
     graph = model.subgraphs[0]
     places = [graph.tensors.index(op.outputs[0]) for op in graph.operators]
-    monkeypatch.setattr(passes, "PASS_BYTES", 10_000)
-    found = list(passes.passes(model, {Key("", "Range", 0, i, None): 0 for i in places}))
+    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 10_000)
+    found = list(sweeps.sweeps(model, {Key("", "Range", 0, i, None): 0 for i in places}))
     assert len(found) >= depth // 2
     assert sum(len(one.model.operators) for one in found) == len(model.operators)
     cached = set()
@@ -62,7 +62,7 @@ def test_each_operator_runs_once_however_many_passes_there_are(monkeypatch, dept
 def test_a_pass_stops_at_the_last_tensor_that_it_watches():
     model, _ = built(residual)
     second = model.subgraphs[0].tensors.index(model.operators[1].outputs[0])
-    [one] = passes.passes(model, {Key("", "Range", 0, second, None): 0})
+    [one] = sweeps.sweeps(model, {Key("", "Range", 0, second, None): 0})
     assert len(one.model.operators) == 2
 
 

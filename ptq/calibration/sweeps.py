@@ -1,4 +1,4 @@
-"""Splits calibration into passes that fit in memory. Each goes on where the last one ended."""
+"""Splits calibration into sweeps that fit in memory. Each goes on where the last one ended."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from ptq.calibration.store import Key
 from ptq.graph import Model
 from ptq.graph.segments import Cuts, as_model, sharing_state
 
-PASS_BYTES = 1 << 30
-"""What one pass may hold in measures, in tensors that are watched and in weights."""
+SWEEP_BYTES = 1 << 30
+"""What one sweep may hold in measures, in tensors that are watched and in weights."""
 
 
-class Pass(NamedTuple):
+class Sweep(NamedTuple):
     """One run of the samples through a segment of some subgraphs."""
 
     model: Model
     keys: list[Key]
     stored: list[str]
-    """The outputs that later passes read."""
+    """The outputs that later sweeps read."""
     spent: list[str]
-    """What earlier passes stored, and no later one reads."""
+    """What earlier sweeps stored, and no later one reads."""
 
 
-def passes(model: Model, sizes: Mapping[Key, int]) -> Iterator[Pass]:
+def sweeps(model: Model, sizes: Mapping[Key, int]) -> Iterator[Sweep]:
     """`sizes` has the bytes of each measure that is wanted."""
     shared = sharing_state(model)
     cuts = {number: Cuts(model, number) for number in {*shared, *(key.subgraph for key in sizes)}}
@@ -43,14 +43,14 @@ def passes(model: Model, sizes: Mapping[Key, int]) -> Iterator[Pass]:
             stop = max((positions[key] + 1 for key in own), default=graph.places[-1])
             handed = []
             if following and following[0].subgraph == number:
-                # Only what cannot be cut, or is measured in both passes, runs twice.
+                # Only what cannot be cut, or is measured in both sweeps, runs twice.
                 starts[number] = resume = graph.before(positions[following[0]])
                 stop, handed = max(stop, resume), graph.live(resume, start)
                 stored = [graph.names[tensor] for tensor in handed]
                 live = [graph.names[tensor] for tensor in graph.live(resume)]
             outputs = [tensors[key] for key in own] + handed
             segments.append(graph.segment(start, graph.after(stop), outputs))
-        yield Pass(as_model(*segments), keys, stored, list(set(cached).difference(live)))
+        yield Sweep(as_model(*segments), keys, stored, list(set(cached).difference(live)))
         cached = live
 
 
@@ -68,7 +68,7 @@ def _groups(
         needs: dict[object, int] = {t.buffer: t.buffer.nbytes for t in operands if t.buffer}
         needs |= {key: sizes[key], graph.tensors[key.tensor]: 4 * graph.tensors[key.tensor].size}
         total += sum(nbytes for thing, nbytes in needs.items() if thing not in held)
-        if keys and total > PASS_BYTES:
+        if keys and total > SWEEP_BYTES:
             yield keys
             keys, held, total = [], {}, sum(needs.values())
         keys.append(key)
