@@ -3,11 +3,15 @@
 # The last entry that covers an operator decides. An entry without `ops` covers every operator
 # that has such a kernel at all: see docs/operators.md.
 needs_int64_bias: DEPTHWISE_CONV_2D
+int16_tables: [LOG, RSQRT]
 slow:
-  - mode: static
-    activations: int16
+  - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
     why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes 36 to 60 times as long as float
+  - activations: int8
+    ops: [ABS, AVERAGE_POOL_2D, HARD_SWISH, PRELU, RELU, RELU6, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
+    why: XNNPACK takes it only in float, and its int8 kernel is 8 or more times slower
+  - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
 kernels:
   - {mode: [float, plain]}
 
@@ -59,3 +63,4 @@ kernels:
     runs: false
     why: its int8 kernel cannot tell close values apart
   - {mode: static, ops: [EQUAL, NOT_EQUAL], runs: false, why: its integer kernels take close values for equal}
+  - {mode: static, ops: REDUCE_PROD, activations: int8, runs: false, why: its int8 kernel loses most of the product}

@@ -2,6 +2,7 @@
 extends: litert
 same_scale: RELU6
 needs_int64_bias: [DEPTHWISE_CONV_2D, TRANSPOSE_CONV]
+int16_tables: []
 slow: []
 kernels:
   - {mode: dynamic, runs: false, why: TFLite Micro has no kernels for integer weights with float activations}

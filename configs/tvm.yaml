@@ -1,6 +1,7 @@
 # Apache TVM, through the TFLite importer of Relax.
 extends: litert
 bias_16x8: int32
+int16_tables: []
 slow: []
 kernels:
   - {mode: dynamic, runs: false, why: TVM imports no integer weights with float activations}

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from ptq.calibration import Measurements
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import chain
+
+from ptq.calibration import Measure, Measurements, Request
 from ptq.errors import CheckError, listing
-from ptq.graph import Model, Tensor
+from ptq.graph import DType, Model, Tensor
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
-from ptq.planning.choices import Chooser
-from ptq.planning.hazards import Hazards
+from ptq.planning.choices import Choice, Chooser
+from ptq.planning.exactness import Exactness
+from ptq.planning.hazards import Hazard, Hazards
 from ptq.planning.job import Job
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
+from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
@@ -31,37 +37,46 @@ class Pipeline:
         keep = {tensor.name for tensor in stated_ranges(recipe, cache.model)}
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
-        self._chooser = Chooser(self.model, target, cache.constants)
-        self.choices = self._chooser.choose(job.settings_in(self.model))
-        store_tables_once(self.choices.values(), self._chooser)
-        keep_sparse(self.choices.values(), self._chooser)
+        self.chooser = Chooser(self.model, target, cache.constants)
+        self.choices = self.chooser.choose(job.settings_in(self.model))
+        store_tables_once(self.choices.values(), self.chooser)
+        keep_sparse(self.choices.values(), self.chooser)
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
-        self._ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
+        self.ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
         self._masks: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
-        requests = self._manager.requests(self.choices.values(), self._ranges.stated)
-        self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
+        self.calibrate_for(self.choices.values())
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
-        choices, target = self.choices, self._job.target
-        if self._manager.inputs or any(choice.is_static for choice in choices.values()):
-            self._masks = find_masks(self.model.operators, self._ranges)
-            hazards = Hazards(choices, target, self._ranges, self._masks, self._prepared.keep_float)
-            narrow = {t for t, dtype in self._manager.outputs.items() if dtype.bits == 8}
-            self._warnings = avoid(hazards, choices, self._chooser, narrow)
-            unite_variables(choices, self._chooser, self._manager.ties)
+        choices, target, manager = self.choices, self._job.target, self._manager
+        if manager.inputs or any(choice.is_static for choice in choices.values()):
+            self._masks = find_masks(self.model.operators, self.ranges)
+            outputs = {t for entry in self.model.entries for t in entry.outputs.values()}
+            exactness = Exactness(choices, target, self.ranges, manager.ties, outputs)
+            reason = "it holds outliers that `prepare` took out of a layer"
+            hazards = chain(
+                [Hazard(self._prepared.keep_float, reason, ignores_rules=True)],
+                exactness,
+                Hazards(choices, target, self.ranges, self._masks),
+            )
+            narrow = {tensor for tensor, dtype in manager.outputs.items() if dtype.bits == 8}
+            self._warnings = avoid(hazards, choices, self.chooser, narrow)
+            self._warnings += exactness.rounded_inputs(manager.inputs)
+            if not self._job.recipe.strict:
+                avoid([exactness.idle_moves(manager.inputs)], choices, self.chooser, narrow)
+            unite_variables(choices, self.chooser, manager.ties)
         enforce(choices.values(), self._job.recipe.strict, target)
 
     def quantize(self) -> tuple[Model, Report]:
         self.calibrate()
         self.review()
-        context = Context(self._ranges.measurements, self._cache.constants, self._prepared.memo)
-        plan = self._manager.plan(self.choices.values(), self._ranges, self._masks, context)
+        context = self._context()
+        plan = self._manager.plan(self.choices.values(), self.ranges, self._masks, context)
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
         if refused := list(map(str, violations(result, self._job.target))):
@@ -70,6 +85,23 @@ class Pipeline:
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
         report.warnings += warnings
         return result, report
+
+    def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
+        return self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
+
+    def plan_of(self, choices: Collection[Choice]) -> Plan:
+        """For some operators by themselves, in a model that is float everywhere else."""
+        return self._alone.plan(choices, self.ranges, self._masks, self._context())
+
+    def calibrate_for(self, choices: Iterable[Choice]) -> None:
+        self.measure(self._manager.requests(choices, self.ranges.stated))
+
+    @cached_property
+    def _alone(self) -> AlgorithmManager:
+        return AlgorithmManager(self.model, self._job.target, DType.FLOAT32, DType.FLOAT32)
+
+    def _context(self) -> Context:
+        return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)
 
     def report(self) -> Report:
         source = self._cache.model.source

@@ -10,6 +10,7 @@ from ptq.data.samples import Sample
 from ptq.data.values import as_array, converted, fitted_shape, shape_text
 from ptq.errors import DataError, suggestion
 from ptq.graph import Array, Model, Signature
+from ptq.ops.masks import mask_inputs
 from ptq.text import counted
 
 Feeds = dict[int, dict[str, Any]]
@@ -22,6 +23,7 @@ class Feeder:
         # An entry without inputs, such as one that resets state, runs only where it is named.
         with_inputs = [i for i, entry in enumerate(self.entries) if entry.inputs]
         self._default = with_inputs or list(range(len(self.entries)))
+        self._masks = {tensor for tensor in mask_inputs(model) if tensor.is_float}
         self._aliases = [_tensor_names(entry) for entry in self.entries]
         self._orders = [_input_order(entry) for entry in self.entries]
 
@@ -68,7 +70,9 @@ class Feeder:
             raise DataError(self._misfit(feeds, what))
         for i, arrays in fitting.items():
             inputs = {
-                name: converted(arrays[name], tensor.form, _input(what, name))
+                name: converted(
+                    arrays[name], tensor.form, _input(what, name), tensor in self._masks
+                )
                 for name, tensor in self.entries[i].inputs.items()
             }
             yield Sample(number, i, inputs)

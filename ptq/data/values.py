@@ -32,7 +32,7 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return f"[{', '.join('any' if size == ANY_SIZE else str(size) for size in shape)}]"
 
 
-def converted(values: Array, form: Form, what: str) -> Array:
+def converted(values: Array, form: Form, what: str, is_mask: bool = False) -> Array:
     """A contiguous copy of `values` in the type that `Sample.inputs` has for this form."""
     dtype = form.dtype
     if dtype is DType.STRING and values.dtype.kind in "SUO":
@@ -41,7 +41,7 @@ def converted(values: Array, form: Form, what: str) -> Array:
     widest = np.complex128 if dtype.numpy.kind == "c" else np.float64
     if not np.can_cast(values.dtype, widest, "same_kind") or dtype is DType.STRING:
         raise DataError(f"{what} has the type {values.dtype}; give {_held_as(form)} values")
-    if not np.isfinite(values).all():
+    if not (np.isfinite(values).all() or (is_mask and (values < np.inf).all())):
         found = "NaN" if np.isnan(values).any() else "infinity"
         raise DataError(f"{what} holds {found}; remove the sample or correct its preprocessing")
     if form.is_quantized:

@@ -11,6 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ptq.graph import DType, Operator, Tensor
+from ptq.ops.dimensions import summed_values
 from ptq.ops.precision import Mode, Precision
 from ptq.ops.table import OPERATORS, bias_of
 
@@ -18,6 +19,8 @@ ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 0.9 * 2**39}
 """By the type of the bias. Some NPUs keep only 40 bits of an int64 one."""
 LEAST_MULTIPLIER = 2.0**-30
 """Kernels turn much smaller ones into 0, which would lose the bias of a dead channel."""
+MOST_QUANTIZED_STEPS = 2.0**30
+"""QUANTIZE turns a float that is twice as many steps above 0 into the least integer."""
 LEAST_STEP = 2.0**-50
 """Products of two such scales are still normal float32 numbers."""
 
@@ -101,6 +104,15 @@ LIMITS = (
         # int8 kernels can abort from here on, and int16 ones overstate the tail by 2% or more.
         lambda op, _: op.outputs[0].shape[-1:] >= (512,),
         "{precision.activations} kernels are inexact, or abort, on rows of 512 values or more",
+        Status.RISKY,
+    ),
+    Limit(
+        ("MEAN", "SUM", "AVERAGE_POOL_2D"),
+        "static",
+        lambda op, precision: (
+            summed_values(op) >= 2 ** (16 if precision.activations is DType.INT16 else 23)
+        ),
+        "it adds up so many {precision.activations} values that a 32-bit sum can overflow",
         Status.RISKY,
     ),
 )

@@ -1,8 +1,8 @@
 """What a mask is: a value that only means "leave out", so that its size must not set a scale."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ptq.graph import Operator, Tensor
+from ptq.graph import Model, Operator, Tensor
 from ptq.ops.precision import unconverted
 from ptq.ops.table import Scale, spec_of
 
@@ -23,9 +23,24 @@ def absorbs(op: Operator, mask: float) -> bool:
     return spec_of(op).keeps * mask < 0
 
 
-def before_softmax(operators: Sequence[Operator]) -> set[Tensor]:
-    """The tensors from which a mask would reach a SOFTMAX."""
+def mask_inputs(model: Model) -> set[Tensor]:
+    """The inputs that may hold minus infinity, since it would reach a SOFTMAX."""
     found: set[Tensor] = set()
+    calls = [op for op in model.operators if op.options and op.options.callees]
+    while True:
+        grown = before_softmax(model.operators, found)
+        for op in calls:
+            for callee in (model.subgraphs[i] for i in op.options.callees) if op.options else ():
+                pairs = zip(op.operands[op.kind == "IF" :], callee.inputs, strict=False)
+                grown.update(outer for outer, inner in pairs if inner in grown)
+        if grown == found:
+            return {t for entry in model.entries for t in entry.inputs.values() if t in found}
+        found = grown
+
+
+def before_softmax(operators: Sequence[Operator], known: Iterable[Tensor] = ()) -> set[Tensor]:
+    """The tensors from which a mask would reach a SOFTMAX, or one of those `known`."""
+    found = set(known)
     for op in reversed(operators):
         is_softmax = op.kind in ("SOFTMAX", "LOG_SOFTMAX")
         if is_softmax or (carries_masks(op) and found.intersection(op.outputs)):

@@ -70,10 +70,12 @@ class OpSpec:
     """The kernel takes a stored 0 for a real 0."""
     keeps: int = 0
     """-1 or 1 if it keeps only the least or the greatest of the values that it compares."""
-    singular: int | None = None
-    """The input near whose 0 the result grows without bound."""
+    mixes: bool = False
+    """It shares a scale, but mixes or adds values instead of only moving them."""
     domain: tuple[float, float] = (-inf, inf)
     """Outside it the result no longer changes, so the input may saturate there."""
+    is_clamp: bool = False
+    """That holds exactly, and not only as far as its own rounded result can tell."""
     always_int8: int | None = None
     """An input that the int16 kernel still reads as int8."""
 
@@ -151,7 +153,9 @@ def _product(steps: Sequence[float]) -> float:
 def _rescaling(
     operands: str, int8: int, int16: int | None, low: float = -inf, high: float = inf
 ) -> OpSpec:
-    return OpSpec(operands, int8, int16, multiplier=Multiplier(sum), domain=(low, high))
+    return OpSpec(
+        operands, int8, int16, multiplier=Multiplier(sum), domain=(low, high), is_clamp=True
+    )
 
 
 _LAYER = Multiplier(_product, 64, lambda _: 256)
@@ -185,7 +189,7 @@ OPERATORS: dict[str, OpSpec] = {
     "ADD": OpSpec("dd", 2, 3, multiplier=_SUM),
     "SUB": OpSpec("dd", 2, 5, multiplier=_SUM),
     "MUL": OpSpec("dd", 2, 4, multiplier=Multiplier(_product)),
-    "DIV": OpSpec("dd", 1, 1, singular=1),
+    "DIV": OpSpec("dd", 1, 1),
     "SQUARED_DIFFERENCE": OpSpec("dd", 2, multiplier=Multiplier(lambda steps: max(steps) ** 2)),
     "MAXIMUM": _same("dd", 2, 4, keeps=1),
     "MINIMUM": _same("dd", 2, 4, keeps=-1),
@@ -205,7 +209,7 @@ OPERATORS: dict[str, OpSpec] = {
     "REDUCE_PROD": OpSpec("d-", 2, 2),
     "REDUCE_MAX": _same("d-", 2, 3, keeps=1),
     "REDUCE_MIN": _same("d-", 2, 3, keeps=-1),
-    "AVERAGE_POOL_2D": _same("d", 2, 3),
+    "AVERAGE_POOL_2D": OpSpec("d", 2, 3, Scale.SAME, mixes=True),
     "MAX_POOL_2D": _same("d", 2, 3, keeps=1),
     # Activations and other functions of one value
     "SOFTMAX": _fixed(2, 3, 1 / 256, -128),
@@ -224,9 +228,9 @@ OPERATORS: dict[str, OpSpec] = {
     "GELU": OpSpec("d", 2, 2, domain=(-5, inf)),
     "ABS": OpSpec("d", 2, 3),
     "EXP": OpSpec("d", 2, 2),
-    "LOG": OpSpec("d", 2, 2, singular=0),
+    "LOG": OpSpec("d", 2, 2),
     "SQRT": OpSpec("d", 2, 2),
-    "RSQRT": OpSpec("d", 2, 3, singular=0),
+    "RSQRT": OpSpec("d", 2, 3),
     # Moving values
     "CONCATENATION": _same("d*", 2, 3),
     "PACK": _same("d*", 2, 3),
@@ -242,7 +246,7 @@ OPERATORS: dict[str, OpSpec] = {
     "MIRROR_PAD": _same("d-", 2, 3),
     "SLICE": _same("d--", 2, 4),
     "STRIDED_SLICE": _same("d---", 2, 2),
-    "SCATTER_ND": OpSpec("-d-", 1, None, Scale.SAME, symmetric=True),
+    "SCATTER_ND": OpSpec("-d-", 1, None, Scale.SAME, symmetric=True, mixes=True),
     "TILE": _same("d-", 3, 3),
     "BROADCAST_TO": _same("d-", 3, 3),
     "REVERSE_V2": _same("d-", 3, 3),
@@ -255,7 +259,7 @@ OPERATORS: dict[str, OpSpec] = {
     "DEPTH_TO_SPACE": _same("d", 2, None),
     "SPACE_TO_BATCH_ND": _same("d--", 2, 4),
     "BATCH_TO_SPACE_ND": _same("d--", 2, 4),
-    "RESIZE_BILINEAR": _same("d-", 2, 4),
+    "RESIZE_BILINEAR": OpSpec("d-", 2, 4, Scale.SAME, mixes=True),
     "RESIZE_NEAREST_NEIGHBOR": _same("d-", 2, 4),
     "SHAPE": _same("d", 1, 1),
     # Resource variables

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ptq.calibration import Measurements, Range, Request
-from ptq.graph import DType, Form, Tensor
+from ptq.graph import DType, Form, Operator, Tensor
+from ptq.ops import Scale, data_inputs, data_outputs, spec_of
+from ptq.ops.domains import EVERYTHING, clamp_of, cut
 from ptq.ops.limits import LEAST_STEP
 from ptq.planning.constants import Constants
 
@@ -30,6 +33,41 @@ class Ranges:
         if tensor.is_constant:
             return self.constants.range(tensor)
         return self.measurements.get(Request(Range, tensor))
+
+    def span(self, tensor: Tensor) -> float:
+        low, high = seen.limits if (seen := self.of(tensor)) else (0, 0)
+        return max(high, 0) - min(low, 0)
+
+    def levels(self, span: float, tensor: Tensor, dtype: DType) -> float:
+        """How many steps of the tensor's own form a span covers."""
+        seen = self.of(tensor)
+        if seen is None or not math.isfinite(seen.peak):
+            return math.inf
+        return span / form_for(seen.limits, dtype).step
+
+
+def read_domains(static: Collection[Operator], outputs: Collection[Tensor]) -> dict[Tensor, Limits]:
+    """For the tensors of static operators, the bounds beyond which no reader sees a change."""
+    found: dict[Tensor, Limits] = {}
+
+    def of_reader(op: Operator) -> Limits:
+        spec, results = spec_of(op), data_outputs(op)
+        if op not in static:
+            return clamp_of(op)
+        if spec.scale is not Scale.SAME:
+            return spec.domain
+        if spec.mixes or not results or len(results) < len(op.outputs):
+            return EVERYTHING
+        return cut(union(*(found[tensor] for tensor in results)), clamp_of(op))
+
+    def of_tensor(tensor: Tensor) -> Limits:
+        is_inner = tensor.readers and tensor not in outputs
+        return union(*map(of_reader, tensor.readers)) if is_inner else EVERYTHING
+
+    for op in reversed(list(static)):
+        found |= {tensor: of_tensor(tensor) for tensor in data_outputs(op)}
+    read = (t for op in static for t in data_inputs(op).values() if not t.is_constant)
+    return found | {tensor: of_tensor(tensor) for tensor in read if tensor not in found}
 
 
 def form_for(limits: Limits, dtype: DType, least_step: float = 0, symmetric: bool = False) -> Form:

@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterable
 
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision
+from ptq.ops import Precision
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.hazards import Hazard
+from ptq.planning.precisions import candidates
 from ptq.planning.ties import Ties
 from ptq.targets import Target
+
+_UNROUNDED = ("weight_only", "float")
 
 
 def avoid(
@@ -21,40 +24,42 @@ def avoid(
     warnings: dict[str, str] = {}
     for hazard in hazards:
         members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
+        if hazard.is_fatal:
+            for choice in members:
+                chooser.settle(choice, hazard.reason)
+            continue
+        ways = {choice: _way_out(choice, chooser) for choice in members}
         forced = {
             choice: why
-            for choice in ([] if hazard.is_fatal else members)
-            if (why := hazard.remedy or _forced_by(choice, hazard, chooser, narrow_outputs))
+            for choice, way in ways.items()
+            if (why := _forced_by(choice, hazard, way, narrow_outputs))
         }
         for choice, why in forced.items():
             warnings.setdefault(
                 hazard.reason, f"{choice.op} stays in integers: {hazard.reason}; {why}"
             )
-        for choice in members:
-            if choice in forced or (forced and hazard.is_indivisible):
-                continue
-            if choice.is_layer and not hazard.is_fatal:
-                choice.got = _way_out(choice)
-                choice.reasons.append(hazard.reason)
-            else:
-                chooser.settle(choice, hazard.reason)
+        for choice, way in ways.items():
+            if way and choice not in forced and not (forced and hazard.is_indivisible):
+                choice.got, choice.reasons = way, [hazard.reason]
     return list(warnings.values())
 
 
-def _way_out(choice: Choice) -> Precision:
-    return choice.got._replace(activations=DType.INT16) if choice.is_layer else FLOAT_PRECISION
+def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
+    """Float compute, with narrow weights if it can. Without float, a layer takes int16."""
+    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in _UNROUNDED]
+    if choice.is_layer and choice.got.activations is DType.INT8:
+        ways.append(choice.got._replace(activations=DType.INT16))
+    return next((each for each in ways if chooser.against(choice, each) is None), None)
 
 
 def _forced_by(
-    choice: Choice, hazard: Hazard, chooser: Chooser, narrow_outputs: Collection[Tensor]
+    choice: Choice, hazard: Hazard, way: Precision | None, narrow_outputs: Collection[Tensor]
 ) -> str | None:
     if choice.settings.is_pinned and not hazard.ignores_rules:
         return "a rule asks for this, so change that rule to avoid it"
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"
-    if _way_out(choice) == choice.got or chooser.against(choice, _way_out(choice)):
-        return "the target has no way around this"
-    return None
+    return None if way else "the target has no way around this"
 
 
 def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, ties: Ties) -> None:

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import bias_of, data_inputs, data_outputs, spec_of
+from ptq.ops.domains import EVERYTHING, clamp_of, cut
+from ptq.ops.limits import MOST_QUANTIZED_STEPS
 from ptq.planning.algorithm import Layer
 from ptq.planning.groups import Group
-from ptq.planning.ranges import Limits, Ranges, form_for, union
+from ptq.planning.ranges import Limits, Ranges, form_for, read_domains, union
 from ptq.planning.ties import Ties, UnionFind
 from ptq.targets import Target
 
@@ -130,7 +133,7 @@ class Scales:
             user = next(
                 (op for op in users if op in self.layers and self._dtype(op) is dtype), None
             )
-            group = Group(dtype, self._limits(tensor, user))
+            group = Group(dtype, self._limits(tensor, user), least_step=self._convertible([tensor]))
             if user and user is tensor.producer and (fixed := spec_of(user).fixed.get(dtype)):
                 group = replace(group, pinned=fixed)
             elif tensor in self.ranges.stated:
@@ -143,12 +146,23 @@ class Scales:
             seen = self.ranges.of(tensor)
             assert seen is not None
             return seen.limits
-        low, high = self.calibrated(tensor, self.layers[user])
-        if tensor.producer and tensor.readers and tensor not in self.outputs:
-            # No levels are spent on what a RELU or the like is about to discard.
-            least, greatest = union(*(spec_of(reader).domain for reader in tensor.readers))
-            return min(max(low, least), greatest), max(min(high, greatest), least)
-        return low, high
+        limits = self.calibrated(tensor, self.layers[user])
+        # No levels are spent on what a RELU or the like is about to discard.
+        return cut(limits, self._domains.get(tensor, EVERYTHING)) if tensor.producer else limits
+
+    def _convertible(self, tensors: list[Tensor]) -> float:
+        """The least scale at which the floats among them saturate, where a range is cut."""
+        floats = (
+            t
+            for t in tensors
+            if t.producer not in self.layers and not (t.is_constant or t in self.masks)
+        )
+        seen = filter(None, map(self.ranges.of, floats))
+        return max((each.limits[1] / MOST_QUANTIZED_STEPS for each in seen), default=0)
+
+    @cached_property
+    def _domains(self) -> dict[Tensor, Limits]:
+        return read_domains(self.layers, self.outputs)
 
     def _real_inputs(self, op: Operator) -> list[Tensor]:
         """The inputs that a shared form must hold. Masks, and bounds of a clamp, saturate."""
@@ -160,7 +174,10 @@ class Scales:
         inputs, spec = list(data_inputs(op).values()), spec_of(op)
         is_free = not spec.symmetric and not any(t in self.ranges.stated for t in op.outputs)
         has_result = op.kind != "ASSIGN_VARIABLE"
-        return is_free and has_result and len(inputs) == 1 and not inputs[0].is_constant
+        if not (is_free and has_result and len(inputs) == 1) or inputs[0].is_constant:
+            return False
+        # Nothing is cut off an input of the model, but the conversion before a clamp can do that.
+        return inputs[0].producer is not None or clamp_of(op) == EVERYTHING
 
     def _add_operator(self, op: Operator) -> None:
         dtype, layer, spec = self._dtype(op), self.layers[op], spec_of(op)
@@ -174,10 +191,13 @@ class Scales:
         elif stated := [self.ranges.stated[t] for t in outputs if t in self.ranges.stated]:
             group = replace(group, limits=union(*stated)).tolerating(1)
         elif not self._only_moves(op):
-            held = self._real_inputs(op)
+            held = [cut(self._limits(t, op), clamp_of(op)) for t in self._real_inputs(op)]
             if spec.symmetric or not held or len(held) < len(data_inputs(op)):
-                held += [tensor for tensor in outputs if tensor not in self.masks]
-            group = replace(group, limits=union(*(self._limits(tensor, op) for tensor in held)))
+                # Sums of stored values wrap around instead of saturating, so nothing is cut.
+                user = None if spec.mixes else op
+                held += [self._limits(t, user) for t in outputs if t not in self.masks]
+            least = self._convertible(self._real_inputs(op))
+            group = replace(group, limits=union(*held), least_step=least)
         self._groups[op] = group
         for tensor in outputs:
             self._tied.unite(op, (tensor, dtype))

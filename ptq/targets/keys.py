@@ -119,6 +119,8 @@ class TargetKeys(Section):
     """Operators that cannot read an int32 bias beside int16 activations."""
     same_scale: OneOrMore[OperatorName] = ()
     """Further operators whose input and output must share a scale here."""
+    int16_tables: OneOrMore[OperatorName] = ()
+    """Operators whose int16 kernel interpolates a table, which is too coarse near 0."""
 
     def bias_type(self, activations: DType | None) -> DType:
         if activations is None:

@@ -64,8 +64,8 @@ class _Rewrite:
             for params in self._plan.operators.get(op, ())
         }
         count = max([len(op.inputs), *(at + 1 for is_output, at in wanted if not is_output)])
-        # Integer kernels want their float constants as such, not behind a DEQUANTIZE.
-        is_integer = any(map(_integer_form, wanted.values()))
+        # Beside integers, kernels and XNNPACK want float constants as such, not from float16.
+        is_integer = any(params.form.is_quantized for params in wanted.values())
         inputs = [
             self._operand(op.input(at), wanted.get((False, at)), is_integer) for at in range(count)
         ]

@@ -86,5 +86,5 @@ def test_operator_follows_float_in_every_precision(key):
 
 
 STAYS_FLOAT = {"DIV", "EQUAL", "NOT_EQUAL"}
-FLOAT_IN_INT8 = {"GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
+FLOAT_IN_INT8 = {"REDUCE_PROD", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
 COPIES_INT8 = {"EMBEDDING_LOOKUP", "GATHER:table", "GATHER_ND:table"}

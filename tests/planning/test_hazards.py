@@ -120,14 +120,14 @@ def test_forced_join_brings_a_warning_that_names_it(recipe):
     assert "'detections'" in result.report.warnings[0]
 
 
-def test_layer_after_a_wide_join_gets_16_bits():
+def test_layer_after_a_wide_join_does_not_round_its_input():
     evened = np.repeat([1 / 9000, 1], 8)[None]
     model, data = detector(
         lambda net, x: net.dense(
             net.reshape(x, 1, 16), weights=net.const(net.normal(4, 16) * evened)
         )
     )
-    assert quantized(model, "int8-static", data).report.operators[-1].got.startswith("static int16")
+    assert quantized(model, "int8-static", data).report.operators[-1].got.startswith("weight-only")
 
 
 def test_normalization_with_an_outlier_channel_stays_float():

@@ -1,0 +1,214 @@
+"""Values that have to arrive unrounded, and the operators that must compute in float for that.
+
+Leaving a reader in float wins nothing while its producer, or a move on the way, rounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ptq.graph import DType, Operator, Tensor
+from ptq.ops import Scale, spec_of
+from ptq.ops.domains import clamp_of, cut, singular_input
+from ptq.planning.choices import Choice
+from ptq.planning.hazards import FEW_LEVELS, Hazard
+from ptq.planning.ranges import Ranges, union
+from ptq.planning.ties import Ties
+from ptq.targets import Target
+
+_ROUNDERS = ("FLOOR", "CEIL", "ROUND", "FLOOR_DIV", "FLOOR_MOD")
+_EQUALITIES = ("EQUAL", "NOT_EQUAL", "WHERE", "UNIQUE")
+_ORDERINGS = ("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
+_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
+_STREAM = (*_ARITHMETIC, "MEAN", "SUM", "RESHAPE", "NEG")
+_BEFORE_SINGULARITY = ("ADD", "MUL", "DIV", "MEAN", "SUM", "SQRT", "RESHAPE", "MAXIMUM")
+_TABLE_LEVELS = 512
+"""An int16 table has a knot every 128 steps, and the least input should lie beyond a few."""
+_CLAMPED_LEVELS = 16
+
+
+@dataclass
+class Exactness:
+    choices: dict[Operator, Choice]
+    target: Target
+    ranges: Ranges
+    ties: Ties
+    outputs: Collection[Tensor]
+    _compared: dict[Tensor, Operator] = field(default_factory=dict)
+    """Tensors whose exact values decide something, and where."""
+
+    def __iter__(self) -> Iterator[Hazard]:
+        yield from self._normalizations()
+        yield self._whole_numbers()
+        for op, choice in self.choices.items():
+            yield from self._comparisons(op)
+            if dtype := choice.got.activations or choice.asked.activations:
+                yield from self._singularities(op, dtype)
+                yield from self._clamped_averages(op, dtype)
+
+    def rounded_inputs(self, integer_inputs: Collection[Tensor]) -> list[str]:
+        return [
+            f"the values of the integer input {tensor} reach {op}, which needs them exact; "
+            "use float32 inputs, or check the result with care"
+            for tensor, op in self._compared.items()
+            if tensor in integer_inputs
+        ]
+
+    def idle_moves(self, integer_inputs: Collection[Tensor]) -> Hazard:
+        """Moves that would be the only ones to round what passes from float to float."""
+        rounded, moves = set(integer_inputs), set()
+        for op, choice in self.choices.items():
+            if choice.is_static:
+                is_move = spec_of(op).scale is Scale.SAME and not choice.got.weights
+                if is_move and _activations(op) and rounded.isdisjoint(op.operands):
+                    moves.add(op)
+                else:
+                    rounded.update(op.outputs)
+        read = [
+            t for op, each in self.choices.items() if not each.is_static for t in _activations(op)
+        ]
+        makers = self._makers(read, lambda op: op in moves, _activations)
+        return Hazard(
+            [op for op in makers if op in moves], "it only moves values from float to float"
+        )
+
+    def _is_layer(self, op: Operator) -> bool:
+        return op in self.choices and bool(self.choices[op].weights)
+
+    def _makers(
+        self,
+        tensors: Iterable[Tensor],
+        goes_on: Callable[[Operator], bool],
+        inputs: Callable[[Operator], Iterable[Tensor]],
+    ) -> list[Operator]:
+        """What makes and moves the tensors, and the `inputs` of those at which it `goes_on`."""
+        found: dict[Operator, None] = {}
+        waiting, seen = list(tensors), set[Tensor]()
+        while waiting:
+            sources = [t for t in self.ties.sources(waiting) if t not in seen and not t.is_constant]
+            seen.update(sources)
+            makers = [t.producer for t in sources if t.producer and t.producer not in found]
+            found |= dict.fromkeys(makers)
+            waiting = [t for op in makers if goes_on(op) for t in inputs(op) if t not in seen]
+        return list(found)
+
+    def _comparisons(self, op: Operator) -> Iterator[Hazard]:
+        """Also conversions to integers, which compare with each whole number."""
+        is_cast = op.kind == "CAST" and not op.outputs[0].dtype.startswith(("float", "complex"))
+        is_ordering = op.kind in _ORDERINGS and not self.choices[op].is_static
+        if not (is_cast or is_ordering or op.kind in _ROUNDERS + _EQUALITIES):
+            return
+        makers = self._makers(_activations(op), lambda op: not self._is_layer(op), _activations)
+        # Sentinels come with the inputs, and what a layer gives is inexact anyway. Pixels, as in
+        # a generator's 8-bit output, are no indices.
+        is_lenient = is_ordering or (is_cast and op.outputs[0].dtype in (DType.UINT8, DType.INT8))
+        if not (is_lenient and any(map(self._is_layer, makers))):
+            for reader in (op, *(each for each in makers if not self._is_layer(each))):
+                self._compared |= dict.fromkeys(_activations(reader), op)
+            yield Hazard(makers, f"its values reach #{op.number} {op.kind}, which needs them exact")
+
+    def _whole_numbers(self) -> Hazard:
+        """Arithmetic on indices that are held in floats."""
+        whole: set[Tensor] = set()
+        found = []
+        for op in self.choices:
+            inputs, types = _activations(op), {tensor.dtype for tensor in op.operands}
+            if op.kind in _ROUNDERS or (op.kind == "CAST" and types <= {DType.INT32, DType.INT64}):
+                whole.update(op.outputs)
+            elif (
+                inputs
+                and whole.issuperset(inputs)
+                and (op.kind in _ARITHMETIC or spec_of(op).scale is Scale.SAME)
+            ):
+                whole.update(op.outputs)
+                found.append(op)
+        return Hazard(found, "it computes with whole numbers, which rounding would change")
+
+    def _singularities(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        def levels(tensor: Tensor) -> float:
+            """Between 0 and the value nearest to it."""
+            seen = self.ranges.of(tensor)
+            return (
+                self.ranges.levels(max(seen.low, -seen.high, 0), tensor, dtype)
+                if seen
+                else _TABLE_LEVELS
+            )
+
+        def terms(maker: Operator) -> Iterator[Tensor]:
+            """Those inputs of which the small values are made."""
+            for tensor in _activations(maker):
+                seen = self.ranges.of(tensor)
+                if seen and seen.low >= 0 and levels(tensor) < FEW_LEVELS:
+                    yield tensor
+
+        if (tensor := singular_input(op)) is None:
+            return
+        reason = f"{tensor} comes too close to 0, where {op.kind} grows without bound"
+        has_table = dtype is DType.INT16 and op.kind in self.target.int16_tables
+        if levels(tensor) < FEW_LEVELS:
+            makers = self._makers([tensor], lambda op: not self._is_layer(op), terms)
+            yield Hazard([op, *makers], reason)
+        elif has_table and levels(tensor) < _TABLE_LEVELS:
+            yield Hazard([op], reason)
+
+    def _clamped_averages(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        """An average needs the whole range of its input, of which a clamp may leave little."""
+        if op.kind not in ("AVERAGE_POOL_2D", "RESIZE_BILINEAR") or not op.outputs:
+            return
+        [output], inputs = op.outputs, _activations(op)
+        if not inputs or (seen := self.ranges.of(output)) is None:
+            return
+        is_inner = output.readers and output not in self.outputs
+        kept = cut(seen.limits, union(*map(clamp_of, output.readers))) if is_inner else seen.limits
+        if kept == seen.limits and op.option("fused_activation_function", "NONE") == "NONE":
+            return
+        span = max(kept[1], 0) - min(kept[0], 0)
+        if span and (levels := self.ranges.levels(span, inputs[0], dtype)) < _CLAMPED_LEVELS:
+            reason = f"a clamp leaves {levels:.1f} levels of {inputs[0]} in {dtype}"
+            yield Hazard([op, *self._makers(inputs, lambda _: False, _activations)], reason)
+
+    def _normalizations(self) -> Iterator[Hazard]:
+        """A sum of squares spans twice the bits of its input, and hides outliers from training."""
+        chains = [_chain_to_singularity(op) for op in self.choices]
+        region = dict.fromkeys(
+            op for chain in chains if chain and _is_square(chain[-1]) for op in chain
+        )
+        frontier = list(region)
+        for member in frontier:
+            for tensor in member.operands + member.outputs:
+                neighbours = [tensor.producer, *tensor.readers] if tensor.is_float else []
+                for op in [] if tensor.is_constant else neighbours:
+                    if op and op.kind in _STREAM and op not in region:
+                        region[op] = None
+                        frontier.append(op)
+        reason = "a normalization and the stream through it span more than integers hold"
+        yield Hazard(list(region), reason)
+
+
+def _activations(op: Operator) -> list[Tensor]:
+    """The computed floats that it reads, whether or not it has an integer kernel."""
+    return [tensor for tensor in op.operands if tensor.is_float and not tensor.is_constant]
+
+
+def _chain_to_singularity(op: Operator) -> list[Operator]:
+    """An operator with a singularity, and those before it that sum or shift, up to a square."""
+    tensor, chain = singular_input(op), [op]
+    if tensor is None:
+        return []
+    while (source := tensor.producer) and (
+        source.kind in _BEFORE_SINGULARITY or _is_square(source)
+    ):
+        activations = _activations(source)
+        if _is_square(source):
+            return [*chain, source]
+        if len(activations) != 1:
+            break
+        chain.append(source)
+        [tensor] = activations
+    return chain
+
+
+def _is_square(op: Operator) -> bool:
+    is_product = op.kind == "MUL" and len({*op.operands}) == 1
+    return is_product or op.kind in ("SQUARED_DIFFERENCE", "SQUARE", "POW")
