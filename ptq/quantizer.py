@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, store_of
+from ptq.checking import checked
 from ptq.data import Data, ImageFolder, data_files, load_samples
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
@@ -32,8 +34,9 @@ SavedStatistics = Statistics | PathLike
 class Quantizer:
     """Quantizes one float model, given as a path or as the bytes of a .tflite file.
 
-    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io` and `strict` override
-    its keys of those names. `jobs` spreads calibration over processes, and `scheduler` over the
+    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict` and
+    `min_snr` override its keys of those names.
+    `jobs` spreads calibration over processes, and `scheduler` over the
     Dask cluster at that address.
     """
 
@@ -54,12 +57,18 @@ class Quantizer:
         io: str | None = None,
         strict: bool | None = None,
         check: bool = True,
+        min_snr: float | None = None,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Result:
-        """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
-        job = self._job(recipe, target=target, io=io, strict=strict)
+        """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`.
+
+        One below `min_snr` is repaired. If that cannot reach a floor of your own, it raises.
+        """
+        job = self._job(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
         data = _data_of(job.recipe) if data is None else data
+        if min_snr is not None and data is None:
+            raise DataError("--min-snr is measured on samples; give them with --data")
         samples = None if data is None else load_samples(data, self._model)
         calibrator = Calibrator(samples, workers=Workers(jobs, scheduler))
         parts = (
@@ -70,13 +79,11 @@ class Quantizer:
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
             calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
-        quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
+        quantized, report = Pipeline(source := Cache(self._model, calibrator), job).quantize()
         inputs = self._files(job, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        result = Result(self._model, quantized, report, inputs)
-        if check and samples is not None:
-            result._check(samples)
-        return result
+        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, job.recipe))
+        return checked(result, source, job, samples if check else None)
 
     def calibrate(
         self,
@@ -136,7 +143,7 @@ class Quantizer:
         from ptq.tuning import Goal, Start, tune
 
         goal = Goal.checked(max_size, min_snr, max_drop)
-        return tune(self._model, data, goal, Start(start, target, io), labels, metric)
+        return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
 
     def _job(self, recipe: RecipeSource, **overrides: object) -> Job:
         return Job.checked(load_recipe(recipe, **overrides), self._model)
@@ -144,6 +151,12 @@ class Quantizer:
     def _files(self, job: Job, data: Data | None) -> list[PathLike | None]:
         """The inputs, which no output may replace."""
         return [self._model.path, *job.recipe.files, job.recipe.target, *data_files(data)]
+
+
+def _recipe_text(recipe: LoadedRecipe) -> str:
+    from ptq.tuning import Start
+
+    return Start(recipe).text({})
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

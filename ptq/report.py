@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from ptq.planning.choices import Choice
 from ptq.record import Record
 from ptq.targets import Target
 from ptq.text import byte_size, counted, printable
-from ptq.validation.metrics import OutputError
+from ptq.validation.metrics import MAX_DB, OutputError
 
 NO_FLOATS = "no float tensors"
 _LISTED = 8
@@ -34,6 +34,17 @@ class OperatorReport(Record):
     """Why `got` differs from `asked`."""
 
 
+class Repair(Record):
+    """An operator that was widened, because the result was below the recipe's `min_snr`."""
+
+    index: int
+    type: str
+    name: str
+    was: str
+    got: str
+    reason: str
+
+
 class Report(Record):
     recipe: str
     target: str
@@ -45,11 +56,18 @@ class Report(Record):
     path: str | None = None
     """Where `ptq apply` wrote the model."""
     operators: list[OperatorReport]
+    repairs: list[Repair] = Field(default_factory=list)
+    """The most harmful first."""
+    repaired_from_db: float | None = None
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     checked_samples: int = 0
     error: list[OutputError] = Field(default_factory=list)
     """For each output, against the float model on those samples."""
+
+    @property
+    def worst_output(self) -> OutputError | None:
+        return min(self.error, key=lambda output: output.least_snr_db, default=None)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -67,6 +85,7 @@ class Report(Record):
         width = len(str(counts[0][1])) if counts else 0
         yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
         yield from _section("Fallbacks", list(self._fallbacks()))
+        yield from _section("Repairs", list(self._repairs()))
         yield from _section("Notes", self.notes)
         if self.error:
             heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
@@ -85,14 +104,31 @@ class Report(Record):
 
     def _fallbacks(self) -> Iterator[str]:
         groups: dict[tuple[str, str, str], list[OperatorReport]] = {}
+        repaired = {each.index for each in self.repairs}
         for op in self.operators:
-            if op.reasons:
+            if op.reasons and op.index not in repaired:
                 groups.setdefault((op.asked, op.got, "; ".join(op.reasons)), []).append(op)
         for (asked, got, reason), ops in groups.items():
-            names = ", ".join(f"#{op.index} {op.type}" for op in ops[:_LISTED])
-            rest = f" and {len(ops) - _LISTED} more" if len(ops) > _LISTED else ""
-            yield f"{names}{rest}: {got} instead of {asked}"
+            yield f"{_listed(ops)}: {got} instead of {asked}"
             yield f"  {reason}"
+
+    def _repairs(self) -> Iterator[str]:
+        groups: dict[tuple[str, str], list[Repair]] = {}
+        for each in self.repairs:
+            groups.setdefault((each.got, each.reason), []).append(each)
+        if groups and (before := self.repaired_from_db) is not None:
+            gave = f"only {before:.1f} dB" if before > -MAX_DB else "values that are not finite"
+            yield f"the recipe gave {gave}, so ptq widened {counted(len(self.repairs), 'operator')}"
+        for (got, reason), ops in list(groups.items())[:_LISTED]:
+            yield f"{_listed(ops)}: {got}"
+            yield f"  {reason}"
+        if rest := [op for ops in list(groups.values())[_LISTED:] for op in ops]:
+            yield f"{_listed(rest)} did less harm; --json has their reasons"
+
+
+def _listed(ops: Sequence[OperatorReport | Repair]) -> str:
+    rest = f" and {len(ops) - _LISTED} more" if len(ops) > _LISTED else ""
+    return ", ".join(f"#{op.index} {op.type}" for op in ops[:_LISTED]) + rest
 
 
 def _section(title: str, lines: list[str]) -> Iterator[str]:

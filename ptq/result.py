@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -12,6 +12,7 @@ from ptq.data import Data, Samples
 from ptq.errors import CheckError
 from ptq.files import PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
+from ptq.graph.segments import has_state
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
 
@@ -28,8 +29,14 @@ class Result:
     """`Quantizer.quantize` makes it. The weights are rounded as the model is written."""
 
     def __init__(
-        self, original: Model, quantized: Model, report: Report, inputs: Iterable[PathLike | None]
+        self,
+        original: Model,
+        quantized: Model,
+        report: Report,
+        inputs: Iterable[PathLike | None],
+        recipe: Callable[[], str],
     ) -> None:
+        self._recipe = recipe
         self.report = report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         self._original, self._file, self._inputs = original, ModelFile(quantized), list(inputs)
@@ -46,6 +53,11 @@ class Result:
         """Writes the model. The file appears whole or not at all, and never replaces an input."""
         with atomic_output(path, self._inputs) as file:
             self._write(file)
+
+    def save_recipe(self, path: PathLike) -> None:
+        """With the same model and data, this recipe gives the same bytes, and needs no repair."""
+        with atomic_output(path, self._inputs) as file:
+            file.write(self._recipe().encode())
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
@@ -65,24 +77,29 @@ class Result:
 
         return validate(*self._paths(), data, labels=labels, layers=layers, backend=backend)
 
-    def _check(self, samples: Samples) -> None:
+    def _check(self, samples: Samples) -> Samples:
+        """Returns the samples that it used."""
         from ptq.validation.comparison import compare
 
         least, most = CHECKED_SAMPLES
         count = max(least, min(most, int(_CHECKED_BYTES / self.report.bytes_before)))
         numbers = samples.numbers
         spread = {numbers[i * len(numbers) // count] for i in range(count)}
+        samples = samples.numbered(numbers[:count] if has_state(self._original) else spread)
         try:
-            comparison = compare(*self._paths(), samples.numbered(spread))
+            comparison = compare(*self._paths(), samples)
         except CheckError as error:
             raise CheckError(f"{error}; nothing was written") from None
         self.report.checked_samples, self.report.error = len(spread), comparison.outputs
         self.report.warnings += comparison.warnings
+        return samples
+
+    def _warn_if_poor(self, floor: float = POOR_SNR_DB) -> None:
         self.report.warnings += [
-            f"the output {output.name!r} is only {output.snr_db:.1f} dB above its error; try an "
-            "accurate recipe or wider types, and find the cause with `ptq validate --layers`"
-            for output in comparison.outputs
-            if output.snr_db < POOR_SNR_DB
+            f"{output.shortfall}; try an accurate recipe, wider types or --min-snr, and find the "
+            "cause with `ptq validate --layers`"
+            for output in self.report.error
+            if output.least_snr_db < floor
         ]
 
     def _write(self, file: BinaryIO) -> None:

@@ -1,4 +1,5 @@
 # Integers throughout, with int16 activations: more exact than int8, and slower. Needs data.
+min_snr: 15
 prepare: [balance]
 rules:
   - mode: static

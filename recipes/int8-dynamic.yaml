@@ -1,6 +1,7 @@
 # A quarter of the size, and faster on CPUs. Needs no data.
 #
 # Layers round their inputs to int8 on each call; everything between them stays float.
+min_snr: 15
 prepare: [balance]
 rules:
   - mode: dynamic

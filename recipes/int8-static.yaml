@@ -1,6 +1,8 @@
 # Integers throughout, for microcontrollers, NPUs and the fastest CPU kernels. Needs data.
 #
-# Activations get the range that they had on the samples. Add `io: int8` to leave no float at all.
+# Activations get the range that they had on the samples. `io: int8` makes the inputs and outputs
+# integers too; add `strict: true` to be sure that no operator stays float.
+min_snr: 15
 prepare: [balance]
 rules:
   - mode: static

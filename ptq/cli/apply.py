@@ -23,12 +23,25 @@ from ptq.cli.terminal import show
 @options.target
 @options.io
 @options.strict
+@click.option(
+    "--min-snr",
+    type=float,
+    metavar="DB",
+    help="Repair a result below this, and fail if that is out of reach.",
+)
+@click.option("--save-recipe", type=options.FILE, help="Write a recipe that gives the same bytes.")
 @click.option("--no-check", is_flag=True, help="Do not run the result on the data.")
 @options.jobs
 @options.scheduler
 @options.as_json
 def apply(
-    recipe: str, model: Path, output: Path | None, no_check: bool, as_json: bool, **settings: Any
+    recipe: str,
+    model: Path,
+    output: Path | None,
+    save_recipe: Path | None,
+    no_check: bool,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Quantize a model.
 
@@ -44,8 +57,14 @@ def apply(
 
     quantizer = Quantizer(model)
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}.tflite")
-    check_output(output, [model])
+    if save_recipe and save_recipe.resolve() == output.resolve():
+        raise click.UsageError("-o and --save-recipe each need a file of their own")
+    for path in filter(None, (output, save_recipe)):
+        check_output(path, [model, recipe])
     result = quantizer.quantize(recipe, check=not no_check, **settings)
+    if save_recipe:
+        check_output(output, result._inputs)  # Or the recipe would be left without its model.
+        result.save_recipe(save_recipe)
     result.save(output)
     result.report.path = str(output)
     show(result.report, as_json, result.report.warnings)

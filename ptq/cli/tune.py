@@ -55,7 +55,7 @@ def tune(
     outputs = [path for path in (output, save_recipe, report) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise click.UsageError("-o, --save-recipe and --report each need a file of their own")
-    start = Start(settings["start"], settings["target"], settings["io"])
+    start = Start.of(settings["start"], settings["target"], settings["io"])
     for path in outputs:
         check_output(path, [model, *input_files(start, settings["data"], settings["labels"])])
     result = quantizer.tune(**settings)

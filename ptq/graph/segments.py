@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -127,18 +127,27 @@ def sharing_state(model: Model) -> list[int]:
     return sorted(map(model.subgraphs.index, users)) if len(users) > 1 else []
 
 
-def as_model(*segments: Segment) -> Model:
-    """A copy of segments of different subgraphs. Each has a signature, keyed by that number."""
+def as_model(*segments: Segment, make: Callable[[Model], Model] = Model.copy) -> Model:
+    """A copy of segments of different subgraphs. Each has a signature, keyed by that number.
+
+    `make` builds the copy from a view that holds the whole model's own operators and tensors.
+    """
     source = segments[0].model
-    callees = _callees(source, (op for segment in segments for op in segment.operators))
+    callees = callees_of(source, (op for segment in segments for op in segment.operators))
     signatures = [Signature(str(s.subgraph), _subgraph(s), s.inputs, s.outputs) for s in segments]
     graphs = [entry.subgraph for entry in signatures] + [source.subgraphs[i] for i in callees]
-    model = Model(graphs, signatures).copy()
+    model = make(Model(graphs, signatures))
     numbers = {old: new for new, old in enumerate(callees, len(segments))}
     for op in model.operators:
         if op.options and op.options.callees:
             op.options = _calling(op.options, numbers)
     return model
+
+
+def has_state(model: Model) -> bool:
+    """Whether a call leaves something behind for the next."""
+    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
+    return any(tensor.is_variable or tensor.dtype is DType.RESOURCE for tensor in tensors)
 
 
 def _subgraph(segment: Segment) -> Subgraph:
@@ -152,7 +161,7 @@ def _subgraph(segment: Segment) -> Subgraph:
     return graph
 
 
-def _callees(model: Model, operators: Iterable[Operator]) -> list[int]:
+def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
     """The subgraphs that operators run, directly or not."""
     found: set[int] = set()
     waiting = list(operators)
@@ -174,7 +183,7 @@ def _calling(options: Options, numbers: Mapping[int, int]) -> Options:
 
 def _uses_resources(model: Model, op: Operator) -> bool:
     """A variable tensor of a called subgraph counts as one, since other callers see it too."""
-    inner = [tensor for i in _callees(model, [op]) for tensor in model.subgraphs[i].tensors]
+    inner = [tensor for i in callees_of(model, [op]) for tensor in model.subgraphs[i].tensors]
     return (
         op.kind == "CALL_ONCE"
         or any(tensor.is_variable for tensor in inner)

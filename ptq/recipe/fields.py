@@ -5,7 +5,7 @@ import inspect
 import reprlib
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -43,12 +43,15 @@ class Section(BaseModel):
         extra="forbid", frozen=True, defer_build=True, json_schema_extra=_add_descriptions
     )
 
+    takes_null: ClassVar[tuple[str, ...]] = ()
+    """Keys for which null says something. For others it is as if they were left out."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_empty_keys(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        known = cls.model_fields
+        known = cls.model_fields.keys() - cls.takes_null
         return {key: item for key, item in value.items() if item is not None or key not in known}
 
     def given(self) -> dict[str, Any]:

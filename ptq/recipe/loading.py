@@ -36,6 +36,10 @@ class LoadedRecipe(RecipeKeys):
     problems: tuple[str, ...] = ()
     """What was wrong and is left out. They are raised with those that only a model shows."""
     warnings: tuple[str, ...] = ()
+    built_in_rules: int = 0
+    """How many of the first rules come from built-in recipes."""
+    states_floor: bool = False
+    """`min_snr` is the user's own, and no default."""
 
 
 def built_in(noun: str) -> dict[str, Path]:
@@ -58,6 +62,11 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
         keys["rule_labels"] = merged["rule_labels"] + tuple(f"{label}rules[{i}]" for i in places)
         keys["ranges"] = merged["ranges"] | recipe.ranges
         keys["io"] = IO(**merged["io"].given() | recipe.io.given())
+        is_built_in = path in built_in("recipe").values()
+        if is_built_in:
+            keys["built_in_rules"] = len(keys["rules"])
+        if "min_snr" in keys:
+            keys["states_floor"] = recipe.min_snr is not None and not is_built_in
         if recipe.target and recipe.target not in built_in("target"):
             keys["target"] = str(folder / recipe.target)
         if isinstance(data := recipe.data, Images):

@@ -135,6 +135,8 @@ class Images(Section):
 class RecipeKeys(Section):
     """How to quantize a model."""
 
+    takes_null = ("min_snr",)
+
     extends: NameOrPath | None = None
     """A built-in name or a file, whose rules come first."""
     target: NameOrPath | None = None
@@ -150,6 +152,8 @@ class RecipeKeys(Section):
     """By tensor or input name: [min, max], instead of the calibrated range."""
     strict: bool = False
     """Makes it an error when an operator cannot have what its rule asks."""
+    min_snr: Annotated[float, Field(strict=True, ge=-200, le=200)] | None = None
+    """In dB. A result that the check finds below this is repaired; null turns that off."""
 
     @field_validator("io", mode="before", json_schema_input_type=IO | IOType)
     @classmethod

@@ -51,8 +51,7 @@ def open_backend(name: str, model: Model, threads: int = CORES) -> Backend:
 
 
 def run_real(backend: Backend, entry: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Runs one independent sample from real values to real values, whatever the model's types."""
+    """Runs one sample from real values to real values. State carries over, as in a stream."""
     signature = backend.model.entries[entry]
-    backend.reset()
     found = backend.run(entry, signature.encoded(inputs))
     return {name: tensor.form.decode(found[name]) for name, tensor in signature.outputs.items()}

@@ -4,8 +4,12 @@ from math import prod
 
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Precision, data_inputs, spec_of, weights_of
+from ptq.ops.limits import Status
 from ptq.targets import Target
 
+_SLOWDOWNS = {DType.INT8: 0, DType.INT16: 0.05, DType.FLOAT32: 0.2}
+_DYNAMIC = 0.1
+_SLOW_KERNEL = 4
 _SCALE_BYTES = 4
 _CONVERSION_BYTES = 128
 """The tables of one more operator and tensor, without its name."""
@@ -15,6 +19,16 @@ def work(op: Operator) -> int:
     """Multiplications for one sample, or else the values that it writes."""
     terms = sum(w.tensor.size // w.channels for w in weights_of(op) if not w.is_lookup)
     return max(terms, 1) * sum(abs(prod(tensor.shape)) for tensor in op.outputs)
+
+
+def slowdown(op: Operator, precision: Precision, target: Target | None) -> float:
+    """Wide activations cost time and memory, but hardly any bytes. So that they are used only where
+    they help, a model that has them throughout counts as larger by this share."""
+    if target and target.check(op, precision).status is Status.SLOW:
+        return _SLOW_KERNEL
+    if precision.mode == "dynamic":
+        return _DYNAMIC
+    return _SLOWDOWNS[precision.activations or DType.FLOAT32]
 
 
 def conversion_bytes(tensor: Tensor) -> int:

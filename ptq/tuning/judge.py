@@ -1,9 +1,9 @@
-"""Judges models on samples that their calibration has not seen, by cross-validation."""
+"""Runs whole models on the samples, and says how far they are from the float one."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -17,115 +17,131 @@ from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Array, Model, save_model
+from ptq.graph.segments import has_state
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.planning.cache import Cache
 from ptq.progress import announce, listening, tracked
 from ptq.tuning import noise
 from ptq.tuning.costs import work
-from ptq.tuning.noise import LOGITS, Observation, Output
+from ptq.tuning.noise import LOGITS, Meter, Observation, Part
 from ptq.tuning.scores import Drop
+from ptq.validation.columns import Columns
 from ptq.validation.metrics import decibels
 
 FOLDS = 4
 HEAVY_WORK = 5e10
 """Multiplications over all samples. Beyond this, only one fold is judged."""
-PROBED_SAMPLES = (8, 64)
-"""Of each part, for measuring a single choice. In between, fewer for a heavier model."""
-_PROBED_WORK = 1e10
 
 Build = Callable[[Cache], Model]
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Share:
     """Samples for one child process."""
 
-    bench: Cache
-    """Calibrated without them."""
+    cache: Cache
     samples: Samples
     wanted: Samples
     """What the float model gives."""
 
-    def numbered(self, numbers: Sequence[int]) -> _Part:
-        return _Part(self.bench, self.samples.numbered(numbers), self.wanted.numbered(numbers))
-
 
 class Verdict(NamedTuple):
     snr_db: float
-    """Of the worst output."""
+    """Of the worst output, or of its small columns."""
     drop: float | None
+    by_sample: dict[int, float]
+    """By its number, what each sample adds to the noise over the signal."""
 
 
 class Judge:
-    def __init__(self, model: Model, samples: Samples, drop: Drop | None) -> None:
-        self._drop, self._scratch = drop, Scratch()
-        order = _dealing_order(samples)
-        work_per_run = max(sum(map(work, model.operators)), 1)
-        is_heavy = len(order) * work_per_run > HEAVY_WORK
-        folds = [order[start::FOLDS] for start in range(1 if is_heavy else min(FOLDS, len(order)))]
-        self.benches = [
-            Cache(model, Calibrator(samples.numbered({*order} - {*fold}))) for fold in folds
-        ]
-        shares = list(zip(self.benches, folds, strict=True))
-        if is_heavy:
-            shares = [(self.benches[0], half) for half in (folds[0][::2], folds[0][1::2]) if half]
-        self.samples = samples.numbered(chain(*folds))
-        """Those that are held back, each from one of the benches."""
+    def __init__(
+        self,
+        folds: list[tuple[Cache, Samples]],
+        drop: Drop | None = None,
+        *,
+        estimates: bool = False,
+    ) -> None:
+        """Each fold's samples judge models that are made from its cache.
+
+        One that `estimates` tells how a softmax will do on other samples; else on just these.
+        """
+        self.folds, self._drop, self._scratch = folds, drop, Scratch()
+        model = folds[0][0].model
+        self.count = sum(len(samples.numbers) for _, samples in folds)
+        if len(folds) == 1 and not has_state(model):
+            [(cache, samples)] = folds
+            halves = (samples.numbers[::2], samples.numbers[1::2])
+            folds = [(cache, samples.numbered(half)) for half in halves if half]
         reference = self._saved(model, 0)
-        self._parts = [
-            _Part(bench, held := samples.numbered(share), _float_runs(reference, held))
-            for bench, share in shares
-        ]
-        probed = int(np.clip(_PROBED_WORK / work_per_run, *PROBED_SAMPLES))
-        self._probed = [
-            part.numbered(share[:probed])
-            for part, (_, share) in zip(self._parts, shares, strict=True)
-        ]
-        self._signal: dict[Output, float] = defaultdict(float)
-        leads: dict[Output, list[Array]] = defaultdict(list)
-        for run in self._wanted():
-            for name in (name for name in run.inputs if LOGITS not in name):
-                self._signal[run.entry, name] += noise.energy(run.inputs[name])
-                if name + LOGITS in run.inputs:
-                    leads[run.entry, name].append(noise.leads(run.inputs[name + LOGITS]))
-        if not self._signal:
+        self._shares = [_Share(*fold, _float_runs(reference, fold[1])) for fold in folds]
+        self.signal: dict[Part, float] = defaultdict(float)
+        self.meter = self._meter(estimates)
+        if not self.signal:
             raise ModelError("the model has no numeric outputs to judge; export it with some")
-        self._widths = {key: noise.kernel_width(np.concatenate(v)) for key, v in leads.items()}
         if drop:  # Wrong labels, or a faulty metric, should show before the long work.
             drop(wanted := _in_order(self._wanted()), wanted)
 
+    @classmethod
+    def cross_validating(cls, model: Model, samples: Samples, drop: Drop | None) -> Judge:
+        """Each sample judges models whose calibration has not seen it."""
+        order = _dealing_order(samples)
+        is_heavy = len(order) * sum(map(work, model.operators)) > HEAVY_WORK
+        folds = [order[start::FOLDS] for start in range(1 if is_heavy else min(FOLDS, len(order)))]
+        rests = (Calibrator(samples.numbered({*order} - {*fold})) for fold in folds)
+        pairs = zip(rests, map(samples.numbered, folds), strict=True)
+        return cls([(Cache(model, rest), held) for rest, held in pairs], drop, estimates=True)
+
     def verdict(self, build: Build, stage: str) -> Verdict:
-        total: dict[Output, float] = defaultdict(float)
-        found = []
-        for done, seen in enumerate(self._observed(build, self._parts, keep=bool(self._drop)), 1):
-            announce(stage, done, len(self.samples))
+        total: dict[Part, float] = defaultdict(float)
+        by_sample: dict[int, float] = defaultdict(float)
+        found, steps = [], sum(len(share.samples) for share in self._shares)
+        for done, seen in enumerate(self._observed(build), 1):
+            announce(stage, done, steps)
             found += [seen.outputs] if seen.outputs else []
             for key, value in seen.noise.items():
                 total[key] += value
-        snr_db = min(decibels(signal, total[key]) for key, signal in self._signal.items())
+                by_sample[seen.number] += (
+                    min(value / (self.signal[key] or np.inf), 1) if value < np.inf else 1
+                )
+        snr_db = min(decibels(signal, total[key]) for key, signal in self.signal.items())
         drop = self._drop(_in_order(self._wanted()), _in_order(iter(found))) if self._drop else None
-        return Verdict(snr_db, drop)
+        return Verdict(snr_db, drop, by_sample)
 
-    def effect(self, build: Build) -> float:
-        """Noise over signal, summed over the outputs, from a part of the samples."""
-        share = sum(len(part.samples) for part in self._probed) / len(self.samples)
-        return sum(
-            min(value / (share * self._signal[key]), 1)
-            for seen in self._observed(build, self._probed, keep=False)
-            for key, value in seen.noise.items()
-            if self._signal[key]
+    def _meter(self, estimates: bool) -> Meter:
+        """Also adds up the signal."""
+        leads: dict[tuple[int, str], list[Array]] = defaultdict(list)
+        columns: dict[tuple[int, str], Columns] = defaultdict(Columns)
+        for run in self._wanted():
+            for name in (name for name in run.inputs if LOGITS not in name):
+                values = np.nan_to_num(run.inputs[name].astype(np.float64), posinf=0, neginf=0)
+                self.signal[run.entry, name, 0] += noise.energy(values)
+                columns[run.entry, name].add(values, values)
+                if estimates and name + LOGITS in run.inputs:
+                    leads[run.entry, name].append(noise.leads(run.inputs[name + LOGITS]))
+        bands = {key: each.bands() for key, each in columns.items()}
+        for key, found in bands.items():
+            self.signal |= {(*key, n): signal for n, (_, signal, _) in enumerate(found, 1)}
+        return Meter(
+            {key: noise.kernel_width(np.concatenate(each)) for key, each in leads.items()},
+            {key: [band for band, _, _ in found] for key, found in bands.items()},
         )
 
-    def _observed(self, build: Build, parts: list[_Part], *, keep: bool) -> Iterator[Observation]:
+    def _observed(self, build: Build) -> Iterator[Observation]:
         paths: dict[Cache, Path] = {}
         streams = []
         try:
             with ExitStack() as children:
-                for part in parts:
-                    if part.bench not in paths:
+                for share in self._shares:
+                    if share.cache not in paths:
                         with listening(None):
-                            paths[part.bench] = self._saved(build(part.bench), len(paths))
-                    job = paths[part.bench], part.samples, part.wanted, self._widths, keep
+                            paths[share.cache] = self._saved(build(share.cache), len(paths))
+                    job = (
+                        paths[share.cache],
+                        share.samples,
+                        share.wanted,
+                        self.meter,
+                        bool(self._drop),
+                    )
                     stream = children.enter_context(closing(isolated(noise.observations, *job)))
                     next(stream)
                     streams.append(stream)
@@ -140,7 +156,7 @@ class Judge:
         return path
 
     def _wanted(self) -> Iterator[Sample]:
-        return chain.from_iterable(part.wanted for part in self._parts)
+        return chain.from_iterable(share.wanted for share in self._shares)
 
 
 def _dealing_order(samples: Samples) -> list[int]:

@@ -9,6 +9,7 @@ That is a kernel estimate, in which every sample counts that could have been clo
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
@@ -16,22 +17,49 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.data import Sample, Samples
-from ptq.graph import Array, Model, Operator, Tensor, read_model
+from ptq.graph import Array, Model, Operator, Signature, Tensor, read_model
 from ptq.ops.precision import unconverted
 from ptq.runtime import exposed, open_backend, run_real
+from ptq.validation.columns import Band
 
 LOGITS = "\nlogits"
 """Added to an output's name, it names the input of the softmax that makes that output."""
 
-Output = tuple[int, str]
-"""An entry of the model, and the name of one of its outputs."""
+Part = tuple[int, str, int]
+"""An entry of the model, the name of one of its outputs, and 0 for all of it or a band from 1."""
 
 _QUANTILES = np.array([NormalDist().inv_cdf((step + 0.5) / 9) for step in range(9)])
 
 
 class Observation(NamedTuple):
-    noise: dict[Output, float]
+    number: int
+    noise: dict[Part, float]
     outputs: Sample | None
+
+
+@dataclass(frozen=True)
+class Meter:
+    """How the noise in each output is measured, by its entry and its name."""
+
+    widths: Mapping[tuple[int, str], float]
+    """Of the kernel estimate, for the outputs that get one."""
+    bands: Mapping[tuple[int, str], list[Band]]
+
+    @np.errstate(all="ignore")
+    def noise(
+        self, entry: int, want: Mapping[str, Array], got: Mapping[str, Array]
+    ) -> dict[Part, float]:
+        found = {}
+        for name in (name for name in want if LOGITS not in name):
+            found[entry, name, 0] = whole = _noise(name, want, got, self.widths.get((entry, name)))
+            is_comparable = want[name].shape == got[name].shape and whole < np.inf
+            for number, band in enumerate(self.bands.get((entry, name), ()), 1):
+                found[entry, name, number] = (
+                    energy(band.of(got[name]).astype(np.float64) - band.of(want[name]))
+                    if is_comparable
+                    else whole
+                )
+        return found
 
 
 def with_logits(model: Model) -> Model:
@@ -50,39 +78,52 @@ def _softmax_of(tensor: Tensor) -> Operator | None:
     return op if op and op.kind == "SOFTMAX" and min(tensor.shape[-1:], default=0) > 1 else None
 
 
+def judged_outputs(entry: Signature, number: int) -> dict[str, tuple[str, float | None]]:
+    """Of an entry `with_logits`: by the name that it is judged under, an output and its factor."""
+    found: dict[str, tuple[str, float | None]] = {}
+    for name, tensor in entry.outputs.items():
+        if LOGITS not in name and tensor.dtype.numpy.kind in "fbiuc":
+            found[name] = name, None
+            if op := _softmax_of(tensor):
+                found[name + LOGITS] = f"{name}{LOGITS}{number}", op.option("beta", 1)
+    return found
+
+
+def picked(
+    outputs: Mapping[str, tuple[str, float | None]], values: Mapping[str, Array]
+) -> dict[str, Array]:
+    found = {
+        name: values[key] if factor is None else values[key] * factor
+        for name, (key, factor) in outputs.items()
+        if key in values
+    }
+    return {k: np.stack([v.real, v.imag]) if v.dtype.kind == "c" else v for k, v in found.items()}
+
+
 def runs(path: Path, samples: Samples) -> Iterator[Sample]:
     """For a model `with_logits`: each sample, with its numeric outputs in place of its inputs."""
     backend = open_backend("litert", model := read_model(path), 1)
-    entries = model.entries
+    outputs = [judged_outputs(entry, number) for number, entry in enumerate(model.entries)]
     for sample in samples:
-        found, outputs = run_real(backend, sample.entry, sample.inputs), {}
-        for name, tensor in entries[sample.entry].outputs.items():
-            if LOGITS not in name and found[name].dtype.kind in "fbiu":
-                outputs[name] = found[name]
-                if op := _softmax_of(tensor):
-                    logits = found[f"{name}{LOGITS}{sample.entry}"]
-                    outputs[name + LOGITS] = logits * op.option("beta", 1)
-        yield sample._replace(inputs=outputs)
+        found = run_real(backend, sample.entry, sample.inputs)
+        yield sample._replace(inputs=picked(outputs[sample.entry], found))
 
 
 def observations(
-    path: Path, samples: Samples, wanted: Samples, widths: Mapping[Output, float], keep: bool
+    path: Path, samples: Samples, wanted: Samples, meter: Meter, keep: bool
 ) -> Iterator[Observation | None]:
     """`wanted` holds the float model's `runs`. With `keep`, the outputs come along."""
     yield None  # Lets the parent go on to start the next child.
     for want, got in zip(wanted, runs(path, samples), strict=True):
-        noise = {
-            (want.entry, name): _noise(
-                name, want.inputs, got.inputs, widths.get((want.entry, name))
-            )
-            for name in want.inputs
-            if LOGITS not in name
-        }
-        yield Observation(noise, got if keep else None)
+        noise = meter.noise(want.entry, want.inputs, got.inputs)
+        yield Observation(want.number, noise, got if keep else None)
 
 
 def energy(values: Array) -> float:
-    return float(np.square(values[np.isfinite(values)], dtype=np.float64).sum())
+    """Of the finite values."""
+    flat = np.ravel(values).astype(np.float64, copy=False)
+    total = float(np.einsum("i,i", flat, flat))
+    return total if total < np.inf else float(np.square(flat[np.isfinite(flat)]).sum())
 
 
 def leads(logits: Array) -> Array:
@@ -100,13 +141,12 @@ def kernel_width(values: Array) -> float:
     return float(1.5 * min(values.std(), (high - low) / 1.34) * values.size**-0.2)
 
 
-@np.errstate(all="ignore")
 def _noise(
     name: str, want: Mapping[str, Array], got: Mapping[str, Array], width: float | None
 ) -> float:
     if want[name].shape != got[name].shape:
         return energy(want[name])
-    if not np.isfinite(got[name][np.isfinite(want[name])]).all():
+    if (np.isfinite(want[name]) & ~np.isfinite(got[name])).any():
         return np.inf
     if width is None:
         return energy(got[name].astype(np.float64) - want[name])

@@ -1,7 +1,7 @@
 """The choice as an integer program.
 
 A binary variable stands for each option of a unit. Further variables say that a tensor is converted
-to a type, or rounded to one; both follow from what its producer and its readers choose.
+to a type, or that a tied group is rounded; both follow from what the units around it choose.
 """
 
 from __future__ import annotations
@@ -15,38 +15,45 @@ import numpy as np
 
 from ptq.graph import Array, DType, Operator, Tensor
 from ptq.isolation import isolated
-from ptq.tuning.costs import constant_bytes, conversion_bytes, work
-from ptq.tuning.effects import Effects, origin
+from ptq.tuning.costs import constant_bytes, conversion_bytes, slowdown, work
+from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Selection, Space, activations
 
-TOLLS = {DType.INT8: 0, DType.INT16: 0.05, DType.FLOAT32: 0.2}
-"""Wide activations cost time and memory, but hardly any bytes. So that they are used only where
-they help, a model that has them throughout counts as larger by this share."""
-NOISE_PER_TOLL = 4
-"""Where the size is given, it counts as noisier instead: by this many times that share."""
+NOISE_PER_SLOWDOWN = 4
+"""Where the size is given, a slower model counts as noisier: by this many times its slowdown."""
+_CHANGED_LAYER = 1
+_CONVERSIONS = 0.04
+"""The slowdown of converting every tensor."""
+_TYPES = (DType.INT8, DType.INT16, DType.FLOAT32)
 _LEAST_NOISE = 1e-14
 
 
 class Estimate(NamedTuple):
     nbytes: float
     noise: float
-    toll: float
+    slowdown: float
 
 
 class Program:
-    def __init__(self, space: Space, effects: Effects) -> None:
+    def __init__(self, space: Space, sensitivity: Sensitivity, *, is_repair: bool = False) -> None:
+        """A repair saves no bytes at the cost of speed, and is loath to change a layer."""
+        self._is_repair = is_repair
         self._costs: list[Estimate] = []
         self._units: list[list[int]] = []
         self._floors: list[tuple[int, list[int], list[int]]] = []
         """A variable that is at least the sum of some variables, less that of others."""
         self._uses: dict[tuple[object, DType], list[int]] = defaultdict(list)
         """The variables under which an operator, or an end of the model, has a type."""
-        self._add_options(space, effects)
+        self._add_options(space, sensitivity)
         self._binaries = len(self._costs)
-        self._add_tensors(space, effects)
-        self._bytes, self._noise, self._toll = np.array(self._costs, np.float64).T
+        self._forbidden: list[int] = []
+        self._add_tensors(space, sensitivity)
+        self._bytes, self._noise, self._slowdown = np.array(self._costs, np.float64).T
         self.start: Selection = (0,) * len(space.units)
         self._size = max(self.estimate(self.start).nbytes, 1)
+
+    def forbid(self, unit: int, option: int) -> None:
+        self._forbidden.append(self._units[unit][option])
 
     def estimate(self, selection: Selection) -> Estimate:
         values = np.zeros(len(self._costs))
@@ -54,17 +61,17 @@ class Program:
         for variable, plus, minus in self._floors:
             values[variable] = max(values[variable], values[plus].sum() - values[minus].sum())
         noise = max(values @ self._noise, _LEAST_NOISE)
-        return Estimate(float(values @ self._bytes), float(noise), float(values @ self._toll))
+        return Estimate(float(values @ self._bytes), float(noise), float(values @ self._slowdown))
 
-    def smallest(self, toll: float = 1) -> Selection:
-        return self._solve(self._bytes / self._size + toll * self._toll) or self.start
+    def smallest(self, haste: float = 1) -> Selection:
+        return self._solve(self._bytes / self._size + haste * self._slowdown) or self.start
 
     def smallest_within(self, noise: float) -> Selection | None:
-        return self._solve(self._bytes / self._size + self._toll, self._noise / noise)
+        return self._solve(self._bytes / self._size + self._slowdown, self._noise / noise)
 
-    def most_exact(self, nbytes: float = inf, toll: float = 1) -> Selection | None:
-        """The toll is weighed against the solution's noise, so this repeats until that rests."""
-        others = toll * NOISE_PER_TOLL * self._toll + 0.01 * self._bytes / self._size
+    def most_exact(self, nbytes: float = inf, haste: float = 1) -> Selection | None:
+        """Slowdown is weighed against the solution's noise, so this repeats until that rests."""
+        others = haste * NOISE_PER_SLOWDOWN * self._slowdown + 0.01 * self._bytes / self._size
         selection, noise = None, self.estimate(self.start).noise
         for _ in range(8):
             selection = self._solve(self._noise / noise + others, self._bytes / max(nbytes, 1))
@@ -75,36 +82,46 @@ class Program:
                 break
         return selection
 
-    def _variable(self, nbytes: float = 0, noise: float = 0, toll: float = 0) -> int:
-        self._costs.append(Estimate(nbytes, noise, toll))
+    def _variable(self, nbytes: float = 0, noise: float = 0, slowdown: float = 0) -> int:
+        self._costs.append(Estimate(nbytes, noise, slowdown))
         return len(self._costs) - 1
 
-    def _add_options(self, space: Space, effects: Effects) -> None:
-        works = {op: work(op) for unit in space.units for op in unit.ops}
-        total = max(sum(works.values()), 1)
-        # Half by count, or light operators would leave the integers for next to no gain.
-        shares = {op: (amount / total + 1 / len(works)) / 2 for op, amount in works.items()}
+    def _add_options(self, space: Space, sensitivity: Sensitivity) -> None:
+        shares, job = _shares(space), space.job
+        has_float_ends = job.inputs is job.outputs is DType.FLOAT32
         for unit in space.units:
             self._units.append([])
             for option in unit.options:
                 stored: dict[object, int] = {}
-                types: dict[Operator, DType] = {}
-                for op, precision in zip(unit.ops, option, strict=True):
-                    stored |= constant_bytes(op, precision, space.job.target)
-                    types[op] = precision.activations or DType.FLOAT32
-                toll = sum(shares[op] * TOLLS[dtype] for op, dtype in types.items())
-                noise = effects.of_weights(unit, option)
-                self._units[-1].append(
-                    variable := self._variable(sum(stored.values()), noise, toll)
-                )
-                for op, dtype in types.items():
-                    self._uses[op, dtype].append(variable)
+                slower = 0.0
+                for old, new in zip(unit.options[0], option, strict=True):
+                    stored |= constant_bytes(new.op, new.got, job.target)
+                    # Who asks for int16, or for integers at the ends, has other hardware in mind.
+                    is_wanted = old.got.activations is DType.INT16 or not has_float_ends
+                    is_wanted &= old.is_static and new.got.activations is old.got.activations
+                    slower += shares[new.op] * slowdown(
+                        new.op, new.got, None if is_wanted else job.target
+                    )
+                is_int8 = any(choice.got.activations is DType.INT8 for choice in option)
+                noise = (sensitivity.of_weights if is_int8 else sensitivity.of)(unit, option)
+                nbytes = sum(stored.values())
+                if self._is_repair and self._units[-1]:
+                    first = self._costs[self._units[-1][0]]
+                    nbytes = max(nbytes, int(first.nbytes))
+                    if any(choice.is_layer for choice in option):
+                        slower += _CHANGED_LAYER * sum(shares[op] for op in unit.ops)
+                variable = self._variable(nbytes, noise, slower)
+                self._units[-1].append(variable)
+                if is_int8:
+                    self._uses[unit, DType.INT8].append(variable)
+                for choice in option:
+                    self._uses[choice.op, choice.got.activations or DType.FLOAT32].append(variable)
         # The model's inputs and outputs are one more unit, which has no choice.
         self._units.append([always := self._variable()])
         for end, dtype in (("inputs", space.job.inputs), ("outputs", space.job.outputs)):
             self._uses[end, DType.INT8 if dtype is DType.UINT8 else dtype].append(always)
 
-    def _add_tensors(self, space: Space, effects: Effects) -> None:
+    def _add_tensors(self, space: Space, sensitivity: Sensitivity) -> None:
         users: dict[Tensor, list[object]] = defaultdict(list)
         for op in (op for unit in space.units for op in unit.ops):
             for tensor in activations(op):
@@ -112,24 +129,28 @@ class Program:
         for entry in space.model.entries:
             for tensor in users.keys() & entry.outputs.values():
                 users[tensor].append("outputs")
-        rounded: dict[tuple[Tensor, DType], int] = {}
         for tensor, ops in users.items():
             writer = tensor.producer or "inputs"
-            for dtype in TOLLS:
-                converted = self._variable(conversion_bytes(tensor))
-                if (key := (origin(tensor), dtype)) not in rounded:
-                    rounded[key] = self._variable(noise=effects.of_activation(*key))
-                for user in dict.fromkeys([writer, *ops]):
-                    if uses := self._uses[user, dtype]:
-                        self._floors.append((rounded[key], uses, []))
-                        if user is not writer:
-                            self._floors.append((converted, uses, self._uses[writer, dtype]))
+            for dtype in _TYPES:
+                readers = [self._uses[op, dtype] for op in dict.fromkeys(ops) if op is not writer]
+                if any(readers):
+                    converted = (
+                        self._variable(slowdown=_CONVERSIONS / len(users))
+                        if self._is_repair
+                        else self._variable(conversion_bytes(tensor))
+                    )
+                    written = self._uses[writer, dtype]
+                    self._floors += [(converted, uses, written) for uses in readers if uses]
+        for units, harm in sensitivity.by_group():
+            rounded = self._variable(noise=harm)
+            self._floors += [(rounded, self._uses[unit, DType.INT8], []) for unit in units]
 
     def _solve(self, objective: Array, load: Array | None = None) -> Selection | None:
         """The least objective with a load of at most 1, or None if there is none."""
         rows: list[tuple[dict[int, float], float, float]] = [
             (dict.fromkeys(unit, 1), 1, 1) for unit in self._units
         ]
+        rows += [({variable: 1}, 0, 0) for variable in self._forbidden]
         for variable, plus, minus in self._floors:
             row = {each: (each in minus) - (each in plus) + 0.0 for each in plus + minus}
             rows.append((row | {variable: 1}, 0, inf))
@@ -141,6 +162,19 @@ class Program:
         if values is None:
             return None
         return tuple(int(values[unit].argmax()) for unit in self._units[:-1])
+
+
+def _shares(space: Space) -> dict[Operator, float]:
+    """Each operator's part in the model's time.
+
+    Also by count and by weights, or light operators would leave the integers for next to no gain.
+    """
+    choices = [choice for unit in space.units for choice in unit.options[0]]
+    sizes = np.array(
+        [(work(c.op), 1, sum(w.tensor.size for w in c.weights)) for c in choices], float
+    )
+    shares = (sizes / np.maximum(sizes.sum(0), 1)).mean(1) if choices else []
+    return {choice.op: float(share) for choice, share in zip(choices, shares, strict=True)}
 
 
 def _optimum(

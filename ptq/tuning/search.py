@@ -13,8 +13,9 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.report import Report
 from ptq.tuning.goals import Goal
-from ptq.tuning.judge import Judge
-from ptq.tuning.program import NOISE_PER_TOLL, Estimate, Program
+from ptq.tuning.judge import Judge, Verdict
+from ptq.tuning.program import NOISE_PER_SLOWDOWN, Estimate, Program
+from ptq.tuning.sensitivity import Effort, Sensitivity
 from ptq.tuning.space import Selection, Space
 from ptq.tuning.start import Start
 
@@ -44,28 +45,42 @@ class Trial:
 
 
 class Search:
+    """The one search, for `tune` and for the repair of a poor result."""
+
     def __init__(
-        self, bench: Cache, start: Start, space: Space, program: Program, judge: Judge
+        self,
+        source: Cache,
+        start: Start,
+        space: Space,
+        judge: Judge,
+        effort: Effort,
+        *,
+        is_repair: bool = False,
     ) -> None:
-        self._bench, self._program, self._judge = bench, program, judge
+        """Sizes are those of models from `source`. The space is that of the judge's first fold."""
+        self._source, self._judge = source, judge
         self._job = cache(
-            lambda chosen: Job.checked(start.tuned(space.changes(chosen)), bench.model)
+            lambda chosen: Job.checked(start.tuned(space.changes(chosen)), source.model)
         )
         self._size = cache(self._real_size)
+        self._verdict = cache(self._judged)
         self.trials: dict[Selection, Trial] = {}
+        first = self._verdict((0,) * len(space.units))
+        self.sensitivity = Sensitivity(space, judge, first, effort)
+        self.program = Program(space, self.sensitivity, is_repair=is_repair)
+        self.first = self.attempt(self.program.start)
 
-    def quantized(self, selection: Selection, bench: Cache) -> tuple[Model, Report]:
-        return Pipeline(bench, self._job(selection)).quantize()
+    def quantized(self, selection: Selection, source: Cache) -> tuple[Model, Report]:
+        return Pipeline(source, self._job(selection)).quantize()
 
     def best(self, goal: Goal) -> Trial:
-        first = self._try(self._program.start)
         if goal.max_bytes is None:
-            self._shrink(goal, first)
+            self.shrink(goal)
         else:
             self._fill(goal.max_bytes)
         if met := [trial for trial in self.trials.values() if trial.excess(goal) <= 0]:
             if goal.max_bytes is None:
-                return min(met, key=lambda t: t.nbytes / first.nbytes + t.estimate.toll)
+                return min(met, key=self.cost)
             return min(met, key=_inexactness)
         nearest = min(self.trials.values(), key=lambda trial: trial.excess(goal))
         drop = "" if nearest.drop is None else f" and a drop of {nearest.drop:.3g}"
@@ -76,9 +91,9 @@ class Search:
 
     def _fill(self, max_bytes: int) -> None:
         """The most exact model that fits. Sizes are cheap to know, so only those that fit run."""
-        program = self._program
-        smallest = min(program.smallest(), program.smallest(toll=0), key=self._size)
-        self._try(smallest)
+        program = self.program
+        smallest = min(program.smallest(), program.smallest(haste=0), key=self._size)
+        self.attempt(smallest)
         selection, too_large, seen = program.start, inf, set()
         for _ in range(ROUNDS):
             nbytes = program.estimate(selection).nbytes
@@ -91,55 +106,63 @@ class Search:
             if self._size(selection) > max_bytes:
                 too_large = min(too_large, program.estimate(selection).nbytes)
             else:
-                self._try(selection)
+                self.attempt(selection)
 
-    def _shrink(self, goal: Goal, first: Trial) -> None:
+    def shrink(self, goal: Goal, close_db: float = CLOSE_DB) -> None:
         """The smallest model that is exact enough: a search for the noise that may be allowed."""
-        program = self._program
-        smallest = self._try(program.smallest())
+        program = self.program
+        smallest = self.attempt(program.smallest())
         if smallest.excess(goal) <= 0:
             return
         enough, too_much, misses = 0.0, smallest.estimate.noise, 0
-        allowed = _guess(goal, first, misses)
+        allowed = _guess(
+            goal, smallest if smallest.snr_db > self.first.snr_db else self.first, misses, close_db
+        )
         for _ in range(ROUNDS):
             if not enough < allowed < too_much:
-                allowed = sqrt(enough * too_much) or too_much / _ratio(2 * CLOSE_DB)
+                allowed = sqrt(enough * too_much) or too_much / _ratio(2 * close_db)
             if (selection := program.smallest_within(allowed)) is None:
                 break
-            trial = self._try(selection)
+            trial = self.attempt(selection)
             if (excess := trial.excess(goal)) <= 0:
                 enough, misses = allowed, 0
             else:
                 too_much, misses = min(allowed, trial.estimate.noise), misses + 1
-            is_close = goal.min_snr_db is not None and -CLOSE_DB < excess <= 0
-            if is_close or enough * _ratio(CLOSE_DB / 2) > too_much:
+            is_close = goal.min_snr_db is not None and -close_db < excess <= 0
+            if is_close or enough * _ratio(close_db / 2) > too_much:
                 break
-            allowed = _guess(goal, trial, misses)
+            allowed = _guess(goal, trial, misses, close_db)
         if all(trial.excess(goal) > 0 for trial in self.trials.values()):
-            self._try(program.most_exact(toll=0.01) or program.start)
+            self.attempt(program.most_exact(haste=0.01) or program.start)
 
-    def _try(self, selection: Selection) -> Trial:
+    def attempt(self, selection: Selection) -> Trial:
         if selection not in self.trials:
-            stage = f"Trying model {len(self.trials) + 1}"
-            verdict = self._judge.verdict(lambda bench: self.quantized(selection, bench)[0], stage)
-            estimate = self._program.estimate(selection)
-            self.trials[selection] = Trial(selection, estimate, self._size(selection), *verdict)
+            snr_db, drop, _ = self._verdict(selection)
+            estimate = self.program.estimate(selection)
+            self.trials[selection] = Trial(selection, estimate, self._size(selection), snr_db, drop)
         return self.trials[selection]
 
+    def cost(self, trial: Trial) -> float:
+        return trial.nbytes / self.first.nbytes + trial.estimate.slowdown
+
+    def _judged(self, selection: Selection) -> Verdict:
+        stage = f"Trying model {len(self.trials) + 1}"
+        return self._judge.verdict(lambda source: self.quantized(selection, source)[0], stage)
+
     def _real_size(self, selection: Selection) -> int:
-        return model_size(self.quantized(selection, self._bench)[0])
+        return model_size(self.quantized(selection, self._source)[0])
 
 
-def _guess(goal: Goal, trial: Trial, misses: int) -> float:
+def _guess(goal: Goal, trial: Trial, misses: int, close_db: float) -> float:
     """The estimated noise at which the goal should just hold. It strides out while trials miss."""
     excess = trial.excess(goal)
     if goal.min_snr_db is None:
         return trial.estimate.noise / _ratio(STRIDE_DB * (max(misses, 1) if excess > 0 else -1))
-    return trial.estimate.noise / _ratio((excess + CLOSE_DB / 2) * max(misses - 1, 1))
+    return trial.estimate.noise / _ratio((excess + close_db / 2) * max(misses - 1, 1))
 
 
 def _inexactness(trial: Trial) -> float:
-    return 10 * log10(1 + NOISE_PER_TOLL * trial.estimate.toll) - trial.snr_db
+    return 10 * log10(1 + NOISE_PER_SLOWDOWN * trial.estimate.slowdown) - trial.snr_db
 
 
 def _ratio(decibels: float) -> float:

@@ -1,9 +1,9 @@
-"""The recipe that tuning starts from, and the recipes that it makes of it."""
+"""The recipe that the search starts from, and the recipes that it makes of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import yaml
 from ptq.files import PathLike
 from ptq.graph import DType, Operator
 from ptq.ops import Precision
-from ptq.recipe import LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
+from ptq.planning.choices import Choice
+from ptq.recipe import Images, LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
 from ptq.recipe.fields import Section, spelled_out
 from ptq.recipe.schema import Rule
 from ptq.text import printable
@@ -24,48 +25,42 @@ _NAMED = 6
 """Operator types that the comment of a rule lists."""
 
 Keys = dict[str, Any]
-Changes = Mapping[Operator, Precision]
+Changes = Mapping[Choice, Precision]
 
 
 class Start:
-    def __init__(self, source: RecipeSource | None, target: PathLike | None, io: str | None):
-        self.recipe = load_recipe(DEFAULT if source is None else source, target=target, io=io)
-        self.general = _general(self.recipe)
+    def __init__(self, recipe: LoadedRecipe, *, has_methods: bool = True) -> None:
+        """Without methods of its own, each type gets those of the accurate recipe for it."""
+        self.recipe, self.general = recipe, _general(recipe)
         """What operators get that no rule selects."""
-        self._is_built_in = source is None or (
-            isinstance(source, str) and source in built_in("recipe")
-        )
-        has_methods = source is not None and self.general.mode != "float"
-        self._weights = {
-            dtype: _general(load_recipe(name)).weights
-            for dtype, name in _WEIGHT_METHODS.items()
-            if not has_methods
-        }
-        self._activations = {
-            dtype: _general(load_recipe(name)).activations
-            for dtype, name in _ACTIVATION_METHODS.items()
-            if (self.general.mode, self.general.activations.dtype) != ("static", dtype)
-        }
+        self._has_methods = has_methods and self.general.mode != "float"
 
-    def rule(self, precision: Precision) -> Keys:
-        """The fewest keys that take an operator from the general settings to a precision."""
-        general, rule = self.general, Keys()
-        if precision.mode != general.mode:
+    @classmethod
+    def of(cls, source: RecipeSource | None, target: PathLike | None, io: str | None) -> Start:
+        recipe = load_recipe(DEFAULT if source is None else source, target=target, io=io)
+        return cls(recipe, has_methods=source is not None)
+
+    def rule(self, old: Settings, precision: Precision) -> Keys:
+        """The fewest keys that take an operator from its settings to a precision."""
+        rule = Keys()
+        if precision.mode != old.mode:
             rule["mode"] = precision.mode
-        if dtype := precision.weights:
-            weights = self._weights.get(dtype, general.weights)
+        if (dtype := precision.weights) is DType.FLOAT16:
+            rule["weights"] = {"dtype": dtype.value}
+        elif dtype:
+            weights = old.weights
+            if not self._has_methods and dtype in _WEIGHT_METHODS:
+                weights = _methods_of(_WEIGHT_METHODS[dtype]).weights
             if precision.granularity:
                 weights = weights.model_copy(update={"granularity": precision.granularity})
-            rule["weights"] = _differences(general.weights, weights, dtype)
-        if dtype := precision.activations:
-            activations = self._activations.get(dtype, general.activations)
-            rule["activations"] = _differences(general.activations, activations, dtype)
+            rule["weights"] = _differences(old.weights, weights, dtype)
+        if (dtype := precision.activations) and (old.mode, old.activations.dtype) != (
+            "static",
+            dtype,
+        ):
+            activations = _methods_of(_ACTIVATION_METHODS[dtype]).activations
+            rule["activations"] = _differences(old.activations, activations, dtype)
         return {key: value for key, value in rule.items() if value} or {"mode": precision.mode}
-
-    def uniform(self, precision: Precision) -> LoadedRecipe:
-        """One precision for all, whatever selected rules say."""
-        general = [rule for rule in self.recipe.rules if rule.select is None]
-        return with_rules(self.recipe, [*general, self.rule(precision)])
 
     def tuned(self, changes: Changes) -> LoadedRecipe:
         """Loaded from the very text that is saved, so that `ptq apply` makes the same model."""
@@ -76,9 +71,10 @@ class Start:
         lines = [f"# {printable(comment)}" for comment in comments]
         keys, rules = self._own_keys()
         lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
-        groups: dict[str, list[Operator]] = {}
-        for op, precision in changes.items():
-            groups.setdefault(_block(self.rule(precision)), []).append(op)
+        lines.append("min_snr: null  # The rules are final.")
+        groups: dict[str, dict[Operator, Precision]] = {}
+        for old, precision in changes.items():
+            groups.setdefault(_block(self.rule(old.settings, precision)), {})[old.op] = precision
         lines += ["rules:"] * bool(rules or groups)
         lines += ["  # From the starting recipe."] * bool(rules)
         lines += [f"  - {_block(rule) or '{}'}" for rule in rules]
@@ -86,7 +82,7 @@ class Start:
             kinds = list(dict.fromkeys(op.kind for op in ops))
             names = ", ".join(kinds[:_NAMED] + ["..."] * (len(kinds) > _NAMED))
             select = {"index": sorted(op.number for op in ops)}
-            lines.append(f"  # {names}: {changes[ops[0]]._replace(granularity=None)}")
+            lines.append(f"  # {names}: {next(iter(ops.values()))._replace(granularity=None)}")
             lines.append(f"  - select: {_yaml(select)}\n    {body}")
         return "\n".join([*lines, ""])
 
@@ -94,14 +90,17 @@ class Start:
         """A file or a dict is spelled out, so that the saved recipe stands alone."""
         recipe = self.recipe
         target = recipe.target or "litert"
+        is_built_in = recipe.files[:1] == (built_in("recipe").get(recipe.name),)
         keys: Keys = {
-            "extends": recipe.name if self._is_built_in else None,
+            "extends": recipe.name if is_built_in else None,
             "target": target if target in built_in("target") else str(Path(target).resolve()),
             "io": recipe.io.model_dump(exclude_none=True),
+            "strict": recipe.strict,
+            "data": _absolute(recipe.data),
         }
-        if self._is_built_in:
+        if is_built_in:
             return keys, []
-        keys["prepare"], keys["strict"] = list(map(spelled_out, recipe.prepare)), recipe.strict
+        keys["prepare"] = list(map(spelled_out, recipe.prepare))
         keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
         return keys, [rule.model_dump(mode="json", exclude_unset=True) for rule in recipe.rules]
 
@@ -109,6 +108,17 @@ class Start:
 def with_rules(recipe: LoadedRecipe, rules: Iterable[Rule | Keys]) -> LoadedRecipe:
     checked = tuple(map(Rule.model_validate, rules))
     return recipe.model_copy(update={"rules": checked, "rule_labels": ("tuning",) * len(checked)})
+
+
+def _absolute(data: Images | str | None) -> object:
+    if isinstance(data, Images):
+        return data.model_dump(mode="json") | {"images": _absolute(data.images)}
+    return data and str(Path(data).resolve())
+
+
+@cache
+def _methods_of(name: str) -> Settings:
+    return _general(load_recipe(name))
 
 
 def _general(recipe: LoadedRecipe) -> Settings:

@@ -9,25 +9,24 @@ from functools import partial
 from ptq.calibration import Calibrator
 from ptq.data import Data, Samples, data_files, load_labels, load_samples
 from ptq.errors import Error
-from ptq.files import PathLike, atomic_output
+from ptq.files import PathLike
 from ptq.graph import Array, Model
-from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.result import Result
 from ptq.text import counted
-from ptq.tuning.effects import Effects
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge
-from ptq.tuning.program import Program
 from ptq.tuning.scores import Drop, Metric, metric_drop, top1_drop
 from ptq.tuning.search import Search
-from ptq.tuning.space import Space
+from ptq.tuning.sensitivity import Effort
+from ptq.tuning.space import Space, selected_numbers
 from ptq.tuning.start import Changes, Start
 from ptq.tuning.summary import Point, Tuning
 
 FEW_SAMPLES = 64
 _CHECKED_SAMPLES = 16
+_EFFORT = Effort(work=4e9, samples=(8, 64), negligible=0)
 
 
 class Tuned(Result):
@@ -36,14 +35,9 @@ class Tuned(Result):
     def __init__(
         self, original: Model, quantized: Model, tuning: Tuning, inputs: Iterable[PathLike | None]
     ) -> None:
-        super().__init__(original, quantized, tuning.report, inputs)
+        super().__init__(original, quantized, tuning.report, inputs, lambda: tuning.recipe)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
-
-    def save_recipe(self, path: PathLike) -> None:
-        """With the same model and data, this recipe gives the same bytes."""
-        with atomic_output(path, self._inputs) as file:
-            file.write(self.tuning.recipe.encode())
 
     def save_report(self, path: PathLike) -> None:
         """An HTML page that draws accuracy over size."""
@@ -63,16 +57,14 @@ def tune(
 ) -> Tuned:
     Job.checked(start.recipe, model)
     samples = load_samples(data, model)
-    judge = Judge(model, samples, _drop(goal, samples, labels, metric))
-    bench = Cache(model, Calibrator(samples))
-    space = Space(bench, start)
-    for fold in judge.benches:
-        Pipeline(fold, space.job).calibrate()
-    search = Search(bench, start, space, Program(space, Effects(space, start, judge)), judge)
+    judge = Judge.cross_validating(model, samples, _drop(goal, samples, labels, metric))
+    source = Cache(model, Calibrator(samples))
+    space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, model))
+    search = Search(source, start, space, judge, _EFFORT)
     best = search.best(goal)
 
-    quantized, report = search.quantized(best.selection, bench)
-    held_back = len(judge.samples.numbers)
+    quantized, report = search.quantized(best.selection, source)
+    held_back = judge.count
     report.warnings += _doubts(goal, held_back, has_labels=labels is not None)
     comments = [
         f"Made by `ptq tune` for {goal}: {best.nbytes:,} bytes, SNR {best.snr_db:.1f} dB.",
@@ -103,6 +95,7 @@ def tune(
     )
     result = Tuned(model, quantized, tuning, [model.path, *input_files(start, data, labels)])
     result._check(samples.numbered(samples.numbers[:_CHECKED_SAMPLES]))
+    result._warn_if_poor()
     return result
 
 
@@ -145,6 +138,7 @@ def _described(changes: Changes) -> str:
     counts = Counter(
         (f"W{p.weights.bits}" if p.weights else "")
         + (f"A{p.activations.bits}" if p.activations else "")
+        + "D" * (p.mode == "dynamic")
         or "float"
         for p in changes.values()
     )

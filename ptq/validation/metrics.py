@@ -20,6 +20,8 @@ class OutputError(Record):
     signature: str | None
     name: str
     snr_db: float
+    small_columns_snr_db: float | None = None
+    """Of the worst set of columns that are ten or more times smaller than the largest."""
     cosine: float
     max_error: float
     top1_agreement: float | None = None
@@ -29,14 +31,28 @@ class OutputError(Record):
     equal_values: float | None = None
     """Percent, for outputs that are integers or booleans in the float model."""
 
+    @property
+    def least_snr_db(self) -> float:
+        """Of the whole, or of its small columns. This is what `min_snr` is held against."""
+        small = self.small_columns_snr_db
+        return self.snr_db if small is None else min(self.snr_db, small)
+
+    @property
+    def shortfall(self) -> str:
+        if self.least_snr_db < self.snr_db:
+            what = f"the small columns of the output {self.name!r} are"
+            return f"{what} only {self.least_snr_db:.1f} dB above their error"
+        return f"the output {self.name!r} is only {self.snr_db:.1f} dB above its error"
+
     def __str__(self) -> str:
+        small = f" (small columns {self.least_snr_db:.1f})" * (self.least_snr_db < self.snr_db - 6)
         shares = {
             "top-1 agreement": self.top1_agreement,
             "top-3": self.top3_agreement,
             "equal values": self.equal_values,
         }
         figures = [
-            f"SNR {self.snr_db:.1f} dB",
+            f"SNR {self.snr_db:.1f} dB{small}",
             f"cosine {self.cosine:.5f}",
             f"largest error {self.max_error:.3g}",
             *(f"{what} {share:.1f}%" for what, share in shares.items() if share is not None),
