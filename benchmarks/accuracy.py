@@ -21,6 +21,8 @@ from ptq.graph import read_model, save_model
 from ptq.runtime import exposed, open_backend, run_real
 from ptq.text import byte_size
 
+SMALL_BYTES = 10e6
+
 
 def first_outputs(path: Path, data: Path) -> Iterator[np.ndarray]:
     model = read_model(path)
@@ -45,13 +47,20 @@ class Judge:
         self._data, self._labels = folder / f"{name}.eval.npz", folder / f"{name}.labels.npy"
         self._expected = list(first_outputs(folder / f"{name}.tflite", self._data))
         self._is_language_model = self._expected[0].ndim == 2
+        self._is_small = (folder / f"{name}.tflite").stat().st_size < SMALL_BYTES
+        self._seen: dict[bytes, list[np.ndarray]] = {}
 
     def _pairs(self, path: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return zip(self._expected, first_outputs(path, self._data), strict=True)
+        found = first_outputs(path, self._data)
+        if self._is_small:
+            if (content := path.read_bytes()) not in self._seen:
+                self._seen[content] = list(found)
+            found = iter(self._seen[content])
+        return zip(self._expected, found, strict=True)
 
     def merit(self, path: Path) -> float:
-        """In dB, on the first eighth of the samples."""
-        pairs = islice(self._pairs(path), max(1, len(self._expected) // 8))
+        """In dB, on all samples, or on the first eighth for a large model."""
+        pairs = islice(self._pairs(path), None if self._is_small else len(self._expected) // 8 or 1)
         if self._is_language_model:
             return -10 * np.log10(np.mean([divergence(*pair) for pair in pairs]))
         return snr(*map(np.stack, zip(*pairs, strict=True)))

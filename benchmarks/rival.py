@@ -21,6 +21,8 @@ ALGORITHMS = {
     "OSCAR": recipe.AlgorithmName.OSCAR,
     "Hadamard": recipe.AlgorithmName.DECOMPOSED_HADAMARD_ROTATION,
 }
+# On a large model, GPTQ takes seconds for each sample.
+LARGE_BYTES, LARGE_GPTQ_SAMPLES = 200e6, 16
 
 
 def changed(rule, algorithm=None, weights=None, **keys):
@@ -46,13 +48,13 @@ NEAREST = {
 }
 
 
-def samples_of(model, data):
+def samples_of(model, data, most=None):
     import numpy as np
     from ai_edge_litert.interpreter import Interpreter
 
     arrays = dict(np.load(data))
     count = len(next(iter(arrays.values())))
-    samples = [{key: x[i : i + 1] for key, x in arrays.items()} for i in range(count)]
+    samples = [{key: x[i : i + 1] for key, x in arrays.items()} for i in range(count)[:most]]
     return {next(iter(Interpreter(model_path=model).get_signature_list())): samples}
 
 
@@ -98,12 +100,12 @@ def narrow_layers(settings):
 def with_settings(plain, model, data, path):
     settings = json.loads(path.read_text())
 
-    def calibrated(key, rules, **how):
+    def calibrated(key, rules, most=None, **how):
         """Kept beside the settings, for the next ones that are tried on this model."""
         if not (kept := path.with_name(f"{key}.pickle")).exists():
             manager, tool = recipe_manager.RecipeManager(), calibrator.Calibrator(model, 1, **how)
             manager.load_quantization_recipe(rules)
-            tool.calibrate(samples_of(model, data), manager)
+            tool.calibrate(samples_of(model, data, most), manager)
             kept.write_bytes(pickle.dumps(tool.get_model_qsvs()))
         return pickle.loads(kept.read_bytes())
 
@@ -111,7 +113,9 @@ def with_settings(plain, model, data, path):
     # In a pass of their own: an operator that is calibrated before the layer would drop them.
     if (dense := settings["dense"]) in ("GPTQ", "OSCAR"):
         [rule] = recipe.dynamic_wi8c_afp32(operation_name="FULLY_CONNECTED")
-        statistics = calibrated(dense, [changed(rule, dense, regex=f"^{narrow_layers(settings)}")])
+        rule = changed(rule, dense, regex=f"^{narrow_layers(settings)}")
+        is_slow = dense == "GPTQ" and Path(model).stat().st_size > LARGE_BYTES
+        statistics = calibrated(dense, [rule], LARGE_GPTQ_SAMPLES if is_slow else None)
     if "activation_tensor_config" in plain[0]["op_config"]:
         how = {"qsv_update_func": qsv_utils.min_max_update} if settings["extremes"] else {}
         ranges = calibrated("extremes" if how else "averages", recipe.static_wi8_ai8(), **how)

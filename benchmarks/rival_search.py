@@ -73,16 +73,20 @@ def best_settings(
 
 
 def _changes(recipe: str, spares: bool, has_table: bool) -> list[dict[str, object]]:
-    is_static = "static" in recipe or "16x8" in recipe
-    return [
-        {},
-        *[{"extremes": True}] * is_static,
+    """Leaves out what costs minutes and does not gain; docs/accuracy.md has the reasons."""
+    is_static, is_int4 = "static" in recipe or "16x8" in recipe, "int4" in recipe
+    changes: list[dict[str, object]] = [
+        {"extremes": is_static},
+        *[{"extremes": False}] * ("static" in recipe),
         *[{"uniform": True}] * spares,
-        *[{"asymmetric": True}] * ("weight-only" in recipe),
-        *({"weights": name} for name in ("OCTAV", "MSE")),
-        *[{"weights": "Hadamard"}] * has_table,
-        *({"dense": name} for name in ("Hadamard", "OSCAR", "GPTQ")),
+        {"weights": "OCTAV"},
+        *[{"weights": "MSE"}] * is_int4,
+        *[{"weights": "min/max", "asymmetric": True}] * ("weight-only" in recipe),
     ]
+    if has_table and not is_static:
+        changes += [{"weights": "Hadamard"}, {"dense": "Hadamard"}, {"dense": "OSCAR"}]
+        changes += [{"dense": "GPTQ"}] * is_int4
+    return changes
 
 
 def _spared(model: Path, recipe: str) -> dict[str, list[str]]:
