@@ -45,6 +45,13 @@ def _child():
     return ProcessPoolExecutor(1, get_context("spawn"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _end_child():
+    yield
+    _child().shutdown()
+    _child.cache_clear()
+
+
 def snr_on_litert(seed, result):
     """Measured in a child process, which a bad model may abort. NaN passes no floor."""
     model, data = random_graph(seed)
