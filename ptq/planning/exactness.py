@@ -60,7 +60,8 @@ class Exactness:
         rounded, moves = set(integer_inputs), set()
         for op, choice in self.choices.items():
             if choice.is_static:
-                is_move = spec_of(op).scale is Scale.SAME and not choice.got.weights
+                spec = spec_of(op)
+                is_move = spec.scale is Scale.SAME and not (spec.mixes or choice.got.weights)
                 if is_move and _activations(op) and rounded.isdisjoint(op.operands):
                     moves.add(op)
                 else:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib import import_module
 from itertools import count, islice
 from pathlib import Path
@@ -42,6 +43,7 @@ class LoadedRecipe(RecipeKeys):
     """`min_snr` is the user's own, and no default."""
 
 
+@cache
 def built_in(noun: str) -> dict[str, Path]:
     folder = Path(import_module(_PACKAGES[noun]).__path__[0])
     return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -27,6 +28,11 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def without_progress(text):
+    """A busy machine is slow enough to show some."""
+    return re.sub(r"(?m)^[\w ]+: \d+%\n", "", text)
+
+
 def names(folder):
     return {path.name for path in folder.iterdir()}
 
@@ -35,7 +41,7 @@ def test_writes_beside_the_model_what_the_api_gives(folder):
     done = command("apply", "int8-static", "m.tflite", "--data", "d.npz")
     written = (folder / "m.int8-static.tflite").read_bytes()
     assert written == Quantizer(MODEL).quantize("int8-static", DATA).to_bytes()
-    assert (done.exit_code, done.stderr) == (0, "")
+    assert (done.exit_code, without_progress(done.stderr)) == (0, "")
     for words in ["m.int8-static.tflite", "kB ->", "5  static int8, int8 weights", "y: SNR"]:
         assert words in done.stdout
 
@@ -137,7 +143,8 @@ def test_full_disk_leaves_the_earlier_output(folder):
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
-    assert (done.returncode, done.stderr) == (2, "Error: cannot write out: File too large\n")
+    assert done.returncode == 2
+    assert without_progress(done.stderr) == "Error: cannot write out: File too large\n"
     assert (folder / "out").read_bytes() == b"earlier"
     assert names(folder) == {"m.tflite", "d.npz", "out"}
 
