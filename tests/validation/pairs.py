@@ -40,7 +40,7 @@ def written(folder, original, quantized, data):
 
 def quantize(model, data, *rules, **keys):
     recipe = {"extends": "int8-static", "rules": list(rules)} | keys
-    return Quantizer(model).quantize(recipe, data=data).to_bytes()
+    return Quantizer(model).quantize(recipe, data, check=False).to_bytes()
 
 
 def command(*arguments):
