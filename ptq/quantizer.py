@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, store_of
 from ptq.data import Data, ImageFolder, data_files, load_samples
@@ -40,6 +41,13 @@ class Quantizer:
     def __init__(self, model: PathLike | bytes) -> None:
         if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
+        self._bundle = None
+        if isinstance(model, str | os.PathLike) and is_bundle(model):
+            from ptq.sections.quantizer import BundleQuantizer
+
+            self._bundle = BundleQuantizer(model)
+            self._model = self._bundle.main
+            return
         self._model = read_model(model if isinstance(model, str | os.PathLike) else bytes(model))
         FoldConstants().run(self._model)
         require_float_model(self._model)
@@ -60,6 +68,8 @@ class Quantizer:
         """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
         job = self._job(recipe, target=target, io=io, strict=strict)
         data = _data_of(job.recipe) if data is None else data
+        if self._bundle:
+            return self._bundle.quantize(job.recipe, data, Workers(jobs, scheduler))
         samples = None if data is None else load_samples(data, self._model)
         calibrator = Calibrator(samples, workers=Workers(jobs, scheduler))
         parts = (

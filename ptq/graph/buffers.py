@@ -62,8 +62,9 @@ class MappedFile(mmap.mmap):
     _last_block = -1
 
     @classmethod
-    def of(cls, file: IO[bytes]) -> MappedFile:
-        return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+    def of(cls, file: IO[bytes], start: int = 0, nbytes: int = 0) -> MappedFile:
+        """Without `nbytes`, all of it."""
+        return cls(file.fileno(), nbytes, access=mmap.ACCESS_READ, offset=start)
 
     def will_read(self, start: int, nbytes: int) -> None:
         if self._held > self._HELD_BYTES and hasattr(self, "madvise"):

@@ -38,15 +38,21 @@ _DTYPES = list(DType)
 
 def read_model(source: PathLike | bytes) -> Model:
     """Reads a path or a file's content. Constants stay in the file until they are used."""
-    path = None if isinstance(source, bytes) else Path(source)
-    label = path or "the model"
-    data = source if isinstance(source, bytes) else _mapped(Path(source))
+    if isinstance(source, bytes):
+        return parse_model(source, "the model")
+    model = parse_model(_mapped(path := Path(source)), str(path))
+    model.path = path
+    return model
+
+
+def parse_model(data: MappedFile | bytes, label: str) -> Model:
+    """Messages call the data `label`."""
     if not len(data):
         raise ModelError(f"{label} is empty; export or download it again")
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
     try:
-        model = _Reader(data).model()
+        return _Reader(data).model()
     except _Unsupported as error:
         raise ModelError(f"{label} cannot be read: {error}") from None
     # The generated classes raise TypeError and ValueError on offsets that are out of bounds.
@@ -55,8 +61,6 @@ def read_model(source: PathLike | bytes) -> Model:
         raise ModelError(
             f"{label} is truncated or damaged: {cause}; export or download it again"
         ) from None
-    model.path = path
-    return model
 
 
 def _mapped(path: Path) -> MappedFile | bytes:

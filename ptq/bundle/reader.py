@@ -1,0 +1,170 @@
+"""Finds the sections of a bundle, which stay in the file, and refuses one that is damaged."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ptq.errors import ModelError
+from ptq.extras import extra
+from ptq.files import PathLike
+from ptq.graph import Model
+from ptq.graph.buffers import MappedFile
+from ptq.graph.options import enum_names
+from ptq.graph.reader import parse_model
+from ptq.text import printable
+
+EXTRA = "litert-lm"
+MAGIC = b"LITERTLM"
+MAJOR_VERSION = 1
+MODEL, WEIGHTS = "TFLiteModel", "TFLiteWeights"
+MAIN = "prefill_decode"
+"""The section that holds the language model itself."""
+_PREAMBLE = struct.Struct("<8sIII4xQ")
+"""The magic, three parts of the version, and where the header ends."""
+_MAX_HEADER_BYTES = 1 << 26
+_OFFSET_SLOTS = (6, 8)
+"""Of a section's begin and end, in the table that describes it."""
+
+
+def short_name(model_type: str) -> str:
+    """Old bundles and the makers' tools spell one model type in several ways."""
+    return model_type.lower().removeprefix("tf_lite_")
+
+
+@dataclass(frozen=True)
+class Section:
+    kind: str
+    """By the schema's name, such as TFLiteModel."""
+    name: str
+    """Its model type, such as `embedder`; empty if it is no part of a model."""
+    begin: int
+    end: int
+    stated_at: tuple[int, ...]
+    """Where the file states `begin` and `end`."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.begin
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    label: str
+    """What messages call it."""
+    size: int
+    header: bytes
+    """All of it, from the start of the file."""
+    uuid: bytes
+    sections: tuple[Section, ...]
+
+    @property
+    def models(self) -> list[Section]:
+        return [section for section in self.sections if section.kind == MODEL]
+
+    def find(self, kind: str, name: str | None = None) -> Section | None:
+        return next((s for s in self.sections if s.kind == kind and name in (None, s.name)), None)
+
+    def content(self, section: Section) -> MappedFile | bytes:
+        with self.path.open("rb") as file:
+            if section.nbytes and section.begin % mmap.ALLOCATIONGRANULARITY == 0:
+                return MappedFile.of(file, section.begin, section.nbytes)
+            file.seek(section.begin)
+            return file.read(section.nbytes)
+
+    def has_outside_weights(self, section: Section) -> bool:
+        return self.find(WEIGHTS, section.name) is not None
+
+    def model(self, section: Section) -> Model:
+        label = self.label_of(section)
+        if self.has_outside_weights(section):
+            raise ModelError(
+                f"{label} keeps its weights in a {WEIGHTS} section, which ptq cannot read; "
+                "export the model with its weights inside"
+            )
+        return parse_model(self.content(section), label)
+
+    def label_of(self, section: Section) -> str:
+        return f"the section {section.name or section.kind} of {self.label}"
+
+
+def is_bundle(source: PathLike | bytes) -> bool:
+    """By its first bytes. A file that lacks them is a damaged bundle if its name claims so."""
+    if isinstance(source, bytes):
+        return source.startswith(MAGIC)
+    with suppress(OSError, ValueError), Path(source).open("rb") as file:
+        start = file.read(len(MAGIC))
+        return start == MAGIC or (Path(source).suffix == ".litertlm" and start[4:] != b"TFL3")
+    return False
+
+
+def read_bundle(path: PathLike, label: str | None = None) -> Bundle:
+    path, label = Path(path), label or str(path)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        magic, major, minor, _, end = _PREAMBLE.unpack(
+            file.read(_PREAMBLE.size).ljust(_PREAMBLE.size, b"\0")
+        )
+        if magic != MAGIC:
+            cause = "is not a LiteRT-LM bundle" if size else "is empty"
+            raise ModelError(f"{label} {cause}; export or download it again")
+        if not _PREAMBLE.size < end <= min(size, _MAX_HEADER_BYTES):
+            raise _damaged(label, "its header is incomplete")
+        if major != MAJOR_VERSION:
+            raise ModelError(
+                f"{label} has the format version {major}.{minor}, and ptq reads "
+                f"{MAJOR_VERSION}.x; upgrade ptq, or export the model again"
+            )
+        file.seek(0)
+        header = file.read(end)
+    schema = extra("litert_lm_builder.litertlm_header_schema_py_generated", EXTRA)
+    try:
+        root = schema.LiteRTLMMetaData.GetRootAs(header, _PREAMBLE.size)
+        table, system = root.SectionMetadata(), root.SystemMetadata()
+        sections = [_section(table.Objects(i), schema) for i in range(table.ObjectsLength())]
+        pairs = [system.Entries(i) for i in range(system.EntriesLength())] if system else []
+        uuid = _text(pairs, b"uuid", schema)
+    # The generated classes check nothing, and raise these on offsets that are out of bounds.
+    except (struct.error, AttributeError, TypeError, ValueError, IndexError, OverflowError):
+        raise _damaged(label, "its header cannot be read") from None
+    _check_places(sections, end, size, label)
+    return Bundle(path, label, size, header, uuid, tuple(sections))
+
+
+def _section(entry: Any, schema: Any) -> Section:
+    code = entry.DataType()
+    kind = enum_names(schema.AnySectionDataType).get(code, f"type {code}")
+    model_type = _text([entry.Items(i) for i in range(entry.ItemsLength())], b"model_type", schema)
+    name = printable(short_name(model_type.decode())) or MAIN * (kind in (MODEL, WEIGHTS))
+    # The generated classes cannot change a field in place. This attribute is why pyproject.toml
+    # has an upper bound on their package.
+    stated_at = tuple(entry._tab.Pos + entry._tab.Offset(slot) for slot in _OFFSET_SLOTS)
+    return Section(kind, name, entry.BeginOffset(), entry.EndOffset(), stated_at)
+
+
+def _text(pairs: list[Any], key: bytes, schema: Any) -> bytes:
+    for pair in pairs:
+        if pair.Key() == key and pair.ValueType() == schema.VData.StringValue:
+            value = schema.StringValue()
+            value.Init(pair.Value().Bytes, pair.Value().Pos)
+            return bytes(value.Value())
+    return b""
+
+
+def _check_places(sections: list[Section], header_end: int, size: int, label: str) -> None:
+    places = sorted((section.begin, section.end) for section in sections)
+    edges = [header_end, *(edge for place in places for edge in place)]
+    if (last := max(edges)) > size:
+        raise _damaged(label, f"it has {size:,} bytes, and its sections need {last:,}")
+    if any(later < earlier for earlier, later in pairwise(edges)):
+        raise _damaged(label, "its sections overlap")
+
+
+def _damaged(label: str, cause: str) -> ModelError:
+    return ModelError(f"{label} is truncated or damaged: {cause}; export or download it again")

@@ -1,0 +1,165 @@
+"""How LiteRT-LM calls a language model: its signatures, and what it puts into each input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from ptq.bundle import MAIN, Bundle
+from ptq.bundle.reader import MODEL
+from ptq.errors import ModelError
+from ptq.graph import Array, DType, Model, Signature, Tensor
+from ptq.language.metadata import executor_metadata
+
+DECODE, PREFILL, LOGITS = "decode", "prefill", "logits"
+TOKENS = ("tokens", "token_ids")
+POSITIONS = ("input_pos", "positions")
+MASKS = ("mask", "attn_mask")
+LOCAL_MASKS = ("local_mask", "attn_mask_local", "local_attn_mask")
+PARAMETERS = "param_tensor"
+EMBEDDERS = {"embeddings": "embedder", "per_layer_embeddings": "per_layer_embedder"}
+"""Inputs that another section computes from the tokens."""
+_FED = {*TOKENS, *POSITIONS, *MASKS, *LOCAL_MASKS, PARAMETERS, *EMBEDDERS}
+_HIDDEN = {
+    DType.BOOL: False,
+    DType.FLOAT16: -45824,
+    DType.FLOAT32: -0.7 * float(np.finfo(np.float32).max),
+}
+"""What a mask holds for a position that may not be seen."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A signature that takes the next tokens."""
+
+    entry: int
+    signature: Signature
+    length: int
+    states: dict[str, tuple[str, str]]
+    """For each state, by its name in `decode`: the input and the output that hold it here."""
+
+
+class Calls:
+    """Refuses a model that it cannot call as the runtime does."""
+
+    def __init__(self, bundle: Bundle, model: Model) -> None:
+        self._label = bundle.label
+        self._metadata = executor_metadata(bundle)
+        steps = [
+            self._step(entry, signature)
+            for entry, signature in enumerate(model.entries)
+            if signature.inputs.keys() & POSITIONS
+        ]
+        decode = next((step for step in steps if step.signature.key == DECODE), None)
+        if decode is None or decode.length != 1 or LOGITS not in decode.signature.outputs:
+            self._refuse(f"it has no signature {DECODE!r} from one position to {LOGITS!r}")
+        self.decode = decode
+        self.chunks = sorted((s for s in steps if s is not decode), key=lambda step: step.length)
+        """The signatures that take several tokens, the shortest first."""
+        self.prefills = [s for s in self.chunks if str(s.signature.key).startswith(PREFILL)]
+        self.vocabulary = decode.signature.outputs[LOGITS].shape[-1]
+        self.context = self._context(steps)
+        """How many tokens the caches hold."""
+        for name in decode.signature.inputs.keys() & EMBEDDERS:
+            if bundle.find(MODEL, EMBEDDERS[name]) is None:
+                self._refuse(f"it lacks the section {EMBEDDERS[name]}, which makes {name!r}")
+
+    def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
+        """Tokens, positions and masks. Rows beyond the tokens are padded."""
+        padding = 0, step.length - len(tokens)
+        positions = np.pad(start + np.arange(len(tokens)), padding)
+        end = start + len(tokens)
+        inputs = {}
+        for name, tensor in step.signature.inputs.items():
+            if name in (*MASKS, *LOCAL_MASKS):
+                values = self._mask(name, tensor, positions, len(tokens))
+            elif name in (*TOKENS, *POSITIONS):
+                values = np.pad(tokens, padding) if name in TOKENS else positions
+            elif name == PARAMETERS:
+                values = np.pad([start, end, end], (0, tensor.size - 3)).reshape(tensor.shape)
+            else:
+                continue
+            inputs[name] = np.broadcast_to(values, tensor.shape).astype(tensor.dtype.numpy, "C")
+        return inputs
+
+    def _mask(self, name: str, tensor: Tensor, positions: Array, rows: int) -> Array:
+        ago = positions[:, None] - np.arange(tensor.shape[-1])
+        visible = ago >= 0
+        visible[rows:] = False
+        window = self._metadata.attention_mask_settings.sliding_window_size
+        if name in LOCAL_MASKS and window:
+            visible &= ago < window
+        return np.where(visible, tensor.dtype is DType.BOOL, _HIDDEN[tensor.dtype])
+
+    def _step(self, entry: int, signature: Signature) -> Step:
+        inputs, where = signature.inputs, f"of its signature {signature.key!r}"
+        length = next(tensor for name, tensor in inputs.items() if name in POSITIONS).size
+        for name, tensor in inputs.items():
+            if tensor.open_shape != tensor.shape:
+                self._refuse(f"the input {name!r} {where} has a dynamic shape")
+            if not _fits(name, tensor, length):
+                self._refuse(f"the input {name!r} {where} is {tensor.dtype} {list(tensor.shape)}")
+        side = DECODE if signature.key == DECODE else PREFILL
+        stated = {
+            getattr(buffer, f"{side}_input_name"): (
+                buffer.decode_input_name,
+                getattr(buffer, f"{side}_output_name"),
+            )
+            for buffer in self._metadata.state_buffers
+        }
+        states = {}
+        for name in (name for name in inputs if name not in _FED):
+            state, output = stated.get(name, (name, name))
+            if output not in signature.outputs:
+                self._refuse(f"the input {name!r} {where} is neither made from text nor a cache")
+            states[state] = name, output
+        return Step(entry, signature, length, states)
+
+    def _context(self, steps: list[Step]) -> int:
+        widths = {
+            (name in MASKS, tensor.shape[-1])
+            for step in steps
+            for name, tensor in step.signature.inputs.items()
+            if name in (*MASKS, *LOCAL_MASKS)
+        }
+        if sum(not is_global for is_global, _ in widths) > 1:
+            self._refuse("its local attention uses a ring buffer")
+        limits = [width for _, width in widths] + list(_cache_lengths(self.decode.signature))
+        return min(limits or [self._metadata.max_history_size or _UNBOUNDED])
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise ModelError(
+            f"ptq cannot run {self._label} on text: {why}; "
+            "use a recipe like int8-dynamic or int4-dynamic, without data"
+        )
+
+
+_UNBOUNDED = 1 << 20
+
+
+def _fits(name: str, tensor: Tensor, length: int) -> bool:
+    if name in (*MASKS, *LOCAL_MASKS):
+        return tensor.dtype in _HIDDEN and tensor.shape[-2:-1] == (length,)
+    if name in (*TOKENS, *POSITIONS):
+        return tensor.shape[-1:] == (length,) == (tensor.size,)
+    return name != PARAMETERS or tensor.size >= 3
+
+
+def _cache_lengths(decode: Signature) -> Iterator[int]:
+    """A cache is longer than its update along the axis of time."""
+    for tensor in decode.outputs.values():
+        if (op := tensor.producer) and op.kind == "DYNAMIC_UPDATE_SLICE":
+            update = op.operands[1].shape
+            yield from (n for n, m in zip(tensor.shape, update, strict=False) if n != m)
+
+
+def main_model(bundle: Bundle) -> Model:
+    if (section := bundle.find(MODEL, MAIN)) is None:
+        raise ModelError(
+            f"{bundle.label} has no section {MAIN}, so it cannot be run on text; "
+            "use a recipe like int8-dynamic, without data"
+        )
+    return bundle.model(section)

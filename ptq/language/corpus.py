@@ -1,0 +1,113 @@
+"""Turns text into samples of a bundle's main model.
+
+The calls of one passage follow each other and share a number. They lack the caches, which pass
+from call to call and start as zeros. No row is padded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ptq.bundle import Bundle
+from ptq.data import Data, Sample, Samples
+from ptq.errors import ModelError
+from ptq.files import Scratch
+from ptq.graph import Model
+from ptq.isolation import RuntimeFailure, isolated
+from ptq.language import amounts
+from ptq.language.calls import Calls, Step
+from ptq.language.driver import Driver
+from ptq.language.generation import write_passages
+from ptq.language.text import cut, read_text, tokens_of
+from ptq.language.tokenizers import Tokenizer
+from ptq.progress import announce
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Corpus:
+    """Tokens, and the float model that they are for."""
+
+    bundle: Bundle
+    calls: Calls
+    start: list[int]
+    tokens: list[int]
+    written: list[list[int]] | None = None
+    """The passages, if the model wrote them."""
+
+    @classmethod
+    def read(cls, bundle: Bundle, model: Model, data: Data) -> Corpus:
+        text, calls, tokenizer = read_text(data), Calls(bundle, model), Tokenizer(bundle)
+        tokens = tokens_of(text, tokenizer)
+        if (last := max(tokenizer.start + tokens)) >= calls.vocabulary:
+            raise ModelError(
+                f"the tokenizer of {bundle.label} gives the token {last}, and its model knows "
+                f"only {calls.vocabulary}; export it again"
+            )
+        return cls(bundle, calls, tokenizer.start, tokens)
+
+    @classmethod
+    def write(cls, bundle: Bundle, model: Model) -> Corpus:
+        calls, start = Calls(bundle, model), Tokenizer(bundle).start
+        lengths = [_length(steps) for steps in _schedule(calls, amounts.WRITTEN_TOKENS)]
+        passages = []
+        for passage in _driven(write_passages, bundle, lengths):
+            passages.append(passage)
+            announce("Writing text", len(passages), len(lengths))
+        tokens = [token for passage in passages for token in passage[len(start) :]]
+        return cls(bundle, calls, start, tokens, passages)
+
+    def samples(self) -> Samples:
+        budget = min(len(self.tokens), amounts.CALIBRATION_TOKENS)
+        schedule = _schedule(self.calls, amounts.WRITTEN_TOKENS if self.written else budget)
+        passages = self.written or cut(self.tokens, self.start, list(map(_length, schedule)))
+        entries = [[step.entry for step in steps] for steps in schedule]
+        return Samples.spool(_driven(_samples, self.bundle, entries, passages))
+
+
+def _schedule(calls: Calls, budget: int) -> list[list[Step]]:
+    """The calls of each passage. Every signature gets one, and then an equal share of tokens."""
+    kinds = [_steps(calls, step) for step in calls.chunks or [calls.decode]]
+    schedule, used = list(kinds), [_length(steps) for steps in kinds]
+    while sum(used) + _length(kinds[least := used.index(min(used))]) <= budget:
+        schedule.append(kinds[least])
+        used[least] += _length(kinds[least])
+    return schedule
+
+
+def _steps(calls: Calls, chunk: Step) -> list[Step]:
+    wanted = min(amounts.PREFILLED_TOKENS, int(calls.context / (1 + amounts.DECODED_SHARE)))
+    steps = [chunk] * max(1, wanted // chunk.length)
+    decoded = max(1, round(_length(steps) * amounts.DECODED_SHARE))
+    return steps + [calls.decode] * min(decoded, calls.context - _length(steps))
+
+
+def _length(steps: list[Step]) -> int:
+    return sum(step.length for step in steps)
+
+
+def _samples(
+    bundle: Bundle, folder: Path, entries: list[list[int]], passages: list[list[int]]
+) -> Iterator[Sample]:
+    driver = Driver(bundle, folder)
+    steps = {step.entry: step for step in (driver.calls.decode, *driver.calls.chunks)}
+    for number, tokens in enumerate(passages):
+        at = 0
+        for step in map(steps.__getitem__, entries[number]):
+            yield Sample(number, step.entry, driver.inputs(step, tokens[at : at + step.length], at))
+            at += step.length
+
+
+def _driven(work: Callable[..., Iterable[Item]], bundle: Bundle, *args: Any) -> Iterator[Item]:
+    scratch = Scratch()
+    try:
+        yield from isolated(work, bundle, scratch.path, *args)
+    except RuntimeFailure as failure:
+        raise ModelError(
+            f"LiteRT cannot run {bundle.label}: {failure}; "
+            "recipes such as int8-dynamic, without data, do not run it"
+        ) from None
