@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from ptq.calibration import Measurements
 from ptq.errors import CheckError, listing
-from ptq.graph import Model, Tensor
+from ptq.graph import DType, Model, Tensor
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
 from ptq.planning.choices import Chooser
 from ptq.planning.hazards import Hazards
 from ptq.planning.job import Job
+from ptq.planning.kv_caches import KVCaches
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
 from ptq.planning.ranges import Ranges
@@ -38,13 +41,16 @@ class Pipeline:
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         self._ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
+        self._kv_caches = KVCaches(DType(recipe.kv_cache), self._manager.ties, self._ranges)
         self._masks: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
         requests = self._manager.requests(self.choices.values(), self._ranges.stated)
-        self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
+        self._cache.calibrator.measure(
+            self.model, self._prepared.stage, chain(requests, self._kv_caches.requests())
+        )
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
@@ -62,6 +68,7 @@ class Pipeline:
         self.review()
         context = Context(self._ranges.measurements, self._cache.constants, self._prepared.memo)
         plan = self._manager.plan(self.choices.values(), self._ranges, self._masks, context)
+        self._kv_caches.add_to(plan)
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
         if refused := list(map(str, violations(result, self._job.target))):
@@ -80,6 +87,10 @@ class Pipeline:
             outputs=self._job.outputs,
             bytes_before=source.nbytes if source else 0,
             operators=operator_reports(self.model, self.choices),
-            notes=[*self._prepared.notes, *slow_operators(self.choices, self._job.target)],
+            notes=[
+                *self._prepared.notes,
+                *self._kv_caches.notes(),
+                *slow_operators(self.choices, self._job.target),
+            ],
             warnings=[*self._job.warnings, *self._warnings],
         )

@@ -25,13 +25,14 @@ from ptq.result import Result
 
 if TYPE_CHECKING:
     from ptq.graph import Array
+    from ptq.sections.quantizer import BundleQuantizer
     from ptq.tuning import Metric, Tuned
 
 SavedStatistics = Statistics | PathLike
 
 
 class Quantizer:
-    """Quantizes one float model, given as a path or as the bytes of a .tflite file.
+    """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
 
     A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io` and `strict` override
     its keys of those names. `jobs` spreads calibration over processes, and `scheduler` over the
@@ -41,14 +42,15 @@ class Quantizer:
     def __init__(self, model: PathLike | bytes) -> None:
         if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
-        self._bundle = None
-        if isinstance(model, str | os.PathLike) and is_bundle(model):
-            from ptq.sections.quantizer import BundleQuantizer
+        source = model if isinstance(model, str | os.PathLike) else bytes(model)
+        self._bundle: BundleQuantizer | None = None
+        if is_bundle(source):
+            from ptq.sections import quantizer
 
-            self._bundle = BundleQuantizer(model)
+            self._bundle = quantizer.BundleQuantizer(source)
             self._model = self._bundle.main
             return
-        self._model = read_model(model if isinstance(model, str | os.PathLike) else bytes(model))
+        self._model = read_model(source)
         FoldConstants().run(self._model)
         require_float_model(self._model)
 
@@ -66,12 +68,9 @@ class Quantizer:
         scheduler: str | None = None,
     ) -> Result:
         """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
-        job = self._job(recipe, target=target, io=io, strict=strict)
-        data = _data_of(job.recipe) if data is None else data
-        if self._bundle:
-            return self._bundle.quantize(job.recipe, data, Workers(jobs, scheduler))
-        samples = None if data is None else load_samples(data, self._model)
-        calibrator = Calibrator(samples, workers=Workers(jobs, scheduler))
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
+        data = _data_of(loaded) if data is None else data
+        calibrator = Calibrator(workers=Workers(jobs, scheduler))
         parts = (
             [statistics] if isinstance(statistics, Statistics | str | os.PathLike) else statistics
         )
@@ -80,9 +79,13 @@ class Quantizer:
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
             calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
-        quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
-        inputs = self._files(job, data)
+        inputs = self._files(loaded, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
+        if self._bundle:
+            return self._bundle.quantize(loaded, data, calibrator, inputs, check)
+        job = Job.checked(loaded, self._model)
+        calibrator.samples = samples = None if data is None else load_samples(data, self._model)
+        quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
         result = Result(self._model, quantized, report, inputs)
         if check and samples is not None:
             result._check(samples)
@@ -99,16 +102,21 @@ class Quantizer:
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
-        job = self._job(recipe, target=target, io=io)
-        if (data := _data_of(job.recipe) if data is None else data) is None:
-            raise DataError(
-                "calibration needs samples; give them with --data (in Python, data=...)"
-            )
-        samples = load_samples(data, self._model)
-        calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
-        Pipeline(Cache(self._model, calibrator), job).calibrate()
+        loaded = load_recipe(recipe, target=target, io=io)
+        data = _data_of(loaded) if data is None else data
+        calibrator = Calibrator(is_partial=True, workers=Workers(jobs, scheduler))
+        if self._bundle:
+            samples = self._bundle.calibrate(loaded, data, calibrator)
+        else:
+            job = Job.checked(loaded, self._model)
+            if data is None:
+                raise DataError(
+                    "calibration needs samples; give them with --data (in Python, data=...)"
+                )
+            calibrator.samples = samples = load_samples(data, self._model)
+            Pipeline(Cache(self._model, calibrator), job).calibrate()
         assert self._model.source is not None
-        model, inputs = fingerprint(self._model.source), self._files(job, data)
+        model, inputs = fingerprint(self._model.source), self._files(loaded, data)
         return Statistics(model, len(samples.numbers), calibrator.store, inputs)
 
     def plan(
@@ -120,7 +128,10 @@ class Quantizer:
         strict: bool | None = None,
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
-        job = self._job(recipe, target=target, io=io, strict=strict)
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
+        if self._bundle:
+            return self._bundle.plan(loaded)
+        job = Job.checked(loaded, self._model)
         pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
         pipeline.review()
         return pipeline.report()
@@ -145,15 +156,15 @@ class Quantizer:
         """
         from ptq.tuning import Goal, Start, tune
 
+        if self._bundle:
+            raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop)
         return tune(self._model, data, goal, Start(start, target, io), labels, metric)
 
-    def _job(self, recipe: RecipeSource, **overrides: object) -> Job:
-        return Job.checked(load_recipe(recipe, **overrides), self._model)
-
-    def _files(self, job: Job, data: Data | None) -> list[PathLike | None]:
+    def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
         """The inputs, which no output may replace."""
-        return [self._model.path, *job.recipe.files, job.recipe.target, *data_files(data)]
+        model = self._bundle.bundle.path if self._bundle else self._model.path
+        return [model, *recipe.files, recipe.target, *data_files(data)]
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

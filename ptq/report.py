@@ -61,18 +61,24 @@ class Report(Record):
         if self.bytes_after is None:
             yield from self._table()
         else:
-            sizes = f"{byte_size(self.bytes_before)} -> {byte_size(self.bytes_after)}"
-            yield f"Size       {sizes} ({self.bytes_after / self.bytes_before:.0%})"
+            yield from _section("Size", list(self._sizes()))
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
         yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
         yield from _section("Fallbacks", list(self._fallbacks()))
         yield from _section("Notes", self.notes)
         if self.error:
-            heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
-            yield from _section("Error", [heading, *map(str, self.error)])
+            yield from _section("Error", self._errors())
         elif self.bytes_after is not None:
             yield "Error      not measured; `ptq validate` compares the result with the float model"
+
+    def _sizes(self) -> Iterator[str]:
+        before, after = self.bytes_before, self.bytes_after or 0
+        yield f"{byte_size(before)} -> {byte_size(after)} ({after / before:.0%})"
+
+    def _errors(self) -> list[str]:
+        heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
+        return [heading, *map(str, self.error)]
 
     def _table(self) -> Iterator[str]:
         rows = [(f"#{op.index}", op.type, op.got, op.name) for op in self.operators]

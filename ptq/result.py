@@ -16,6 +16,7 @@ from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
 
 if TYPE_CHECKING:
+    from ptq.bundle import BundleFile
     from ptq.validation import Validation
 
 POOR_SNR_DB = 15
@@ -28,11 +29,16 @@ class Result:
     """`Quantizer.quantize` makes it. The weights are rounded as the model is written."""
 
     def __init__(
-        self, original: Model, quantized: Model, report: Report, inputs: Iterable[PathLike | None]
+        self,
+        original: Model,
+        quantized: Model | BundleFile,
+        report: Report,
+        inputs: Iterable[PathLike | None],
     ) -> None:
         self.report = report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
-        self._original, self._file, self._inputs = original, ModelFile(quantized), list(inputs)
+        self._original, self._inputs = original, list(inputs)
+        self._file = ModelFile(quantized) if isinstance(quantized, Model) else quantized
         self._scratch: Scratch | None = None
         report.bytes_after = self._file.size
         if all(op.got in (str(FLOAT_PRECISION), NO_FLOATS) for op in report.operators):

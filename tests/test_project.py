@@ -66,7 +66,9 @@ def test_the_framework_imports_no_algorithm_and_only_the_graph_knows_flatbuffers
     for path in ROOT.glob("ptq/**/*.py"):
         imports = " ".join(imports_of(path))
         assert "ptq_algorithms" not in imports, path
-        assert path.parent.name == "graph" or not re.search("flatbuffers|schema_py", imports), path
+        assert path.parent.name == "graph" or not re.search(r"flatbuffers|\.schema_py", imports), (
+            path
+        )
 
 
 def test_built_in_plug_ins_import_only_what_a_third_party_may():

@@ -1,11 +1,11 @@
 """LiteRT-LM's container, the .litertlm file: models, a tokenizer and metadata, in sections."""
 
-from ptq.bundle.reader import EXTRA, MAIN, Bundle, Section, is_bundle, read_bundle, short_name
+from ptq.bundle.reader import EXTRA, MODEL, Bundle, Section, is_bundle, read_bundle, short_name
 from ptq.bundle.writer import BundleFile
 
 __all__ = [
     "EXTRA",
-    "MAIN",
+    "MODEL",
     "Bundle",
     "BundleFile",
     "Section",

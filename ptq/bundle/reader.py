@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ptq.errors import ModelError
 from ptq.extras import extra
-from ptq.files import PathLike
+from ptq.files import PathLike, Scratch
 from ptq.graph import Model
-from ptq.graph.buffers import MappedFile
+from ptq.graph.buffers import MappedFile, Stored, results
+from ptq.graph.layouts import IDENTIFIER
 from ptq.graph.options import enum_names
-from ptq.graph.reader import parse_model
+from ptq.graph.reader import BUNDLE_MAGIC, parse_model
 from ptq.text import printable
 
 EXTRA = "litert-lm"
-MAGIC = b"LITERTLM"
 MAJOR_VERSION = 1
 MODEL, WEIGHTS = "TFLiteModel", "TFLiteWeights"
 MAIN = "prefill_decode"
@@ -63,6 +63,15 @@ class Bundle:
     """All of it, from the start of the file."""
     uuid: bytes
     sections: tuple[Section, ...]
+    scratch: Scratch | None
+    """Holds the file of a bundle that was given as bytes."""
+
+    @property
+    def main(self) -> Section:
+        """The language model, or else the first model."""
+        if (section := self.find(MODEL, MAIN) or self.find(MODEL)) is None:
+            raise ModelError(f"{self.label} holds no {MODEL} section; export it again")
+        return section
 
     @property
     def models(self) -> list[Section]:
@@ -77,6 +86,10 @@ class Bundle:
                 return MappedFile.of(file, section.begin, section.nbytes)
             file.seek(section.begin)
             return file.read(section.nbytes)
+
+    def copy(self, section: Section, file: BinaryIO) -> None:
+        for piece in results(Stored(self.content(section)).pieces()):
+            file.write(piece.data)
 
     def has_outside_weights(self, section: Section) -> bool:
         return self.find(WEIGHTS, section.name) is not None
@@ -97,23 +110,35 @@ class Bundle:
 def is_bundle(source: PathLike | bytes) -> bool:
     """By its first bytes. A file that lacks them is a damaged bundle if its name claims so."""
     if isinstance(source, bytes):
-        return source.startswith(MAGIC)
+        return source.startswith(BUNDLE_MAGIC)
     with suppress(OSError, ValueError), Path(source).open("rb") as file:
-        start = file.read(len(MAGIC))
-        return start == MAGIC or (Path(source).suffix == ".litertlm" and start[4:] != b"TFL3")
+        start = file.read(len(BUNDLE_MAGIC))
+        return start == BUNDLE_MAGIC or (
+            Path(source).suffix == ".litertlm" and start[4:] != IDENTIFIER
+        )
     return False
 
 
-def read_bundle(path: PathLike, label: str | None = None) -> Bundle:
-    path, label = Path(path), label or str(path)
+def read_bundle(source: PathLike | bytes) -> Bundle:
+    if isinstance(source, bytes):
+        scratch = Scratch()
+        (path := scratch.path / "float.litertlm").write_bytes(source)
+        return _read(path, "the bundle", scratch)
+    try:
+        return _read(Path(source), str(source), None)
+    except OSError as error:
+        raise ModelError(f"cannot read {source}: {error.strerror}; check the path") from None
+
+
+def _read(path: Path, label: str, scratch: Scratch | None) -> Bundle:
     size = path.stat().st_size
     with path.open("rb") as file:
         magic, major, minor, _, end = _PREAMBLE.unpack(
             file.read(_PREAMBLE.size).ljust(_PREAMBLE.size, b"\0")
         )
-        if magic != MAGIC:
+        if magic != BUNDLE_MAGIC:
             cause = "is not a LiteRT-LM bundle" if size else "is empty"
-            raise ModelError(f"{label} {cause}; export or download it again")
+            raise ModelError(f"{label} {cause}; give a .litertlm file, or download it again")
         if not _PREAMBLE.size < end <= min(size, _MAX_HEADER_BYTES):
             raise _damaged(label, "its header is incomplete")
         if major != MAJOR_VERSION:
@@ -134,7 +159,7 @@ def read_bundle(path: PathLike, label: str | None = None) -> Bundle:
     except (struct.error, AttributeError, TypeError, ValueError, IndexError, OverflowError):
         raise _damaged(label, "its header cannot be read") from None
     _check_places(sections, end, size, label)
-    return Bundle(path, label, size, header, uuid, tuple(sections))
+    return Bundle(path.absolute(), label, size, header, uuid, tuple(sections), scratch)
 
 
 def _section(entry: Any, schema: Any) -> Section:

@@ -10,7 +10,6 @@ from typing import BinaryIO, cast
 
 from ptq.bundle.reader import Bundle, Section
 from ptq.graph import Model, ModelFile
-from ptq.graph.buffers import Stored, results
 
 ALIGNMENT = 16 << 10
 """The runtime maps each section on its own."""
@@ -39,8 +38,7 @@ class BundleFile:
             if section in self._files:
                 self._files[section].write(cast(BinaryIO, summed))
             else:
-                for piece in results(Stored(self._bundle.content(section)).pieces()):
-                    file.write(piece.data)
+                self._bundle.copy(section, file)
         file.seek(0)
         file.write(self._header(summed.checksum))
         file.seek(self.size)

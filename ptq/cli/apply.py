@@ -11,7 +11,7 @@ from ptq.cli.terminal import show
 @options.recipe
 @options.model
 @click.option(
-    "-o", "--output", type=options.FILE, help="[default: MODEL.RECIPE.tflite, beside the model]"
+    "-o", "--output", type=options.FILE, help="[default: MODEL.RECIPE.SUFFIX, beside the model]"
 )
 @options.data(required=False)
 @click.option(
@@ -30,7 +30,7 @@ from ptq.cli.terminal import show
 def apply(
     recipe: str, model: Path, output: Path | None, no_check: bool, as_json: bool, **settings: Any
 ) -> None:
-    """Quantize a model.
+    """Quantize a .tflite model or a .litertlm bundle.
 
     RECIPE is a YAML file or a built-in name; `ptq recipes` lists those.
     """
@@ -39,11 +39,13 @@ def apply(
 
         # The check needs two children, and calibration often does.
         start_ahead(settings["jobs"] or 2, "ptq.calibration.observer", "ptq.runtime.litert")
+    from ptq.bundle import is_bundle
     from ptq.files import check_output
     from ptq.quantizer import Quantizer
 
     quantizer = Quantizer(model)
-    output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}.tflite")
+    suffix = ".litertlm" if is_bundle(model) else ".tflite"
+    output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{suffix}")
     check_output(output, [model])
     result = quantizer.quantize(recipe, check=not no_check, **settings)
     result.save(output)

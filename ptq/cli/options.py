@@ -53,7 +53,8 @@ def data(*, required: bool) -> Callable[[Command], Command]:
             "--data",
             required=required,
             metavar="DATA",
-            help="Samples: an .npz, an .npy, a folder of those or of images, or FILE.py:FUNCTION.",
+            help="Samples: an .npz, an .npy, a folder of those or of images, or FILE.py:FUNCTION. "
+            "For a bundle, a .txt.",
         )
         @click.option("--mean", type=_numbers, metavar="M[,M,M]", help=_MEAN_HELP)
         @click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean.")

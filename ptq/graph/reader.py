@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 OPERATOR_NAMES = enum_names(schema.BuiltinOperator)
 UNKNOWN_OPERATOR = "BUILTIN_"
 """With its code appended, the kind of an operator that is newer than the installed schema."""
+BUNDLE_MAGIC = b"LITERTLM"
 MAX_TABLES = 2_000_000
 MAX_RANK = 16
 MAX_ELEMENTS = 1 << 36
@@ -49,6 +50,11 @@ def parse_model(data: MappedFile | bytes, label: str) -> Model:
     """Messages call the data `label`."""
     if not len(data):
         raise ModelError(f"{label} is empty; export or download it again")
+    if data[:8] == BUNDLE_MAGIC:
+        raise ModelError(
+            f"{label} is a LiteRT-LM bundle; only apply, plan, calibrate, inspect and validate "
+            "take one, so unpack its model with litert-lm-peek"
+        )
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
     try:

@@ -20,7 +20,11 @@ _NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
 
 
 def inspect_model(path: Path, target: str | None = None) -> Inspection:
-    model = read_model(path)
+    return describe(read_model(path), target)
+
+
+def describe(model: Model, target: str | None) -> Inspection:
+    assert model.source is not None
     target_name, problems = (None, []) if target is None else _problems(model, target)
     storage = {dtype: _storage(dtype) for dtype in DType}
     tensors = {
@@ -30,7 +34,7 @@ def inspect_model(path: Path, target: str | None = None) -> Inspection:
     }
     sizes = operator_bytes(model)
     return Inspection(
-        bytes=path.stat().st_size,
+        bytes=model.source.nbytes,
         signatures=[
             SignatureRecord(
                 key=entry.key,

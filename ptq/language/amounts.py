@@ -9,8 +9,7 @@ PREFILLED_TOKENS = 128
 DECODED_SHARE = 0.125
 """For each prefilled token, this many follow through `decode`, which alone has the last layers."""
 
-PROMPT_TOKENS = 65
-"""Of a passage that is scored: these are given, and the next ones predicted."""
-SCORED_TOKENS = 63
+SCORED_PASSAGE_TOKENS = 128
+"""The first half is the prompt, and the rest is predicted token by token."""
 VALIDATED_PASSAGES = 16
 CHECKED_PASSAGES = 4

@@ -8,27 +8,30 @@ from typing import NoReturn
 
 import numpy as np
 
-from ptq.bundle import MAIN, Bundle
-from ptq.bundle.reader import MODEL
+from ptq.bundle import MODEL, Bundle
 from ptq.errors import ModelError
 from ptq.graph import Array, DType, Model, Signature, Tensor
+from ptq.language.conventions import (
+    DECODE,
+    EMBEDDERS,
+    FED,
+    LOCAL_MASKS,
+    LOGITS,
+    MASKS,
+    PARAMETERS,
+    POSITIONS,
+    PREFILL,
+    TOKENS,
+)
 from ptq.language.metadata import executor_metadata
 
-DECODE, PREFILL, LOGITS = "decode", "prefill", "logits"
-TOKENS = ("tokens", "token_ids")
-POSITIONS = ("input_pos", "positions")
-MASKS = ("mask", "attn_mask")
-LOCAL_MASKS = ("local_mask", "attn_mask_local", "local_attn_mask")
-PARAMETERS = "param_tensor"
-EMBEDDERS = {"embeddings": "embedder", "per_layer_embeddings": "per_layer_embedder"}
-"""Inputs that another section computes from the tokens."""
-_FED = {*TOKENS, *POSITIONS, *MASKS, *LOCAL_MASKS, PARAMETERS, *EMBEDDERS}
 _HIDDEN = {
     DType.BOOL: False,
     DType.FLOAT16: -45824,
     DType.FLOAT32: -0.7 * float(np.finfo(np.float32).max),
 }
 """What a mask holds for a position that may not be seen."""
+_UNBOUNDED = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ class Calls:
         end = start + len(tokens)
         inputs = {}
         for name, tensor in step.signature.inputs.items():
-            if name in (*MASKS, *LOCAL_MASKS):
+            if name in MASKS:
                 values = self._mask(name, tensor, positions, len(tokens))
             elif name in (*TOKENS, *POSITIONS):
                 values = np.pad(tokens, padding) if name in TOKENS else positions
@@ -111,7 +114,7 @@ class Calls:
             for buffer in self._metadata.state_buffers
         }
         states = {}
-        for name in (name for name in inputs if name not in _FED):
+        for name in (name for name in inputs if name not in FED):
             state, output = stated.get(name, (name, name))
             if output not in signature.outputs:
                 self._refuse(f"the input {name!r} {where} is neither made from text nor a cache")
@@ -120,12 +123,12 @@ class Calls:
 
     def _context(self, steps: list[Step]) -> int:
         widths = {
-            (name in MASKS, tensor.shape[-1])
+            (name in LOCAL_MASKS, tensor.shape[-1])
             for step in steps
             for name, tensor in step.signature.inputs.items()
-            if name in (*MASKS, *LOCAL_MASKS)
+            if name in MASKS
         }
-        if sum(not is_global for is_global, _ in widths) > 1:
+        if sum(is_local for is_local, _ in widths) > 1:
             self._refuse("its local attention uses a ring buffer")
         limits = [width for _, width in widths] + list(_cache_lengths(self.decode.signature))
         return min(limits or [self._metadata.max_history_size or _UNBOUNDED])
@@ -137,11 +140,8 @@ class Calls:
         )
 
 
-_UNBOUNDED = 1 << 20
-
-
 def _fits(name: str, tensor: Tensor, length: int) -> bool:
-    if name in (*MASKS, *LOCAL_MASKS):
+    if name in MASKS:
         return tensor.dtype in _HIDDEN and tensor.shape[-2:-1] == (length,)
     if name in (*TOKENS, *POSITIONS):
         return tensor.shape[-1:] == (length,) == (tensor.size,)
@@ -154,12 +154,3 @@ def _cache_lengths(decode: Signature) -> Iterator[int]:
         if (op := tensor.producer) and op.kind == "DYNAMIC_UPDATE_SLICE":
             update = op.operands[1].shape
             yield from (n for n, m in zip(tensor.shape, update, strict=False) if n != m)
-
-
-def main_model(bundle: Bundle) -> Model:
-    if (section := bundle.find(MODEL, MAIN)) is None:
-        raise ModelError(
-            f"{bundle.label} has no section {MAIN}, so it cannot be run on text; "
-            "use a recipe like int8-dynamic, without data"
-        )
-    return bundle.model(section)

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ptq.bundle import Bundle
 from ptq.data import Data, Sample, Samples
-from ptq.errors import ModelError
+from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Model
 from ptq.isolation import RuntimeFailure, isolated
@@ -26,6 +26,12 @@ from ptq.language.tokenizers import Tokenizer
 from ptq.progress import announce
 
 Item = TypeVar("Item")
+
+
+class Passage(NamedTuple):
+    prompt: list[int]
+    scored: list[int]
+    """The tokens that follow, each to be predicted from all before it."""
 
 
 @dataclass
@@ -67,6 +73,16 @@ class Corpus:
         passages = self.written or cut(self.tokens, self.start, list(map(_length, schedule)))
         entries = [[step.entry for step in steps] for steps in schedule]
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))
+
+    def scored(self, most: int, context: int) -> list[Passage]:
+        """The first passages of the text, for this model and one with room for `context` tokens."""
+        room = min(context, self.calls.context, len(self.start) + len(self.tokens))
+        if (length := min(amounts.SCORED_PASSAGE_TOKENS, room)) < 2:
+            raise DataError("the text is a single token, so nothing can be predicted; give more")
+        count = max(1, min(most, len(self.tokens) // length))
+        passages = cut(self.tokens[: count * length], self.start, [length] * count)
+        given = min(length // 2 + 1, length - 1)
+        return [Passage(each[:given], each[given:]) for each in passages]
 
 
 def _schedule(calls: Calls, budget: int) -> list[list[Step]]:

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ptq.bundle import MAIN, Bundle
-from ptq.bundle.reader import MODEL
-from ptq.errors import ModelError
+from ptq.bundle import MODEL, Bundle, Section
+from ptq.errors import Error, ModelError
 from ptq.graph import Array
-from ptq.graph.buffers import Stored, results
-from ptq.language.calls import EMBEDDERS, LOGITS, Calls, Step, main_model
+from ptq.language.calls import Calls, Step
+from ptq.language.conventions import EMBEDDERS, LOGITS
 from ptq.runtime import Backend, open_backend, run_real
+from ptq.threads import CORES
 
 
 class Driver:
-    def __init__(self, bundle: Bundle, folder: Path, backend: str = "litert") -> None:
+    def __init__(
+        self, bundle: Bundle, folder: Path, backend: str = "litert", threads: int = CORES
+    ) -> None:
         """The runtime maps only whole files, so the models that it needs are put in `folder`."""
-        self._bundle, self._folder, self._backend = bundle, folder, backend
-        self.calls = Calls(bundle, main_model(bundle))
+        self._bundle, self._folder, self._backend, self._threads = bundle, folder, backend, threads
+        self.calls = Calls(bundle, bundle.model(bundle.main))
         names = self.calls.decode.signature.inputs.keys() & EMBEDDERS
-        self._embedders = {name: self._open(EMBEDDERS[name]) for name in names}
+        sections = {name: bundle.find(MODEL, EMBEDDERS[name]) for name in names}
+        self._embedders = {name: self._open(each) for name, each in sections.items() if each}
         self._states: dict[str, Array] = {}
         self._position = 0
 
@@ -44,7 +46,9 @@ class Driver:
     def prefill(self, step: Step, tokens: Sequence[int]) -> None:
         """Through `step` while a whole chunk fits in the caches, and then token by token."""
         while tokens:
-            taker = step if self._position + step.length <= self.calls.context else self.calls.decode
+            taker = (
+                step if self._position + step.length <= self.calls.context else self.calls.decode
+            )
             self._run(taker, tokens[: taker.length])
             tokens = tokens[taker.length :]
 
@@ -55,6 +59,7 @@ class Driver:
 
     def _run(self, step: Step, tokens: Sequence[int]) -> Mapping[str, Array]:
         inputs = self.inputs(step, tokens, self._position)
+        inputs = {name: step.signature.inputs[name].form.encode(v) for name, v in inputs.items()}
         for state, (name, _) in step.states.items():
             tensor, held = step.signature.inputs[name], self._states.get(state)
             inputs[name] = np.zeros(tensor.shape, tensor.dtype.numpy) if held is None else held
@@ -81,12 +86,17 @@ class Driver:
 
     @cached_property
     def _main(self) -> Backend:
-        return self._open(MAIN)
+        return self._open(self._bundle.main)
 
-    def _open(self, name: str) -> Backend:
-        section = self._bundle.find(MODEL, name)
-        assert section is not None
-        with (path := self._folder / f"{name}.tflite").open("wb") as file:
-            for piece in results(Stored(self._bundle.content(section)).pieces()):
-                file.write(piece.data)
-        return open_backend(self._backend, replace(self._bundle.model(section), path=path))
+    def _open(self, section: Section) -> Backend:
+        model = self._bundle.model(section)
+        model.path = self._folder / f"{section.begin}.tflite"
+        try:
+            with model.path.open("wb") as file:
+                self._bundle.copy(section, file)
+        except OSError as error:
+            raise Error(
+                f"cannot copy {self._bundle.label_of(section)} to {self._folder}: "
+                f"{error.strerror}; set TMPDIR to a folder with more room"
+            ) from None
+        return open_backend(self._backend, model, self._threads)

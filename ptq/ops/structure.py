@@ -13,20 +13,24 @@ _WEIGHT_RANKS = dict.fromkeys(_CONVOLUTIONS, 4) | {"FULLY_CONNECTED": 2}
 _COMPRESSED = "COMPRESSION_METADATA"
 
 
-def require_float_model(model: Model) -> None:
-    label = model.path or "the model"
+def require_float_model(model: Model, label: object = None) -> None:
+    label = label or model.path or "the model"
     for graph in model.subgraphs:
         for fault in faults(graph):
             raise ModelError(f"{label} is damaged: {fault}; export or download it again")
-    quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
-    for op in (reader for tensor in quantized for reader in tensor.readers):
-        if op.kind not in CONVERSIONS and precision_of(op).mode in ("static", "dynamic"):
-            raise ModelError(
-                f"{label} is already quantized: {op} is {precision_of(op)}; "
-                "start from the float model"
-            )
+    if op := already_quantized(model):
+        raise ModelError(
+            f"{label} is already quantized: {op} is {precision_of(op)}; start from the float model"
+        )
     if any(name == _COMPRESSED for name, _ in model.metadata):
         raise ModelError(f"{label} has compressed weights; start from the uncompressed float model")
+
+
+def already_quantized(model: Model) -> Operator | None:
+    """An operator that computes with integers."""
+    quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
+    readers = (op for tensor in quantized for op in tensor.readers if op.kind not in CONVERSIONS)
+    return next((op for op in readers if precision_of(op).mode in ("static", "dynamic")), None)
 
 
 def faults(graph: Subgraph) -> Iterator[str]:

@@ -53,6 +53,8 @@ _FEATURES: dict[str, dict[int, Condition]] = {
     "LSTM": {4: _ASYMMETRIC},
     "SVDF": {4: _ASYMMETRIC},
     **{kind: {3: _ASYMMETRIC} for kind in OPERATORS if kind.endswith(("_LSTM", "RNN"))},
+    "DYNAMIC_UPDATE_SLICE": {3: _input(DType.FLOAT16)},
+    "CAST": {5: lambda op, _: DType.FLOAT16 in (op.operands[0].dtype, op.outputs[0].dtype)},
     "MUL": {3: _amplifies},
     "QUANTIZE": {2: lambda op, p: DType.INT16 in (op.operands[0].dtype, op.outputs[0].dtype)},
     "DEQUANTIZE": {
@@ -64,6 +66,8 @@ _FEATURES: dict[str, dict[int, Condition]] = {
     },
 }
 """Beyond the version that the table gives: the version that each further feature needs."""
+
+_ALSO_IN_FLOAT = (*CONVERSIONS, "CAST", "DYNAMIC_UPDATE_SLICE")
 
 _OPTION_TABLES = {
     "ADD": "AddOptions",
@@ -122,7 +126,7 @@ _RUNTIMES = {
 def select_kernel(op: Operator) -> None:
     """Gives an operator the options and the version that the types of its tensors need."""
     precision, spec = precision_of(op), spec_of(op)
-    if precision.mode in ("float", "weight_only") and op.kind not in CONVERSIONS:
+    if precision.mode in ("float", "weight_only") and op.kind not in _ALSO_IN_FLOAT:
         return
     bias = bias_of(op)
     has_narrow_bias = bias is not None and bias.dtype is DType.INT32

@@ -7,6 +7,7 @@ from functools import cache
 
 from ptq.errors import suggestion
 from ptq.graph import Model, Operator, Tensor
+from ptq.language.roles import find_roles
 from ptq.ops import Mode, spec_of, weights_of
 from ptq.recipe.loading import LoadedRecipe
 from ptq.recipe.schema import ActivationSettings, Rule, Select, WeightSettings
@@ -77,11 +78,11 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
     found = Matches(dict.fromkeys(operators + absent, Settings()), [], [])
     for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
         select = rule.select or Select()
-        if problems := list(_unmatched(select, operators)):
+        if problems := [*_unmatched(select, operators), *_unmatched_parts(select, model)]:
             said = found.problems if rule.must_match else found.warnings
             said += [f"{label}.select.{problem}" for problem in problems]
             continue
-        selected = _selected(select, operators, absent)
+        selected = _with_role(select, model, _selected(select, operators, absent))
         after = cache(lambda settings, rule=rule, label=label: settings.after(rule, label))
         found.settings.update({op: after(found.settings[op]) for op in selected})
         found.demands += _demands(rule, label, {op: found.settings[op] for op in selected})
@@ -94,6 +95,22 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
         hint = suggestion(name, names)
         found.problems.append(f"ranges: no float tensor is named {name!r}; {hint}")
     return found
+
+
+def can_match(select: Select, model: Model) -> bool:
+    return not [*_unmatched(select, model.operators), *_unmatched_parts(select, model)]
+
+
+def _with_role(select: Select, model: Model, ops: list[Operator]) -> list[Operator]:
+    roles = find_roles(model) if select.role else {}
+    return [op for op in ops if roles.get(op) in select.role] if select.role else ops
+
+
+def _unmatched_parts(select: Select, model: Model) -> Iterator[str]:
+    if select.section:
+        yield "section: only a .litertlm bundle has sections; remove it"
+    if select.role and not _with_role(select, model, model.operators):
+        yield f"role: no layer is found to be {' or '.join(select.role)}; select by name or layer"
 
 
 def _selected(

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from ptq.errors import RecipeError, listing
+from ptq.language.roles import LayerRole
 from ptq.ops import Mode
 from ptq.recipe.fields import (
     ActivationRangeName,
@@ -52,6 +53,16 @@ class Select(Section):
     """The same, counting only the operators that multiply by weights: 0 is the first of those."""
     weights_under: Annotated[StrictInt, Field(gt=0)] | None = None
     """Operators that have weights, but fewer than this many."""
+    role: OneOrMore[LayerRole] | None = None
+    """What a layer of a transformer is for, as found from the graph."""
+    section: OneOrMore[str] | None = None
+    """The models of a bundle, such as `embedder`, as `ptq inspect` names them."""
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _with_underscores(cls, value: Any) -> Any:
+        roles = value if isinstance(value, list | tuple) else [value]
+        return ["feed_forward" if role == "feed-forward" else role for role in roles]
 
     @field_validator("name")
     @classmethod
@@ -62,7 +73,7 @@ class Select(Section):
             raise ValueError(f"not a regular expression ({error}); escape it with \\") from None
         return pattern
 
-    @field_validator("ops", "index", "layer")
+    @field_validator("ops", "index", "layer", "role", "section")
     @classmethod
     def _is_not_empty(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
         if not values:
@@ -138,7 +149,7 @@ class RecipeKeys(Section):
     extends: NameOrPath | None = None
     """A built-in name or a file, whose rules come first."""
     target: NameOrPath | None = None
-    """Where the model must run: a built-in name or a file. The default is litert."""
+    """Where the model must run: a built-in name or a file. The default is litert or litert-lm."""
     io: IO = Field(default_factory=IO)
     """The type of the model's float inputs and outputs."""
     data: Images | NameOrPath | None = None
@@ -148,6 +159,8 @@ class RecipeKeys(Section):
     rules: tuple[Rule, ...] = ()
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(default_factory=dict)
     """By tensor or input name: [min, max], instead of the calibrated range."""
+    kv_cache: Literal["float32", "float16", "int16", "int8"] = "float32"
+    """The type in which a language model keeps its keys and values between calls."""
     strict: bool = False
     """Makes it an error when an operator cannot have what its rule asks."""
 

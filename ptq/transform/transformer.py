@@ -116,6 +116,8 @@ class _Rewrite:
         source = self._produced.get(tensor) or self._produce(tensor, tensor.form)
         if source.form == form:
             return source
+        if DType.FLOAT16 in (source.dtype, form.dtype) and FLOAT not in (source.form, form):
+            source = self._read(tensor, FLOAT)
         # Every runtime converts between uint8 and int8, and that step is exact.
         for end, other in ((source.form, form), (form, source.form)):
             if end.dtype is DType.UINT8 and other != (signed := _signed(end)):
@@ -123,7 +125,11 @@ class _Rewrite:
         return self._convert(source, self._new(tensor, form))
 
     def _convert(self, source: Tensor, result: Tensor) -> Tensor:
-        self._emit(Operator("DEQUANTIZE" if result.is_float else "QUANTIZE", [source], [result]))
+        if DType.FLOAT16 in (source.dtype, result.dtype) and not source.is_constant:
+            self._emit(Operator("CAST", [source], [result]))
+        else:
+            kind = "DEQUANTIZE" if result.is_float else "QUANTIZE"
+            self._emit(Operator(kind, [source], [result]))
         return result
 
     def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:

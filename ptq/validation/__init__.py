@@ -28,6 +28,7 @@ def validate(
     report: PathLike | None = None,
 ) -> Validation:
     """Compares two files. `report` implies `layers`; the result's `check` enforces `min_snr`."""
+    from ptq.bundle import is_bundle
     from ptq.data import data_files, load_labels, load_samples
     from ptq.graph import read_model
     from ptq.validation.comparison import compare
@@ -36,6 +37,12 @@ def validate(
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
     paths = Path(float_path), Path(quantized_path)
+    if any(map(is_bundle, paths)):
+        from ptq.validation.language import validate_bundles
+
+        if layers or labels is not None or report is not None:
+            raise Error("--labels, --layers and --report do not work on bundles; leave them out")
+        return validate_bundles(*paths, data, backend, min_snr)
     inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
         check_output(report, inputs)

@@ -1,0 +1,10 @@
+# LiteRT-LM on a CPU: the default for .litertlm bundles. It runs LiteRT's kernels, with XNNPACK.
+extends: litert
+slow:
+  - mode: weight_only
+    ops: [FULLY_CONNECTED, EMBEDDING_LOOKUP]
+    why: weights behind a DEQUANTIZE save no time, and at 4 bits decoding is slower than in float; use the dynamic mode
+  - mode: static
+    activations: int16
+    except_ops: [QUANTIZE, DEQUANTIZE, DYNAMIC_UPDATE_SLICE]
+    why: int16 activations run many times slower than float ones; use the dynamic mode

@@ -1,0 +1,80 @@
+"""What each layer of a transformer is for. It goes by the graph, since converters' names mislead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from ptq.graph import Model, Operator, Tensor
+from ptq.language.conventions import POSITIONS
+from ptq.ops import weights_of
+from ptq.ops.precision import is_stored
+
+LayerRole = Literal["embedding", "attention", "feed_forward", "head"]
+
+
+def find_roles(model: Model) -> dict[Operator, LayerRole]:
+    """Without attention, a model has no role but `embedding`."""
+    weights = {op: each for op in model.operators for each in weights_of(op)[:1]}
+    layers = {op: each for op, each in weights.items() if each.input is not None}
+    roles: dict[Operator, LayerRole] = dict.fromkeys(_embeddings(model), "embedding")
+    products = [op for op in model.operators if _attends(op, model)]
+    near = _nearest(products, _before, layers) | _nearest(products, _after, layers)
+    # Prefill ends at the last keys and values, so only their twins in decode meet a product.
+    attention = {layers[op].tensor.buffer for op in near}
+    if not attention:
+        return roles
+    for op, each in layers.items():
+        roles[op] = "attention" if each.tensor.buffer in attention else "feed_forward"
+    for output in (tensor for entry in model.entries for tensor in entry.outputs.values()):
+        last = _nearest([Operator("", [output], [])], _before, layers)
+        if len(last) == 1 and roles[op := last.pop()] == "feed_forward":
+            roles[op] = "head"
+    return roles
+
+
+def _embeddings(model: Model) -> list[Operator]:
+    """Lookups in a table, but for those by position alone, such as rotary encodings."""
+    by_position: set[Tensor] = {
+        tensor for e in model.entries for name, tensor in e.inputs.items() if name in POSITIONS
+    }
+    found = []
+    for op in model.operators:
+        variable = {tensor for tensor in op.operands if tensor.size and not is_stored(tensor)}
+        if variable <= by_position:
+            by_position.update(op.outputs)
+        elif any(each.is_lookup for each in weights_of(op)):
+            found.append(op)
+    return found
+
+
+def _attends(op: Operator, model: Model) -> bool:
+    """It multiplies two activations as matrices, itself or in a subgraph that it calls."""
+    callees = op.options.callees if op.options else []
+    inner = [each for index in callees for each in model.subgraphs[index].operators]
+    return any(
+        each.kind == "BATCH_MATMUL" and not any(map(is_stored, each.operands))
+        for each in (op, *inner)
+    )
+
+
+def _before(op: Operator) -> Iterable[Operator]:
+    return (tensor.producer for tensor in op.operands if tensor.producer)
+
+
+def _after(op: Operator) -> Iterable[Operator]:
+    return (reader for tensor in op.outputs for reader in tensor.readers)
+
+
+def _nearest(
+    starts: list[Operator],
+    neighbours: Callable[[Operator], Iterable[Operator]],
+    layers: Iterable[Operator],
+) -> set[Operator]:
+    """The first layer on each path."""
+    seen, waiting, ends = set(starts), list(starts), set(layers)
+    while waiting:
+        fresh = set(neighbours(waiting.pop())) - seen
+        seen |= fresh
+        waiting += fresh - ends
+    return seen & ends

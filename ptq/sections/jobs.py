@@ -1,0 +1,77 @@
+"""Divides a recipe among the models of a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from ptq.bundle import Section, short_name
+from ptq.errors import RecipeError, suggestion
+from ptq.graph import Model
+from ptq.planning.job import Job
+from ptq.recipe import LoadedRecipe, Settings, WeightSettings
+from ptq.recipe.matching import can_match
+from ptq.recipe.schema import Rule, Select
+
+DEFAULT_TARGET = "litert-lm"
+
+
+def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[Section, Job]:
+    """The main model comes first. `ranges` and `kv_cache` speak of it alone."""
+    problems = list(recipe.problems)
+    if wrong := {recipe.io.inputs, recipe.io.outputs} - {None, "float32"}:
+        problems.append(
+            f"io: LiteRT-LM feeds a bundle float32, not {wrong.pop()}; remove it, "
+            "and use `kv_cache` for narrow caches"
+        )
+    names = [section.name for section in models]
+    rules: dict[Section, list[tuple[str, Rule]]] = {section: [] for section in models}
+    for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
+        named = [short_name(name) for name in (rule.select and rule.select.section) or ()]
+        problems += [
+            f"{label}.select.section: no float model is named {name!r}; {suggestion(name, names)}"
+            for name in named
+            if name not in names
+        ]
+        given = rule.select.given() if rule.select else {}
+        given.pop("section", None)
+        select = rule.select and Select.model_construct(**given)
+        for section in _covered(select or Select(), named, models):
+            rules[section].append((label, rule.model_copy(update={"select": select})))
+    shared = {"target": recipe.target or DEFAULT_TARGET, "problems": tuple(problems)}
+    jobs: dict[Section, Job] = {}
+    for section, model in models.items():
+        own: dict[str, object] = {"ranges": {}, "kv_cache": "float32"} if jobs else {}
+        own["rule_labels"] = tuple(label for label, _ in rules[section])
+        own["rules"] = tuple(rule for _, rule in rules[section])
+        jobs[section] = Job.checked(recipe.model_copy(update=shared | own), model)
+    return jobs
+
+
+def _covered(select: Select, named: list[str], models: Mapping[Section, Model]) -> list[Section]:
+    """A rule that matches nowhere goes to the first section that it might mean, to fail there."""
+    sections = [section for section in models if not named or section.name in named]
+    if not named and (select.index or select.layer):
+        return sections[:1]  # Each model numbers its operators anew.
+    return [section for section in sections if can_match(select, models[section])] or sections[:1]
+
+
+def without_data(job: Job, name: str) -> Job:
+    """The nearest job that needs no samples."""
+
+    @cache
+    def plain(settings: Settings) -> Settings:
+        kept = settings.weights.model_dump(include={"dtype", "granularity", "range"})
+        mode = "dynamic" if settings.mode == "static" else settings.mode
+        return replace(
+            settings, mode=mode, weights=WeightSettings.model_construct(**kept), algorithm=None
+        )
+
+    if job.recipe.strict:
+        raise RecipeError(
+            f"the recipe is strict and needs data, but the section {name} is not calibrated; "
+            "give it rules of its own with `select: {section: ...}`, or drop `strict`"
+        )
+    recipe = job.recipe.model_copy(update={"prepare": ()})
+    return replace(job, recipe=recipe, settings={op: plain(s) for op, s in job.settings.items()})

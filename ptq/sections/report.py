@@ -1,0 +1,124 @@
+"""The report on a bundle: all its models together, with repeated blocks folded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import groupby
+
+from ptq.bundle import Bundle, Section
+from ptq.graph import Model
+from ptq.language.roles import LayerRole, find_roles
+from ptq.ops import FLOAT_PRECISION, weights_of
+from ptq.record import Record
+from ptq.report import NO_FLOATS, OperatorReport, Report
+from ptq.text import byte_size, counted
+
+_LONGEST_BLOCK = 512
+
+
+class SectionOperator(OperatorReport):
+    section: str
+    signature: str | None
+    """None inside a subgraph that operators call."""
+    role: LayerRole | None
+    weights: tuple[int, ...] | None
+    """Their shape."""
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        return self.type, self.role or "", "x".join(map(str, self.weights or ())), self.got
+
+
+class SectionReport(Record):
+    type: str
+    name: str | None
+    bytes_before: int
+    bytes_after: int | None = None
+
+
+class BundleReport(Report):
+    operators: list[SectionOperator]  # type: ignore[assignment]
+    sections: list[SectionReport]
+    kl: float | None = None
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    _check_lines: list[str]
+
+    @classmethod
+    def of(
+        cls, bundle: Bundle, models: Mapping[Section, Model], reports: Mapping[Section, Report]
+    ) -> BundleReport:
+        main = reports[bundle.main]
+        fields = dict(main) | {"bytes_before": bundle.size, "operators": []}
+        joined = cls(
+            **fields | {"notes": [], "warnings": []},
+            sections=[
+                SectionReport(type=each.kind, name=each.name or None, bytes_before=each.nbytes)
+                for each in bundle.sections
+            ],
+        )
+        for section, report in reports.items():
+            prefix = "" if report is main else f"{section.name}: "
+            joined.operators += _located(report, section.name, models[section], prefix)
+            joined.notes += [prefix + note for note in report.notes]
+            joined.warnings += [prefix + warning for warning in report.warnings]
+        return joined
+
+    def _sizes(self) -> Iterator[str]:
+        yield from super()._sizes()
+        models = [each for each in self.sections if each.name]
+        for each in models if len(models) > 1 else ():
+            yield f"{each.name}: {byte_size(each.bytes_before)} -> {byte_size(each.bytes_after or 0)}"
+
+    def _errors(self) -> list[str]:
+        return self._check_lines
+
+    def _table(self) -> Iterator[str]:
+        shown = [op for op in self.operators if op.weights or op.reasons or is_changed(op)]
+        widths = [max(map(len, column)) for column in zip(*(op.cells for op in shown), strict=True)]
+        for (section, signature), group in groupby(shown, lambda op: (op.section, op.signature)):
+            yield ""
+            yield f"{section}, {f'signature {signature}' if signature else 'called subgraphs'}"
+            ops = list(group)
+            for start, length, times in _runs([op.cells for op in ops]):
+                for op in ops[start : start + length]:
+                    cells = map(str.ljust, op.cells, widths)
+                    yield f"{f'#{op.index}':>7} {'|' if times > 1 else ' '} {'  '.join(cells)}".rstrip()
+                if times > 1:
+                    last = ops[start + length * times - 1].index
+                    yield f"{'':>7} + {counted(times - 1, 'more time')}, up to #{last}"
+        yield ""
+
+
+def is_changed(op: OperatorReport) -> bool:
+    return op.got not in (str(FLOAT_PRECISION), NO_FLOATS)
+
+
+def _located(report: Report, section: str, model: Model, prefix: str) -> Iterator[SectionOperator]:
+    roles, ops = find_roles(model), {op.number: op for op in model.operators}
+    keys = {op: entry.key or "main" for entry in model.entries for op in entry.subgraph.operators}
+    for each in report.operators:
+        op = ops[each.index]
+        is_same = op.kind == each.type  # Those that a pass adds bear the number of another.
+        yield SectionOperator(
+            **dict(each) | {"reasons": [prefix + reason for reason in each.reasons]},
+            section=section,
+            signature=keys.get(op),
+            role=roles.get(op),
+            weights=next((w.tensor.shape for w in weights_of(op) if is_same), None),
+        )
+
+
+def _runs(rows: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
+    """Splits rows into blocks: where each starts, its length, and how often it occurs in a row."""
+    start = 0
+    while start < len(rows):
+        best = 1, 1
+        for length in range(2, min(_LONGEST_BLOCK, (len(rows) - start) // 2) + 1):
+            end = start + length
+            while end < len(rows) and rows[end] == rows[end - length]:
+                end += 1
+            if (times := (end - start) // length) > 1 and times * length > best[0] * best[1]:
+                best = length, times
+        yield start, *best
+        start += best[0] * best[1]

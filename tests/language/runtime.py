@@ -1,0 +1,27 @@
+"""Runs bundles in the real LiteRT-LM, in a child process, since it can abort."""
+
+import pytest
+
+from ptq.isolation import isolated
+
+PROMPT = "the cat sat on the mat and then the dog ran over the roof and a bird flew under a tree"
+TARGET = " and then the cat slept on a mat"
+
+
+def scores(*paths):
+    """For each bundle, the log-probability of each token of TARGET after PROMPT."""
+    pytest.importorskip("litert_lm")
+    return list(isolated(_scores, paths))
+
+
+def _scores(paths):
+    import litert_lm
+
+    for path in paths:
+        cpu = litert_lm.Backend.CPU(thread_count=1)
+        with (
+            litert_lm.Engine(str(path), cpu, cache_dir=":nocache") as engine,
+            engine.create_session(apply_prompt_template=False) as session,
+        ):
+            session.run_prefill([PROMPT])
+            yield list(session.run_text_scoring([TARGET], True).token_scores[0])

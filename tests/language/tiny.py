@@ -1,0 +1,207 @@
+"""A tiny transformer with seeded weights, packed as a bundle by the makers' own builder."""
+
+import io
+import json
+from dataclasses import dataclass
+
+import litert_lm_builder
+import numpy as np
+import sentencepiece
+from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
+
+from ptq.graph import Model, Options, Tensor, model_bytes
+from tests.builder import Net
+
+WIDTH, HIDDEN, HEADS, VOCABULARY, BLOCKS = 64, 96, 2, 96, 3
+DEPTH = WIDTH // HEADS
+WORDS = "the a cat dog bird sat ran flew on over under mat roof tree and then slept".split()  # noqa: SIM905
+TEXT = [" ".join(np.random.default_rng(seed).choice(WORDS, 30)) for seed in range(6)]
+Part = litert_lm_builder.TfLiteModelType
+
+
+@dataclass(frozen=True)
+class Tiny:
+    prefills: tuple[int, ...] = (16,)
+    context: int = 64
+    mask: str | None = "float32"
+    names: tuple[str, str, str] = ("tokens", "input_pos", "mask")
+    has_embedder: bool = False
+    is_sentencepiece: bool = False
+    has_executor_metadata: bool = True
+
+    def save(self, folder, **parts):
+        """`parts` has further sections: a model's bytes by its type, or `weights` or `blob`."""
+        folder.mkdir(exist_ok=True)
+
+        def file(name, content):
+            (folder / name).write_bytes(content)
+            return str(folder / name)
+
+        builder = litert_lm_builder.LitertLmFileBuilder()
+        builder.add_llm_metadata(file("llm.pb", self._llm_metadata()))
+        if self.has_executor_metadata:
+            builder.add_executor_metadata(file("executor.pb", self._executor_metadata()))
+        if self.is_sentencepiece:
+            builder.add_sentencepiece_tokenizer(file("tokenizer.model", _sentencepiece()))
+        else:
+            builder.add_hf_tokenizer(file("tokenizer.json", _hugging_face()))
+        models = {"prefill_decode": self.main()}
+        if self.has_embedder:
+            models["embedder"] = _embedder()
+        for name, content in (models | parts).items():
+            if name == "blob":
+                builder.add_generic_binary_data(file(name, content))
+            elif name == "weights":
+                builder.add_tflite_weights(file(name, b"weights"), Part[content.upper()])
+            else:
+                builder.add_tflite_model(file(f"{name}.tflite", content), Part[name.upper()])
+        with (path := folder / "tiny.litertlm").open("wb") as stream:
+            builder.build(stream)
+        return path
+
+    def main(self):
+        weights = _Weights()
+        lengths = {f"prefill_{length}": length for length in self.prefills} | {"decode": 1}
+        signatures = [self._signature(key, length, weights) for key, length in lengths.items()]
+        return model_bytes(Model([each.subgraph for each in signatures], signatures))
+
+    def _signature(self, key, length, weights):
+        net, outputs = Net(count=1), {}
+
+        def fed(name, dtype, *shape):
+            return net.input(name=name, samples=np.zeros((1, *shape), dtype))
+
+        def dense(x, name, units):
+            return net.dense(x, weights=weights.get(name, units, x.shape[-1]), bias=False)
+
+        def heads(x, order):
+            x = net.reshape(x, 1, length, HEADS, DEPTH)
+            return net.op("TRANSPOSE", [x, net.ints(order)], [x.shape[axis] for axis in order])
+
+        def cached(name, update, axis):
+            shape = [self.context if i == axis else n for i, n in enumerate(update.shape)]
+            along = net.ints(np.arange(4) == axis)
+            corner = net.op("MUL", [first, along], (4,), Options("MulOptions"), "int32")
+            cache = fed(name, np.float32, *shape)
+            outputs[name] = net.op("DYNAMIC_UPDATE_SLICE", [cache, update, corner])
+            return outputs[name]
+
+        def product(a, b):
+            options = Options("BatchMatMulOptions", adj_y=True)
+            return net.op("BATCH_MATMUL", [a, b], (*a.shape[:3], b.shape[2]), options)
+
+        if self.has_embedder:
+            x = fed("embeddings", np.float32, 1, length, WIDTH)
+        else:
+            x = _lookup(net, fed(self.names[0], np.int32, 1, length), weights)
+        positions = fed(self.names[1], np.int32, length)
+        first = net.op("SLICE", [positions, net.ints([0]), net.ints([1])], (1,), dtype="int32")
+        mask = self._mask(net, fed, positions, length)
+        for i in range(BLOCKS):
+            h = _norm(net, x, weights.get(f"gain{i}", WIDTH))
+            keys = cached(f"kv_cache_k_{i}", heads(dense(h, f"k{i}", WIDTH), (0, 2, 1, 3)), 2)
+            values = cached(f"kv_cache_v_{i}", heads(dense(h, f"v{i}", WIDTH), (0, 2, 3, 1)), 3)
+            if key != "decode" and i == BLOCKS - 1:
+                return net.signature(key, **outputs)
+            scores = product(heads(dense(h, f"q{i}", WIDTH), (0, 2, 1, 3)), keys)
+            scores = net.binary("MUL", scores, net.const(DEPTH**-0.5))
+            mixed = product(net.softmax(net.binary("ADD", scores, mask)), values)
+            mixed = net.op("TRANSPOSE", [mixed, net.ints((0, 2, 1, 3))], (1, length, HEADS, DEPTH))
+            x = net.binary("ADD", x, dense(net.reshape(mixed, *x.shape), f"o{i}", WIDTH))
+            h = _norm(net, x, weights.get(f"second_gain{i}", WIDTH))
+            gate = net.op("LOGISTIC", [dense(h, f"gate{i}", HIDDEN)])
+            h = net.binary("MUL", gate, dense(h, f"up{i}", HIDDEN))
+            x = net.binary("ADD", x, dense(h, f"down{i}", WIDTH))
+        logits = dense(_norm(net, x, weights.get("last_gain", WIDTH)), "table", VOCABULARY)
+        return net.signature(key, logits=logits, **outputs)
+
+    def _mask(self, net, fed, positions, length):
+        shape = 1, 1, length, self.context
+        if self.mask:
+            mask = fed(self.names[2], self.mask, *shape)
+        else:
+            rows = net.op("RESHAPE", [positions, net.ints((length, 1))], (length, 1), dtype="int32")
+            columns = net.ints(np.arange(self.context).reshape(1, 1, 1, -1))
+            mask = net.op("GREATER_EQUAL", [rows, columns], shape, dtype="bool")
+        if self.mask == "float32":
+            return mask
+        return net.op("SELECT_V2", [mask, net.const(0), net.const(-1e30)], shape)
+
+    def _llm_metadata(self):
+        metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=self.context)
+        metadata.start_token.token_str = "<s>"
+        metadata.stop_tokens.add().token_ids.ids.append(2)
+        metadata.llm_model_type.generic_model.SetInParent()
+        return metadata.SerializeToString()
+
+    def _executor_metadata(self):
+        metadata = executor_metadata_pb2.ExecutorMetadata()
+        metadata.llm_executor_metadata.max_history_size = self.context
+        for i in range(BLOCKS):
+            for letter, kind, axis in (("k", "KEY", 2), ("v", "VALUE", 3)):
+                sides = ("prefill_input", "prefill_output", "decode_input", "decode_output")
+                metadata.llm_executor_metadata.state_buffers.add(
+                    **{f"{side}_name": f"kv_cache_{letter}_{i}" for side in sides},
+                    type=f"TYPE_GLOBAL_{kind}_CACHE",
+                    sequence_axis=axis,
+                    maximum_sequence_length=self.context,
+                )
+        return metadata.SerializeToString()
+
+
+class _Weights:
+    """Each signature has tensors of its own, on the same buffers."""
+
+    def __init__(self):
+        self._made = {}
+
+    def get(self, name, *shape):
+        if name not in self._made:
+            noise = np.random.default_rng(list(name.encode())).standard_normal(shape)
+            values = noise / np.sqrt(shape[1]) if len(shape) > 1 else 1 + 0.2 * noise
+            self._made[name] = Tensor.constant(name, values.astype(np.float32))
+        return Tensor(name, shape, buffer=self._made[name].buffer)
+
+
+def _lookup(net, tokens, weights):
+    length = tokens.shape[1]
+    ids = net.op("RESHAPE", [tokens, net.ints([length])], (length,), dtype="int32")
+    rows = net.op(
+        "EMBEDDING_LOOKUP", [ids, weights.get("table", VOCABULARY, WIDTH)], (length, WIDTH)
+    )
+    return net.reshape(rows, 1, length, WIDTH)
+
+
+def _norm(net, x, gain):
+    options = Options("ReducerOptions", keep_dims=True)
+    mean = net.op("MEAN", [net.binary("MUL", x, x), net.ints([2])], (*x.shape[:2], 1), options)
+    inverse = net.op("RSQRT", [net.binary("ADD", mean, net.const(1e-6))])
+    return net.binary("MUL", net.binary("MUL", x, inverse), gain)
+
+
+def _embedder():
+    net = Net(count=1)
+    tokens = net.input(name="token_ids", samples=np.zeros((1, 1, 1), np.int32))
+    signature = net.signature("embedder", embeddings=_lookup(net, tokens, _Weights()))
+    return model_bytes(Model([signature.subgraph], [signature]))
+
+
+def _hugging_face():
+    words = ["<unk>", "<s>", "</s>", *WORDS]
+    words += [f"word{i}" for i in range(len(words), VOCABULARY)]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"}
+    content = {"version": "1.0", "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    return json.dumps(content).encode()
+
+
+def _sentencepiece():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*TEXT, "jumpy wizards vex quick gnomes boxing kegs"]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCABULARY,
+        minloglevel=2,
+    )
+    return model.getvalue()
