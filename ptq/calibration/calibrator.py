@@ -17,7 +17,7 @@ from ptq.files import Scratch
 from ptq.graph import Model, Tensor, save_model
 from ptq.isolation import OutOfMemory, RuntimeFailure
 from ptq.ops.patches import Patches
-from ptq.runtime import ActivationCache
+from ptq.runtime import ActivationCache, fed_states
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 
@@ -134,12 +134,12 @@ class Calibrator:
         if any(op.kind == "ASSIGN_VARIABLE" for op in model.operators):
             workers = Workers(1)  # The samples are a stream: each leaves its state to the next.
         elif not all(request.kind.IS_EXACT for request in missing.values()):
-            samples = samples.in_canonical_order()
+            samples = samples.in_canonical_order(model)
         has_state = any(t.is_variable for entry in model.entries for t in entry.subgraph.tensors)
         cache = ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
         sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph in fed}
         try:
-            for one in sweeps(model, sizes):
+            for one in sweeps(model, sizes, fed_states(model, samples)):
                 scratch = Scratch()
                 save_model(one.model, path := scratch.path / "segments.tflite")
                 for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):

@@ -43,7 +43,7 @@ def observe(
                     f"the float model itself gives NaN on sample {call.number}, first in "
                     f"{given[name]}; check the scaling of the data"
                 )
-        yield call._replace(values={name: call.values[name] for name in stored if name in given})
+        yield call.only(filter(given.__contains__, stored))
     while observers:
         yield from observers.popitem()[1].finished()
 

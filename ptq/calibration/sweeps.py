@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from itertools import zip_longest
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ptq.calibration.store import Key
-from ptq.graph import Model
-from ptq.graph.segments import Cuts, as_model, sharing_state
+from ptq.graph import Model, Tensor
+from ptq.graph.segments import as_model
+from ptq.graph.states import State
+from ptq.graph.walk import Walk
 
 SWEEP_BYTES = 1 << 30
 """What one sweep may hold in measures, in tensors that are watched and in weights."""
@@ -25,45 +27,41 @@ class Sweep(NamedTuple):
     """What earlier sweeps stored, and no later one reads."""
 
 
-def sweeps(model: Model, sizes: Mapping[Key, int]) -> Iterator[Sweep]:
+def sweeps(
+    model: Model, sizes: Mapping[Key, int], states: Collection[State] = ()
+) -> Iterator[Sweep]:
     """`sizes` has the bytes of each measure that is wanted."""
-    shared = sharing_state(model)
-    cuts = {number: Cuts(model, number) for number in {*shared, *(key.subgraph for key in sizes)}}
+    walk = Walk(model, {key.subgraph for key in sizes}, states)
     tensors = {key: model.subgraphs[key.subgraph].tensors[key.tensor] for key in sizes}
-    positions = {key: cuts[key.subgraph].position(tensors[key]) for key in sizes}
-    groups = list(_groups(model, sizes, positions))
-    starts = dict.fromkeys(cuts, 0)
-    cached: list[str] = []
-    for keys, following in zip_longest(groups, groups[1:], fillvalue=list[Key]()):
-        numbers = {key.subgraph for key in keys}
-        segments, stored, live = [], [], []
-        for number in sorted(numbers.union(shared) if numbers.intersection(shared) else numbers):
-            graph, start = cuts[number], starts[number]
-            own = [key for key in keys if key.subgraph == number]
-            stop = max((positions[key] + 1 for key in own), default=graph.places[-1])
-            handed = []
-            if following and following[0].subgraph == number:
-                # Only what cannot be cut, or is measured in both sweeps, runs twice.
-                starts[number] = resume = graph.before(positions[following[0]])
-                stop, handed = max(stop, resume), graph.live(resume, start)
-                stored = [graph.names[tensor] for tensor in handed]
-                live = [graph.names[tensor] for tensor in graph.live(resume)]
-            outputs = [tensors[key] for key in own] + handed
-            segments.append(graph.segment(start, graph.after(stop), outputs))
-        yield Sweep(as_model(*segments), keys, stored, list(set(cached).difference(live)))
-        cached = live
+    positions = {key: walk.cuts[key.subgraph].position(tensors[key]) for key in sizes}
+    firsts = {n: sorted(first for first, _ in cuts.spans.values()) for n, cuts in walk.cuts.items()}
+
+    def order(key: Key) -> tuple[int, ...]:
+        """Signatures that hand state to each other take turns, state by state."""
+        passed = bisect_right(firsts[key.subgraph], positions[key])
+        return passed, key.subgraph, positions[key], key.tensor
+
+    waiting = sorted(sizes, key=order)
+    for keys in list(_groups(model, {key: sizes[key] for key in waiting}, positions)):
+        del waiting[: len(keys)]
+        watched: dict[int, list[Tensor]] = {}
+        for key in keys:
+            watched.setdefault(key.subgraph, []).append(tensors[key])
+        step = walk.step(watched, {key.subgraph: positions[key] for key in reversed(waiting)})
+        yield Sweep(as_model(*step.segments), keys, step.stored, step.spent)
 
 
 def _groups(
     model: Model, sizes: Mapping[Key, int], positions: Mapping[Key, int]
 ) -> Iterator[list[Key]]:
-    """Splits the keys, in the order of the operators, so that each part fits in memory."""
+    """Splits the keys, in their order, so that each part fits in memory."""
     keys: list[Key] = []
     held: dict[object, int] = {}
     total = 0
-    for key in sorted(sizes, key=lambda key: (key.subgraph, positions[key], key.tensor)):
+    reached: dict[int, int] = {}
+    for key in sizes:
         graph = model.subgraphs[key.subgraph]
-        start = positions[keys[-1]] if keys and keys[-1].subgraph == key.subgraph else 0
+        start, reached[key.subgraph] = reached.get(key.subgraph, 0), positions[key]
         operands = (t for op in graph.operators[start : positions[key] + 1] for t in op.operands)
         needs: dict[object, int] = {t.buffer: t.buffer.nbytes for t in operands if t.buffer}
         needs |= {key: sizes[key], graph.tensors[key.tensor]: 4 * graph.tensors[key.tensor].size}

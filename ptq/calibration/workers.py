@@ -91,7 +91,7 @@ def _on_this_machine(
         if given_up.is_set():
             raise Error("calibration was stopped")
         cache.put(call)
-        if call.step == 0:
+        if call.is_first:
             with lock:
                 announce(STAGE, next(done), len(cache))
 

@@ -6,10 +6,11 @@ import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 from ptq.files import Scratch
-from ptq.graph import Array
+from ptq.graph import Array, Model
 
 
 class Sample(NamedTuple):
@@ -18,13 +19,18 @@ class Sample(NamedTuple):
     entry: int
     """Which of `model.entries` it feeds."""
     inputs: dict[str, Array]
-    """By input name, in the model's shapes. Float and quantized inputs get real float32 values."""
+    """By input name, in the model's shapes. Float and quantized inputs get real float32 values.
+
+    An input that is left out is state. The sample before, if it has the same number, gives it as
+    an output; otherwise it is zero. Such a run of samples is a passage.
+    """
 
 
 class _Record(NamedTuple):
     number: int
     entry: int
     start: int
+    names: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,9 @@ class Samples:
             for sample in samples:
                 start = file.tell()
                 pickle.dump(sample.inputs, file, pickle.HIGHEST_PROTOCOL)
-                records.append(_Record(sample.number, sample.entry, start))
+                records.append(
+                    _Record(sample.number, sample.entry, start, frozenset(sample.inputs))
+                )
         return cls(scratch, tuple(records))
 
     def __len__(self) -> int:
@@ -70,10 +78,23 @@ class Samples:
         wanted = set(numbers)
         return replace(self, _records=tuple(r for r in self._records if r.number in wanted))
 
-    def in_canonical_order(self) -> Samples:
-        """In an order that follows from their content, so that sums round alike every time."""
-        pairs = sorted(zip(map(_digest, self), self._records, strict=True))
-        return replace(self, _records=tuple(record for _, record in pairs))
+    def state_names(self, model: Model) -> set[str]:
+        """The inputs that samples leave out."""
+        entries, kinds = model.entries, {(record.entry, record.names) for record in self._records}
+        return {name for entry, names in kinds for name in entries[entry].inputs.keys() - names}
+
+    def passages(self, model: Model | None) -> list[Samples]:
+        """The runs that must stay together. Without state, each sample is one."""
+        key = (lambda record: record.number) if model and self.state_names(model) else id
+        return [replace(self, _records=tuple(run)) for _, run in groupby(self._records, key)]
+
+    def in_canonical_order(self, model: Model | None = None) -> Samples:
+        """In an order that follows from their content, so that sums round alike every time.
+
+        Given the model, it keeps passages whole.
+        """
+        passages = sorted(self.passages(model), key=lambda passage: list(map(_digest, passage)))
+        return replace(self, _records=tuple(r for passage in passages for r in passage._records))
 
 
 def _digest(sample: Sample) -> bytes:

@@ -11,6 +11,7 @@ from itertools import accumulate
 from ptq.graph.dtypes import DType
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import CALLEE_FIELDS, Options
+from ptq.graph.states import State
 
 _NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
 
@@ -35,7 +36,8 @@ class Segment:
 class Cuts:
     """Where a subgraph may be cut. Place n lies before operator n."""
 
-    def __init__(self, model: Model, subgraph: int) -> None:
+    def __init__(self, model: Model, subgraph: int, states: Iterable[State] = ()) -> None:
+        """All that touches one of the `states` stays in one segment, which gives its new value."""
         self._model, self._subgraph = model, subgraph
         self._graph = graph = model.subgraphs[subgraph]
         self.names = {t: activation_name(subgraph, i) for i, t in enumerate(graph.tensors)}
@@ -53,6 +55,12 @@ class Cuts:
                 self._first_read.setdefault(tensor, position)
                 self._last_read[tensor] = position
         self._last_read |= dict.fromkeys(graph.outputs, len(graph.operators))
+        self._states = [state for state in states if state.subgraph == subgraph]
+        self.spans = {s.name: span for s in self._states if (span := self._span(s))}
+        """For each state, the first and the last operator that touch it."""
+        for state in self._states:
+            if state.output:
+                self._last_read.pop(state.output, None)
         self.places = self._places()
         """In order, and always with both ends."""
 
@@ -80,7 +88,10 @@ class Cuts:
             is_last = stop == self.places[-1]
             uncomputed = [t for t in self._graph.outputs if is_last and t not in self._made]
             outputs = self.live(stop, start) + uncomputed
-        given = {self.names[tensor]: tensor for tensor in outputs}
+        written = [
+            s.output for s in self._states if start <= self.spans.get(s.name, [-1])[0] < stop
+        ]
+        given = {self.names[tensor]: tensor for tensor in (*outputs, *filter(None, written))}
         operators = {op for op in self._graph.operators[start:stop] if not self._is_constant(op)}
         read = [*(tensor for op in operators for tensor in op.operands), *given.values()]
         for tensor in read:
@@ -100,6 +111,11 @@ class Cuts:
     def _is_constant(self, op: Operator) -> bool:
         return any(tensor in self._constant_makers for tensor in op.outputs)
 
+    def _span(self, state: State) -> tuple[int, int] | None:
+        ends = filter(None, (state.input, state.output))
+        users = [self._positions[op] for t in ends for op in (t.producer, *t.readers) if op]
+        return (min(users), max(users)) if users else None
+
     def _places(self) -> list[int]:
         end = len(self._graph.operators)
         spans = [
@@ -107,6 +123,7 @@ class Cuts:
             for tensor, last in self._last_read.items()
             if tensor.is_variable or (self._made.get(tensor, -1) >= 0 and not _is_array(tensor))
         ]
+        spans += self.spans.values()
         # One CALL_ONCE sets up all resources, so all their users stay together.
         users = [n for op, n in self._positions.items() if _uses_resources(self._model, op)]
         if users:

@@ -1,7 +1,7 @@
 """Runs models, or segments of them, on backends behind one protocol."""
 
 from ptq.runtime.backends import BACKENDS, Backend, open_backend, run_real
-from ptq.runtime.cache import ActivationCache, Call
+from ptq.runtime.cache import ActivationCache, Call, fed_states
 from ptq.runtime.probes import exposed
 from ptq.runtime.runner import Runner
 
@@ -12,6 +12,7 @@ __all__ = [
     "Call",
     "Runner",
     "exposed",
+    "fed_states",
     "open_backend",
     "run_real",
 ]
