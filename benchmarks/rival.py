@@ -1,6 +1,8 @@
 """Quantizes with litert-quantizer: rival.py RECIPE MODEL OUTPUT DATA MODE; two may be empty."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 from litert_quantizer import calibrator, quantizer, recipe
 
@@ -25,7 +27,15 @@ NEAREST = {
 }
 
 name, model, output, data, mode = sys.argv[1:]
-tool = quantizer.Quantizer(model, NEAREST[name.removesuffix("-accurate")]())
+nearest = NEAREST[name.removesuffix("-accurate")]
+if model.endswith(".litertlm"):
+    from litert_quantizer.litert_quantizer import quantize_litertlm
+
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as folder:
+        status = quantize_litertlm(model, nearest.__name__, folder)
+        next(Path(folder).iterdir()).replace(output)
+    sys.exit(status)
+tool = quantizer.Quantizer(model, nearest())
 statistics = None
 if tool.need_calibration:
     import numpy as np

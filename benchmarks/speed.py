@@ -1,6 +1,7 @@
 """Time and peak memory of whole processes, beside litert-quantizer, in one run.
 
-python benchmarks/speed.py --rival PYTHON [--language-model M] [--classifier M --images D.npz]
+python benchmarks/speed.py --rival PYTHON [--language-model M] [--bundle M.litertlm]
+    [--classifier M --images D.npz]
 """
 
 import argparse
@@ -72,6 +73,10 @@ def against_the_rival(args: argparse.Namespace, folder: Path) -> None:
         return ours
 
     print("| Work | ptq | litert-quantizer | Speed | Memory |\n| --- | --- | --- | --- | --- |")
+    if args.bundle:
+        compare(f"{args.bundle.stem} as a bundle", args.bundle)
+    if args.only == "bundle":
+        return
     compare("60 layers of 2048x2048 (1 GB)", chain(folder / "m.tflite", 60, 2048))
     if args.language_model:
         compare(args.language_model.stem, args.language_model)
@@ -124,17 +129,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rival", help=RIVAL_HELP)
     parser.add_argument("--language-model", type=Path)
+    parser.add_argument("--bundle", type=Path, help="A float .litertlm file.")
     parser.add_argument("--classifier", type=Path)
     parser.add_argument("--images", type=Path, help="Calibration samples for the classifier.")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=["rival", "large", "samples"])
+    parser.add_argument("--only", choices=["rival", "bundle", "large", "samples"])
     args = parser.parse_args()
     # As pip does for an installed package; a checkout may be set up to keep no bytecode.
     for package in (ptq, ptq_algorithms):
         compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
-        if args.rival and args.only in (None, "rival"):
+        if args.rival and args.only in (None, "rival", "bundle"):
             against_the_rival(args, Path(folder))
+        if args.rival and args.only in (None, "rival"):
             start_up()
         if args.only in (None, "large"):
             past_two_gigabytes(Path(folder))

@@ -64,7 +64,7 @@ class Bundle:
     uuid: bytes
     sections: tuple[Section, ...]
     scratch: Scratch | None
-    """Holds the file of a bundle that was given as bytes."""
+    """Holds the file of a bundle that has none of its own."""
 
     @property
     def main(self) -> Section:

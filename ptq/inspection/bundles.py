@@ -33,7 +33,8 @@ class BundleInspection(Inspection):
         yield from (f"Section {s.name}\n\n{s.model}" for s in self.sections if s.model)
         yield f"Section {self.section}\n\n{super().__str__()}"
         rows = [(each.type, each.name, byte_size(each.bytes)) for each in self.sections]
-        yield f"A bundle of {counted(len(rows), 'section')}\n{table(['type', 'name', '>size'], rows)}"
+        heading = f"A bundle of {counted(len(rows), 'section')}"
+        yield f"{heading}\n{table(['type', 'name', '>size'], rows)}"
 
 
 def inspect_bundle(path: Path, target: str | None = None) -> BundleInspection:

@@ -57,11 +57,12 @@ class Corpus:
         return cls(bundle, calls, tokenizer.start, tokens)
 
     @classmethod
-    def write(cls, bundle: Bundle, model: Model) -> Corpus:
+    def write(cls, bundle: Bundle, model: Model, writer: Callable[[], Bundle]) -> Corpus:
+        """`writer` gives the bundle that writes: this one, or a faster copy."""
         calls, start = Calls(bundle, model), Tokenizer(bundle).start
         lengths = [_length(steps) for steps in _schedule(calls, amounts.WRITTEN_TOKENS)]
         passages = []
-        for passage in _driven(write_passages, bundle, lengths):
+        for passage in _driven(write_passages, writer(), lengths):
             passages.append(passage)
             announce("Writing text", len(passages), len(lengths))
         tokens = [token for passage in passages for token in passage[len(start) :]]

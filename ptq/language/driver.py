@@ -19,9 +19,12 @@ from ptq.threads import CORES
 
 class Driver:
     def __init__(
-        self, bundle: Bundle, folder: Path, backend: str = "litert", threads: int = CORES
+        self, bundle: Bundle, folder: Path, backend: str | None = None, threads: int = CORES
     ) -> None:
-        """The runtime maps only whole files, so the models that it needs are put in `folder`."""
+        """A runtime maps only whole files, so the models that it needs are copied to `folder`.
+
+        Without a `backend`, it takes the kernels that need the least memory.
+        """
         self._bundle, self._folder, self._backend, self._threads = bundle, folder, backend, threads
         self.calls = Calls(bundle, bundle.model(bundle.main))
         names = self.calls.decode.signature.inputs.keys() & EMBEDDERS
@@ -99,4 +102,8 @@ class Driver:
                 f"cannot copy {self._bundle.label_of(section)} to {self._folder}: "
                 f"{error.strerror}; set TMPDIR to a folder with more room"
             ) from None
+        if self._backend is None:
+            from ptq.runtime.litert import mapped_kernels
+
+            return mapped_kernels(model, self._threads)
         return open_backend(self._backend, model, self._threads)

@@ -17,7 +17,7 @@ SEED = 0
 
 def write_passages(bundle: Bundle, folder: Path, lengths: Sequence[int]) -> Iterator[list[int]]:
     """Samples from the model's own distribution, without ever stopping early."""
-    driver, tokenizer = Driver(bundle, folder), Tokenizer(bundle)
+    driver, tokenizer = Driver(bundle, folder, "litert"), Tokenizer(bundle)
     size = min(tokenizer.size, driver.calls.vocabulary)
     stops = [token for token in tokenizer.stops if token < size]
     random = np.random.default_rng(SEED)

@@ -1,4 +1,4 @@
-"""What each layer of a transformer is for. It goes by the graph, since converters' names mislead."""
+"""What each layer of a transformer is for. It goes by the graph, since names mislead."""
 
 from __future__ import annotations
 

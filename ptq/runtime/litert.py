@@ -104,3 +104,5 @@ def reference_kernels(model: Model, threads: int) -> LiteRT:
 
 
 default_kernels = partial(LiteRT, OpResolverType.AUTO)
+mapped_kernels = partial(LiteRT, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+"""They read weights from the file, where XNNPACK would hold a copy for each signature."""

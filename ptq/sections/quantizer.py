@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ptq.bundle import BundleFile, Section, read_bundle
+from ptq.bundle import Bundle, BundleFile, Section, read_bundle
 from ptq.calibration import Calibrator
 from ptq.data import Data, Samples
 from ptq.errors import DataError
@@ -17,7 +17,7 @@ from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.recipe import LoadedRecipe
+from ptq.recipe import LoadedRecipe, load_recipe
 from ptq.report import Report
 from ptq.sections.caches import check_caches
 from ptq.sections.jobs import section_jobs, without_data
@@ -69,8 +69,8 @@ class BundleQuantizer:
             record.bytes_after = file.size_of(section)
         if corpus and corpus.written:
             report.notes.append(
-                f"Calibrated on {counted(sum(map(len, corpus.written)), 'token')} that the float "
-                "model wrote; text of your own, with --data, does better."
+                f"Calibrated on {counted(sum(map(len, corpus.written)), 'token')} that the model "
+                "wrote itself; to use your own text, give --data."
             )
         result = BundleResult(self.bundle, self.main, file, report, inputs)
         if check and corpus:
@@ -112,9 +112,14 @@ class BundleQuantizer:
             except DataError:
                 if calibrator.is_saved:
                     raise
-            corpus = Corpus.write(self.bundle, self.main)
+            corpus = Corpus.write(self.bundle, self.main, self._writer)
         calibrator.samples = corpus.samples()
         return stage(Pipeline(cache, job)), corpus
+
+    def _writer(self) -> Bundle:
+        """With int8 weights, the model writes as well, in a fraction of the time and memory."""
+        result = self.quantize(load_recipe("int8-dynamic"), None, Calibrator(), (), check=False)
+        return result._as_bundle()
 
     def _without_text(self, section: Section, job: Job) -> tuple[Model, Report]:
         cache = Cache(self._models[section], Calibrator())

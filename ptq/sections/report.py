@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from ptq.bundle import Bundle, Section
 from ptq.graph import Model
@@ -49,14 +50,15 @@ class BundleReport(Report):
         cls, bundle: Bundle, models: Mapping[Section, Model], reports: Mapping[Section, Report]
     ) -> BundleReport:
         main = reports[bundle.main]
-        fields = dict(main) | {"bytes_before": bundle.size, "operators": []}
+        fields: dict[str, Any] = {"operators": [], "notes": [], "warnings": []}
         joined = cls(
-            **fields | {"notes": [], "warnings": []},
+            **dict(main) | fields,
             sections=[
                 SectionReport(type=each.kind, name=each.name or None, bytes_before=each.nbytes)
                 for each in bundle.sections
             ],
         )
+        joined.bytes_before = bundle.size
         for section, report in reports.items():
             prefix = "" if report is main else f"{section.name}: "
             joined.operators += _located(report, section.name, models[section], prefix)
@@ -68,7 +70,8 @@ class BundleReport(Report):
         yield from super()._sizes()
         models = [each for each in self.sections if each.name]
         for each in models if len(models) > 1 else ():
-            yield f"{each.name}: {byte_size(each.bytes_before)} -> {byte_size(each.bytes_after or 0)}"
+            before, after = byte_size(each.bytes_before), byte_size(each.bytes_after or 0)
+            yield f"{each.name}: {before} -> {after}"
 
     def _errors(self) -> list[str]:
         return self._check_lines
@@ -82,8 +85,8 @@ class BundleReport(Report):
             ops = list(group)
             for start, length, times in _runs([op.cells for op in ops]):
                 for op in ops[start : start + length]:
-                    cells = map(str.ljust, op.cells, widths)
-                    yield f"{f'#{op.index}':>7} {'|' if times > 1 else ' '} {'  '.join(cells)}".rstrip()
+                    cells = "  ".join(map(str.ljust, op.cells, widths)).rstrip()
+                    yield f"{f'#{op.index}':>7} {'|' if times > 1 else ' '} {cells}"
                 if times > 1:
                     last = ops[start + length * times - 1].index
                     yield f"{'':>7} + {counted(times - 1, 'more time')}, up to #{last}"
@@ -100,8 +103,9 @@ def _located(report: Report, section: str, model: Model, prefix: str) -> Iterato
     for each in report.operators:
         op = ops[each.index]
         is_same = op.kind == each.type  # Those that a pass adds bear the number of another.
+        each.reasons = [prefix + reason for reason in each.reasons]
         yield SectionOperator(
-            **dict(each) | {"reasons": [prefix + reason for reason in each.reasons]},
+            **dict(each),
             section=section,
             signature=keys.get(op),
             role=roles.get(op),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ptq.bundle import Bundle, BundleFile, read_bundle
@@ -32,10 +33,9 @@ class BundleResult(Result):
     def _check_on(self, corpus: Corpus) -> None:
         from ptq.validation.language import compare_bundles
 
-        written = read_bundle(self._paths()[1])
         passages = corpus.scored(amounts.CHECKED_PASSAGES, corpus.calls.context)
         try:
-            found = compare_bundles(self._bundle, written, passages)
+            found = compare_bundles(self._bundle, self._as_bundle(), passages)
         except CheckError as error:
             raise CheckError(f"{error}; nothing was written") from None
         report = self.report
@@ -48,6 +48,10 @@ class BundleResult(Result):
             found.headline,
             f"perplexity {found.float_perplexity:.2f} -> {found.perplexity:.2f}",
         ]
+
+    def _as_bundle(self) -> Bundle:
+        written = read_bundle(self._paths()[1])
+        return replace(written, label="the quantized bundle", scratch=self._scratch)
 
     def _paths(self) -> tuple[Path, Path]:
         scratch = self._scratch or Scratch()

@@ -91,7 +91,7 @@ def compare_bundles(
 ) -> LanguageValidation:
     targets = [token for passage in passages for token in passage.scored]
     predictions, sums, seconds = Predictions(), ErrorSums(), []
-    wanted = _runs("float", ModelError, original, "litert", passages)
+    wanted = _runs("float", ModelError, original, None, passages)
     found = _runs("quantized", CheckError, quantized, backend, passages)
     with closing(wanted), closing(found):
         for target, (want, before), (got, after) in zip(targets, wanted, found, strict=True):
@@ -129,7 +129,11 @@ def compare_bundles(
 
 
 def _runs(
-    which: str, failure: type[Error], bundle: Bundle, backend: str, passages: Sequence[Passage]
+    which: str,
+    failure: type[Error],
+    bundle: Bundle,
+    backend: str | None,
+    passages: Sequence[Passage],
 ) -> Generator[tuple[Array, float], None, None]:
     scratch = Scratch()
     try:
@@ -139,11 +143,13 @@ def _runs(
                     raise failure(f"the {which} model gives logits that are not finite")
                 yield logits.astype(np.float64), seconds
     except RuntimeFailure as reason:
-        raise failure(f"the {which} model does not run on {backend}: {reason}") from None
+        raise failure(
+            f"the {which} model does not run on {backend or 'litert'}: {reason}"
+        ) from None
 
 
 def _logits(
-    bundle: Bundle, folder: Path, backend: str, passages: Sequence[Passage]
+    bundle: Bundle, folder: Path, backend: str | None, passages: Sequence[Passage]
 ) -> Iterator[tuple[Array, float]]:
     driver = Driver(bundle, folder, backend, THREADS)
     steps = driver.calls.prefills or [driver.calls.decode]

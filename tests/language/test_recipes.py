@@ -1,0 +1,105 @@
+"""Recipes on bundles: roles, sections, caches, and results that run in LiteRT-LM."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.bundle import read_bundle
+from ptq.errors import RecipeError
+from tests.builder import small_cnn
+from tests.language.runtime import scores
+from tests.language.tiny import BLOCKS, TEXT, Tiny
+from tests.shortcuts import extended, quantized
+
+
+def runtime_error(bundle, result, folder):
+    result.save(path := folder / "result.litertlm")
+    return np.abs(np.subtract(*scores(bundle, path))).mean()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kl", "error"), [("int8-dynamic", 0.001, 0.05), ("int4-dynamic-accurate", 0.03, 0.3)]
+)
+def test_results_run_in_litert_lm(any_bundle, tmp_path, recipe, kl, error):
+    result = Quantizer(any_bundle).quantize(recipe, TEXT)
+    assert result.report.target == "litert-lm"
+    assert 0 < result.report.kl < kl
+    assert runtime_error(any_bundle, result, tmp_path) < error
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float16"])
+def test_a_narrow_cache_has_one_form_and_runs(bundles, tmp_path, dtype):
+    path = bundles["other names"]
+    result = quantized(path, extended("fp16", kv_cache=dtype), None if "float" in dtype else TEXT)
+    bundle = read_bundle(result.to_bytes())
+    entries = bundle.model(bundle.main).entries
+    for name in entries[0].outputs:
+        [form] = {side[name].form for entry in entries for side in (entry.inputs, entry.outputs)}
+        assert form.dtype == dtype
+    assert runtime_error(path, result, tmp_path) < (0.03 if dtype == "int8" else 0.003)
+
+
+def test_a_cache_that_another_section_reads_stays_float(tmp_path):
+    path = Tiny().save(tmp_path, mtp_drafter=Tiny().main())
+    with pytest.raises(RecipeError, match="mtp_drafter reads the cache"):
+        quantized(path, extended("int8-dynamic", kv_cache="float16"))
+
+
+def test_roles_come_from_the_graph(bundle):
+    operators = Quantizer(bundle).plan("int8-dynamic").operators
+    found = Counter((op.signature, op.role) for op in operators if op.role)
+    assert found == {
+        ("decode", "embedding"): 1,
+        ("decode", "attention"): 4 * BLOCKS,
+        ("decode", "feed_forward"): 3 * BLOCKS,
+        ("decode", "head"): 1,
+        ("prefill_16", "embedding"): 1,
+        ("prefill_16", "attention"): 4 * BLOCKS - 2,
+        ("prefill_16", "feed_forward"): 3 * BLOCKS - 3,
+    }
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        ({"role": ["embedding", "head"]}, {("embedder", "embedding"), ("prefill_decode", "head")}),
+        ({"role": "feed-forward"}, {("prefill_decode", "feed_forward")}),
+        ({"section": "tf_lite_embedder"}, {("embedder", "embedding")}),
+        ({"layer": -1}, {("prefill_decode", "head")}),
+        ({"name": "embedding_lookup"}, {("embedder", "embedding")}),
+    ],
+)
+def test_rules_select_across_sections(bundles, select, expected):
+    recipe = extended("int8-dynamic", {"select": select, "weights": {"dtype": "int4"}})
+    operators = Quantizer(bundles["embedder"]).plan(recipe).operators
+    assert {(op.section, op.role) for op in operators if "int4" in op.got} == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rules": [{"select": {"section": "embeder"}}]}, "did you mean 'embedder'"),
+        ({"rules": [{"select": {"section": "embedder", "role": "head"}}]}, "no layer is found"),
+        ({"rules": [{"select": {"name": "nowhere"}}]}, "matches no operator"),
+        ({"rules": [{"select": {"role": "atention"}}]}, "did you mean 'attention'"),
+        ({"io": "int8"}, "use `kv_cache`"),
+    ],
+)
+def test_wrong_recipes_are_refused(bundles, keys, message):
+    with pytest.raises(RecipeError, match=message):
+        Quantizer(bundles["embedder"]).plan({"extends": "int8-dynamic", **keys})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rules": [{"select": {"section": "embedder"}}]}, "has sections"),
+        ({"rules": [{"select": {"role": "head"}}]}, "no layer is found"),
+        ({"kv_cache": "float16"}, "kv_cache: the model has no"),
+    ],
+)
+def test_other_models_refuse_these_keys(keys, message):
+    with pytest.raises(RecipeError, match=message):
+        Quantizer(small_cnn()[0]).plan({"extends": "int8-dynamic", **keys})

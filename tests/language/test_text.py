@@ -1,0 +1,92 @@
+"""Text becomes the calls that LiteRT-LM would make."""
+
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.bundle import read_bundle
+from ptq.errors import DataError, ModelError
+from ptq.language.corpus import Corpus
+from ptq.language.driver import Driver
+from ptq.language.tokenizers import Tokenizer
+from tests.builder import small_cnn
+from tests.language.runtime import PROMPT, TARGET, scores
+from tests.language.tiny import TEXT, Tiny
+from tests.shortcuts import quantized
+
+
+def test_the_driver_computes_what_the_runtime_does(any_bundle, tmp_path):
+    bundle = read_bundle(any_bundle)
+    tokenizer, driver = Tokenizer(bundle), Driver(bundle, tmp_path)
+    prompt, target = tokenizer.start + tokenizer.encode(PROMPT), tokenizer.encode(TARGET)
+    # LiteRT-LM 0.18.1 loses the prompt's last token but one when it scores.
+    driver.prefill(driver.calls.prefills[0], prompt[:-2])
+    logits = np.array([driver.decode(token) for token in (prompt[-1], *target[:-1])])
+    expected = logits[range(len(target)), target] - np.log(np.exp(logits).sum(1))
+    np.testing.assert_allclose(scores(any_bundle)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("data", [TEXT, ["the cat"]], ids=["long", "short"])
+def test_passages_are_whole_chunks_and_then_decoded_tokens(any_bundle, data):
+    bundle = read_bundle(any_bundle)
+    corpus = Corpus.read(bundle, model := bundle.model(bundle.main), data)
+    samples = corpus.samples()
+    assert samples.entries == set(range(len(model.entries)))
+    for _, group in groupby(samples, lambda sample: sample.number):
+        calls = list(group)
+        positions = [v for each in calls for name, v in each.inputs.items() if "pos" in name]
+        assert np.concatenate(positions).tolist() == list(range(sum(map(len, positions))))
+        assert len(positions[0]) > len(positions[-1]) == 1
+        assert not any(name.startswith("kv_cache") for each in calls for name in each.inputs)
+        for name in calls[0].inputs.keys() & {"tokens", "token_ids"}:
+            assert calls[0].inputs[name][0, 0] == 1
+
+
+def test_every_form_of_text_gives_the_same_model(bundle, text, tmp_path):
+    (script := tmp_path / "make.py").write_text(f"def passages(): yield from {TEXT}")
+    forms = [text, TEXT, lambda: iter(TEXT), f"{script}:passages"]
+    assert len({quantized(bundle, "int8-static", data).to_bytes() for data in forms}) == 1
+
+
+def test_without_data_the_model_writes_the_same_text_each_time(bundles):
+    first, again = (quantized(bundles["embedder"], "int4-dynamic-accurate") for _ in range(2))
+    assert first.to_bytes() == again.to_bytes()
+    assert "wrote itself" in str(first.report)
+    assert "wrote itself" not in str(quantized(bundles["embedder"], "int4-dynamic").report)
+
+
+def test_saved_statistics_serve_as_the_text_does(bundle, tmp_path):
+    Quantizer(bundle).calibrate("int8-static", TEXT).save(path := tmp_path / "statistics")
+    saved = quantized(bundle, "int8-static", statistics=path)
+    assert saved.to_bytes() == quantized(bundle, "int8-static", TEXT).to_bytes()
+
+
+def test_parts_that_text_does_not_reach_need_no_data(tmp_path):
+    path = Tiny().save(tmp_path, vision_encoder=small_cnn()[0])
+    report = quantized(path, "int8-static", TEXT).report
+    modes = {op.got.split()[0] for op in report.operators if op.section == "vision_encoder"}
+    assert modes == {"dynamic,", "float"}
+    assert any(note.startswith("vision_encoder: only the main") for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([" "], "holds no text"),
+        (np.zeros((2, 3)), "takes text, not ndarray"),
+        ({"tokens": [1]}, "takes text, not dict"),
+        ("Once upon a time", "cannot read .* list of strings"),
+    ],
+)
+def test_other_data_is_refused(bundle, data, message):
+    with pytest.raises(DataError, match=message):
+        quantized(bundle, "int8-dynamic", data)
+
+
+def test_a_model_with_unknown_inputs_takes_no_text(tmp_path):
+    path = Tiny(names=("tokens", "input_pos", "bias")).save(tmp_path)
+    assert quantized(path, "int8-dynamic").to_bytes()
+    with pytest.raises(ModelError, match=r"'bias' .* neither made from text nor a cache"):
+        quantized(path, "int8-dynamic", TEXT)
