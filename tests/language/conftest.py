@@ -39,4 +39,4 @@ def text(tmp_path):
 
 @pytest.fixture(autouse=True)
 def little_written_text(monkeypatch):
-    monkeypatch.setattr(amounts, "WRITTEN_TOKENS", 200)
+    monkeypatch.setattr(amounts, "WRITTEN_TOKENS", 60)

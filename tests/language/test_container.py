@@ -10,8 +10,9 @@ from litert_lm_builder import litertlm_peek
 from ptq import Error, Quantizer
 from ptq.bundle import MODEL, read_bundle
 from ptq.errors import ModelError
-from ptq.graph import read_model
+from ptq.graph import read_model, writer
 from tests.builder import small_cnn
+from tests.language.runtime import scores
 from tests.language.tiny import TEXT, Tiny
 from tests.shortcuts import quantized
 
@@ -62,6 +63,14 @@ def test_signatures_still_share_their_weights(bundle):
         for model in [read_model(contents(source)[MODEL, "prefill_decode"])]
     )
     assert len(before) == len(after) == 1
+
+
+def test_sections_that_keep_their_buffers_outside_the_flatbuffer_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "INLINE_LIMIT", 1000)  # As for sections over 2 GB.
+    path = Tiny(has_embedder=True).save(tmp_path)
+    quantized(path, "int8-dynamic").save(result := tmp_path / "result.litertlm")
+    assert b"outside flatbuffers" in result.read_bytes()
+    np.testing.assert_allclose(*scores(path, result), atol=0.1)
 
 
 def patched(at, form, value):

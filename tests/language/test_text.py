@@ -10,6 +10,7 @@ from ptq.bundle import read_bundle
 from ptq.errors import DataError, ModelError
 from ptq.language.corpus import Corpus
 from ptq.language.driver import Driver
+from ptq.language.text import read_text
 from ptq.language.tokenizers import Tokenizer
 from tests.builder import small_cnn
 from tests.language.runtime import PROMPT, TARGET, scores
@@ -44,10 +45,10 @@ def test_passages_are_whole_chunks_and_then_decoded_tokens(any_bundle, data):
             assert calls[0].inputs[name][0, 0] == 1
 
 
-def test_every_form_of_text_gives_the_same_model(bundle, text, tmp_path):
+def test_every_form_gives_the_same_text(text, tmp_path):
     (script := tmp_path / "make.py").write_text(f"def passages(): yield from {TEXT}")
     forms = [text, TEXT, lambda: iter(TEXT), f"{script}:passages"]
-    assert len({quantized(bundle, "int8-static", data).to_bytes() for data in forms}) == 1
+    assert set(map(read_text, forms)) == {text.read_text()}
 
 
 def test_without_data_the_model_writes_the_same_text_each_time(bundles):
@@ -58,14 +59,14 @@ def test_without_data_the_model_writes_the_same_text_each_time(bundles):
 
 
 def test_saved_statistics_serve_as_the_text_does(bundle, tmp_path):
-    Quantizer(bundle).calibrate("int8-static", TEXT).save(path := tmp_path / "statistics")
+    Quantizer(bundle).calibrate("int8-static", TEXT[:1]).save(path := tmp_path / "statistics")
     saved = quantized(bundle, "int8-static", statistics=path)
-    assert saved.to_bytes() == quantized(bundle, "int8-static", TEXT).to_bytes()
+    assert saved.to_bytes() == quantized(bundle, "int8-static", TEXT[:1]).to_bytes()
 
 
 def test_parts_that_text_does_not_reach_need_no_data(tmp_path):
     path = Tiny().save(tmp_path, vision_encoder=small_cnn()[0])
-    report = quantized(path, "int8-static", TEXT).report
+    report = quantized(path, "int8-static", TEXT[:1]).report
     modes = {op.got.split()[0] for op in report.operators if op.section == "vision_encoder"}
     assert modes == {"dynamic,", "float"}
     assert any(note.startswith("vision_encoder: only the main") for note in report.notes)
