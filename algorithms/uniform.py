@@ -6,7 +6,7 @@ Choosing scales, rounding and correcting the bias are separate stages, which com
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from ptq.plugin import (
     Algorithm,
@@ -18,6 +18,7 @@ from ptq.plugin import (
     Measure,
     Methods,
     Moments,
+    Products,
     Request,
     Role,
     SharedWeights,
@@ -28,6 +29,7 @@ from ptq.plugin import (
 )
 
 from .bias_correction import corrected, is_corrected
+from .sequential import aimed
 
 _methods = lru_cache(64)(Methods.of)
 
@@ -47,10 +49,13 @@ class Uniform(Algorithm):
     def calibrate(self, layer: Layer) -> Iterator[Request[Measure]]:
         methods = _methods(layer.settings)
         for weights in layer.weights:
-            yield from methods.weight_range.requests(weights, layer)
-            yield from methods.rounding.requests(weights, layer)
+            requests = [*methods.weight_range.requests(weights, layer)]
+            requests += methods.rounding.requests(weights, layer)
             if layer.settings.weights.bias_correction and weights.input and weights.patches:
-                yield Request(Moments, weights.input, weights.patches)
+                requests.append(Request(Moments, weights.input, weights.patches))
+            # In sequence, these two come from the quantized model instead.
+            later = (Moments, Products) if layer.is_sequential else ()
+            yield from (r for r in requests if r.kind not in later or r.tensor is not weights.input)
         if layer.precision.mode == "static":
             for tensor in layer.op.operands + layer.op.outputs:
                 if tensor.is_float and not tensor.is_constant:
@@ -80,13 +85,16 @@ def _quantized(shared: SharedWeights) -> tuple[Form, Buffer | None]:
     layer, memo, methods = shared.layer, shared.context.memo, _methods(shared.layer.settings)
     readers = tuple(weights for _, weights in shared.readers)
     key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
+    target = cache(lambda: aimed(shared))
     if (form := memo.get(key)) is None:
-        form = memo[key] = methods.rounding.rescaled(shared, methods.weight_range.form(shared))
+        form = memo[key] = methods.rounding.rescaled(target(), methods.weight_range.form(target()))
     for reader, weights in shared.readers:
         if reader.precision.mode == "static":
             form = with_room(form, reader, weights)
     if (found := memo.get((key, form))) is None:
-        final, integers = methods.rounding.round(shared, form)
+        final, integers = methods.rounding.round(target(), form)
+        if integers is None and target() is not shared:
+            integers = final.encode(target().weights.tensor.stored())
         stored = None if integers is None else Tensor.constant("", integers, final).buffer
         found = memo[key, form] = final, stored
     result: tuple[Form, Buffer | None] = found

@@ -57,7 +57,10 @@ class Pipeline:
             unite_variables(choices, self._chooser, self._manager.ties)
         enforce(choices.values(), self._job.recipe.strict, target)
 
-    def quantize(self) -> tuple[Model, Report]:
+    def quantize(self, *, is_draft: bool = False) -> tuple[Model, Report]:
+        """A draft ignores `sequential`, so that it shares rounded weights with all other drafts."""
+        samples = self._cache.calibrator.samples
+        self._manager.round_in_sequence(None if is_draft else samples)
         self.calibrate()
         self.review()
         context = Context(self._ranges.measurements, self._cache.constants, self._prepared.memo)
@@ -68,6 +71,8 @@ class Pipeline:
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         report = self.report()
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
+        if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
+            report.notes.append("sequential: left out, since it needs all samples as --data.")
         report.warnings += warnings
         return result, report
 

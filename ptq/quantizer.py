@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
-from ptq.calibration.statistics import fingerprint, store_of
+from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.data import Data, ImageFolder, data_files, load_samples
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
@@ -79,7 +79,7 @@ class Quantizer:
             first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
-            calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
+            calibrator = saved_calibrator(merged, self._model.source, samples)
         quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
         inputs = self._files(job, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]

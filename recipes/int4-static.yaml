@@ -3,7 +3,7 @@
 # Four bits are too few for nearest rounding, so this uses the accurate methods.
 extends: int8-static-accurate
 rules:
-  - weights: {dtype: int4}
+  - weights: {dtype: int4, sequential: true}
   # These have few weights, and each one counts.
   - select: {ops: [DEPTHWISE_CONV_2D]}
     weights: {dtype: int8}

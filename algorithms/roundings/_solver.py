@@ -14,7 +14,8 @@ import numpy as np
 
 from ptq.plugin import Array, Form, Weights
 
-_LEAST_DAMPING = 0.005
+from ._hessian import factored
+
 _BATCH = 64
 """Columns whose errors are passed on together, in one matrix product."""
 _PART_WEIGHTS = 1 << 22
@@ -37,10 +38,10 @@ class Solver:
         # The inputs with the most energy go first, while many are left to make up for them.
         self._order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
         factors = [_factored(group, self._order, rows) for group in hessian]
-        self._feedback, self._costs = (np.stack(part) for part in zip(*factors, strict=True))
+        self._feedback, self._costs, self._damping = map(np.stack, zip(*factors, strict=True))
 
-    def round(self, form: Form) -> Array:
-        """The integers, in the shape of the weights."""
+    def round(self, form: Form, sweeps: int = 0) -> Array:
+        """The integers, in the shape of the weights, after so many sweeps of `_descend`."""
         real = self._weights.tensor.stored()
         scales = np.broadcast_to(form.scale[:, None], form.blocked(real).shape).reshape(real.shape)
         real, scales = self._matrix(real), self._matrix(scales, fill=1)
@@ -48,6 +49,8 @@ class Solver:
         for part in self._parts(real.shape[1], 1):
             columns, steps = self._columns(real[:, part]), self._columns(scales[:, part])
             rounded, _ = self._by_columns(columns, steps, form.limits)
+            for _ in range(sweeps if np.isfinite(self._hessian).all() else 0):
+                self._descend(columns, steps, rounded, form.limits)
             integers[:, part, self._order] = rounded.swapaxes(1, 2)
         groups, outputs, width = self._shape
         joined = integers.reshape(groups, -1, *integers.shape[1:]).swapaxes(1, 2)
@@ -115,6 +118,23 @@ class Solver:
                 errors[:, j] = real[:, j] - integers[:, j] * scales[:, j]
         return integers, (self._costs[:, None] @ np.square(targets - integers * scales))[:, 0]
 
+    def _descend(
+        self, real: Array, scales: Array, integers: Array, limits: tuple[int, int]
+    ) -> None:
+        """Coordinate descent: each column in turn gets its best values, given all the others."""
+        errors, width = real - integers * scales, real.shape[1]
+        for start in range(0, width, _BATCH):
+            rows = self._hessian[:, self._order[start : start + _BATCH]][:, :, self._order]
+            own = np.arange(rows.shape[1])
+            rows[:, own, start + own] += self._damping[:, None]
+            rows /= rows[:, own, start + own, None]
+            wanted, changes = rows @ errors, np.zeros_like(errors[:, start : start + _BATCH])
+            for i, j in enumerate(start + own):
+                move = wanted[:, i] - (rows[:, i, None, start:j] @ changes[:, :i])[:, 0]
+                best = np.rint(integers[:, j] + move / scales[:, j]).clip(*limits)
+                changes[:, i], integers[:, j] = (best - integers[:, j]) * scales[:, j], best
+            errors[:, start : start + _BATCH] -= changes
+
 
 def in_blocks(rows: Array, size: int, fill: float = 0) -> Array:
     """[groups, rows, width] as [groups * blocks, rows, size], with `fill` after the last column."""
@@ -125,32 +145,12 @@ def in_blocks(rows: Array, size: int, fill: float = 0) -> Array:
     return padded.reshape(groups, count, -1, size).swapaxes(1, 2).reshape(-1, count, size)
 
 
-def _factored(hessian: Array, order: Array, rows: int) -> tuple[Array, Array]:
-    """UT, whose row j says how much of each earlier error column j takes on, and D."""
-    from scipy.linalg import LinAlgError, cholesky
-
-    size = np.trace(hessian) / len(hessian)
-    if 0 < size < np.inf:
-        # Factoring the matrix backwards turns the usual lower factor into an upper one.
-        backwards = hessian[order[::-1]][:, order[::-1]] / size
-        damping = _damping(backwards, rows)
-        for factor in (1, 10, 100):
-            backwards[np.diag_indices(len(order))] += factor * damping
-            try:
-                upper = cholesky(backwards, lower=True, check_finite=False)[::-1, ::-1]
-            except LinAlgError:
-                continue
-            return np.ascontiguousarray((upper / upper.diagonal()).T), upper.diagonal() ** 2
+def _factored(hessian: Array, order: Array, rows: int) -> tuple[Array, Array, float]:
+    """UT, whose row j says how much of each earlier error column j takes on, D, and the damping."""
+    # Factoring the matrix backwards turns the usual lower factor into an upper one.
+    if factor := factored(hessian, order[::-1], rows):
+        upper = factor.lower[::-1, ::-1]
+        feedback = np.ascontiguousarray((upper / upper.diagonal()).T)
+        return feedback, upper.diagonal() ** 2, factor.damping * factor.size
     # Dead inputs say nothing about rounding, so each weight goes to its nearest.
-    return np.zeros_like(hessian), np.ones_like(hessian[0])
-
-
-def _damping(hessian: Array, rows: int) -> float:
-    """What to add to a diagonal whose mean is 1, for the inputs that the samples did not show.
-
-    With few rows, H has structure by chance, and errors pushed into its gaps come back on new data.
-    The share of its spread that chance explains is shrunk away (Chen et al., 2010).
-    """
-    width, spread = len(hessian), float(np.einsum("ij,ij", hessian, hessian))
-    by_chance = min((spread + width**2) / ((rows + 1) * max(spread - width, 1e-9)), 0.99)
-    return _LEAST_DAMPING + max(by_chance / (1 - by_chance), 0.05 * width / rows)
+    return np.zeros_like(hessian), np.ones_like(hessian[0]), 1.0

@@ -21,12 +21,14 @@ from ptq.plugin import (
     Weights,
 )
 
-from ..bias_correction import is_corrected
+from ..bias_correction import takes_the_mean
+from ._hessian import centered
 from ._solver import Solver, in_blocks
 
 MOST_PRODUCTS = 1 << 26
 """Of pairs of a layer's inputs: 256 MB, of which factoring makes several copies."""
 _WIDEST_BLOCK = 2048
+_SWEEPS = 2
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Gptq(Rounding):
     def round(self, shared: SharedWeights, form: Form) -> tuple[Form, Array | None]:
         if (solver := _solver(shared)) is None:
             return form, None
-        integers = solver.round(form)
+        integers = solver.round(form, _SWEEPS * shared.layer.settings.weights.sequential)
         if _has_fitted_scales(shared.layer, form):
             form = solver.unbiased(form, integers)
         return form, integers
@@ -92,9 +94,7 @@ def _new_solver(shared: SharedWeights) -> Solver | None:
     if (size := hessian.shape[-1]) < (width := moments.mean.shape[-1]):
         why = f"all pairs of its {width:,} inputs would take too much memory"
         notes.append(f"{shared.layer.op} gets GPTQ in blocks of {size:,} inputs: {why}.")
-    if len(shared.readers) == 1 and is_corrected(shared.layer):
-        # The bias takes out the mean error, so rounding need only mind the spread around it.
-        means = in_blocks(moments.mean.astype(np.float32)[:, None], size)
-        for group, mean in zip(hessian, means, strict=True):
-            group -= np.outer(mean, mean)
+    if takes_the_mean(shared):
+        means = in_blocks(moments.mean[:, None], size)[:, 0]
+        centered(hessian, means, means)
     return Solver(shared.weights, hessian, moments.count)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
@@ -130,15 +131,10 @@ class Calibrator:
                     f"no sample feeds the signature {entry.key!r}; add samples with its inputs "
                     f"{list(entry.inputs)}, or keep its operators out of static mode"
                 )
-        workers = self.workers
-        if any(op.kind == "ASSIGN_VARIABLE" for op in model.operators):
-            workers = Workers(1)  # The samples are a stream: each leaves its state to the next.
-        elif not all(request.kind.IS_EXACT for request in missing.values()):
-            samples = samples.in_canonical_order(model)
-        has_state = any(t.is_variable for entry in model.entries for t in entry.subgraph.tensors)
-        cache = ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
+        workers = Workers(1) if _is_streaming(model) else self.workers
+        cache = activations(model, samples, is_exact=all(r.kind.IS_EXACT for r in missing.values()))
         sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph in fed}
-        try:
+        with running_the_float_model():
             for one in sweeps(model, sizes, fed_states(model, samples)):
                 scratch = Scratch()
                 save_model(one.model, path := scratch.path / "segments.tflite")
@@ -146,10 +142,29 @@ class Calibrator:
                     while measures:
                         self.store.absorb(*measures.pop())
                 cache.discard(one.spent)
-        except RuntimeFailure as failure:
-            raise ModelError(
-                f"LiteRT cannot run the float model on these samples: {failure}; "
-                "recipes such as int8-dynamic, without data, do not run it"
-            ) from None
-        except MemoryError as error:
-            raise OutOfMemory.of(str(error)) from None
+
+
+def activations(model: Model, samples: Samples, *, is_exact: bool) -> ActivationCache:
+    """An empty cache. For sums that are not exact, its order does not depend on the user's."""
+    if not (is_exact or _is_streaming(model)):
+        samples = samples.in_canonical_order(model)
+    has_state = any(t.is_variable for entry in model.entries for t in entry.subgraph.tensors)
+    return ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
+
+
+def _is_streaming(model: Model) -> bool:
+    """Each sample leaves its state to the next."""
+    return any(op.kind == "ASSIGN_VARIABLE" for op in model.operators)
+
+
+@contextmanager
+def running_the_float_model() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeFailure as failure:
+        raise ModelError(
+            f"LiteRT cannot run the float model on these samples: {failure}; "
+            "recipes such as int8-dynamic, without data, do not run it"
+        ) from None
+    except MemoryError as error:
+        raise OutOfMemory.of(str(error)) from None

@@ -11,8 +11,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ptq.calibration.calibrator import Calibrator
 from ptq.calibration.serialization import read_store, write_store
 from ptq.calibration.store import Store
+from ptq.data import Samples
 from ptq.errors import DataError, Error
 from ptq.files import PathLike, atomic_output
 from ptq.graph import Buffer
@@ -100,11 +102,15 @@ class Statistics:
             ) from None
 
 
-def store_of(statistics: Statistics, model: Buffer) -> Store:
-    """The measures, if they are those of this model file."""
+def saved_calibrator(statistics: Statistics, model: Buffer, samples: Samples | None) -> Calibrator:
+    """Serves the measures, if they are those of this model file.
+
+    `sequential` runs on the samples, unless they are fewer than the statistics know.
+    """
     if statistics._model != fingerprint(model):
         raise DataError("the statistics belong to another model; run `ptq calibrate` on this one")
-    return statistics._store
+    are_enough = samples and len(samples.numbers) >= statistics.samples
+    return Calibrator(samples if are_enough else None, statistics._store, is_saved=True)
 
 
 def _refuse_sources(path: Path) -> None:

@@ -44,7 +44,9 @@ class Driver:
     def prefill(self, step: Step, tokens: Sequence[int]) -> None:
         """Through `step` while a whole chunk fits in the caches, and then token by token."""
         while tokens:
-            taker = step if self._position + step.length <= self.calls.context else self.calls.decode
+            taker = (
+                step if self._position + step.length <= self.calls.context else self.calls.decode
+            )
             self._run(taker, tokens[: taker.length])
             tokens = tokens[taker.length :]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ptq import registry
 from ptq.calibration import Measure, Measurements, Range, Request
+from ptq.calibration.drift import Drift
 from ptq.graph import FLOAT, Buffer, DType, Form, Operator, Tensor
 from ptq.ops import Mode, Precision, Role, Weights
 from ptq.planning.constants import Constants
@@ -69,6 +70,8 @@ class Layer:
     bias_type: DType = DType.FLOAT32
     operands: list[Operand] = field(default_factory=list)
     """Filled in after `calibrate`, and before `materialize`."""
+    is_sequential: bool = False
+    """Its `Context` will have a `drift`."""
 
     def operand(self, role: Role, *, is_output: bool = False) -> Operand | None:
         return next((o for o in self.operands if (o.role, o.is_output) == (role, is_output)), None)
@@ -86,6 +89,8 @@ class Context:
     """All layers that want the same weights in the same way. One stored copy should serve them."""
     notes: list[str] = field(default_factory=list)
     """Sentences for the report."""
+    drift: Callable[[], Drift] | None = None
+    """For a layer that is rounded in sequence: measures what the quantized model gives it."""
 
 
 class Algorithm(ABC):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from ptq.calibration import Measure, Range, Request
+from ptq.data import Samples
 from ptq.errors import DataError
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
@@ -16,8 +18,10 @@ from ptq.planning.choices import Choice
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Limits, Ranges
 from ptq.planning.scales import Boundary, Scales
+from ptq.planning.sequence import Params, can_be_sequential, in_sequence
 from ptq.planning.ties import Ties
 from ptq.progress import tracked
+from ptq.recipe import Settings
 from ptq.targets import Target
 
 
@@ -29,6 +33,11 @@ class AlgorithmManager:
         self._graphs = list(dict.fromkeys(entry.subgraph for entry in model.entries))
         self.inputs = _boundary((t for graph in self._graphs for t in graph.inputs), inputs)
         self.outputs = _boundary((t for graph in self._graphs for t in graph.outputs), outputs)
+        self._samples: Samples | None = None
+
+    def round_in_sequence(self, samples: Samples | None) -> None:
+        """Without samples for it, `sequential` has no effect."""
+        self._samples = samples
 
     def requests(
         self, choices: Iterable[Choice], stated: Iterable[Tensor]
@@ -79,28 +88,43 @@ class AlgorithmManager:
                     group = groups.setdefault(_sharing_key(layer, weights), [])
                     group.append((layer, weights))
                     context.sharers[weights] = group
+        given = self._materialized(layers.values(), context)
         return Plan(
-            {
-                op: completed(layer, self._algorithm(layer.settings).materialize(layer, context))
-                for op, layer in tracked("Quantizing", layers.items())
-            },
+            {op: completed(layer, given[layer]) for op, layer in layers.items()},
             _boundary_forms(self.inputs, scales),
             _boundary_forms(self.outputs, scales),
             {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
         )
 
+    def _materialized(self, layers: Collection[Layer], context: Context) -> dict[Layer, Params]:
+        def materialize(layer: Layer, context: Context) -> Params:
+            return list(self._algorithm(layer.settings).materialize(layer, context))
+
+        if self._samples and any(layer.is_sequential for layer in layers):
+            return in_sequence(self._model, self._samples, layers, context, materialize)
+        return {layer: materialize(layer, context) for layer in tracked("Quantizing", layers)}
+
     def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
+        able = cache(partial(can_be_sequential, self._model))
         return {
             choice.op: Layer(
                 choice.op,
-                choice.settings,
+                choice.settings if self._samples else _in_parallel(choice.settings),
                 choice.got,
                 choice.weights if choice.got.weights else [],
                 self._target.bias_type(choice.got.activations),
+                is_sequential=bool(choice.settings.weights.sequential and self._samples)
+                and choice.op in able(self._samples),
             )
             for choice in choices
             if choice.got.mode != "float" and not choice.is_kept
         }
+
+
+def _in_parallel(settings: Settings) -> Settings:
+    if not settings.weights.sequential:
+        return settings
+    return replace(settings, weights=settings.weights.model_copy(update={"sequential": False}))
 
 
 def _boundary(tensors: Iterable[Tensor], dtype: DType) -> Boundary:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ptq import registry
-from ptq.calibration import Measure, Request
+from ptq.calibration import Measure, Moments, Products, Request
 from ptq.graph import Array, Form, Tensor
 from ptq.ops import Weights
 from ptq.planning.algorithm import Context, Layer
@@ -39,6 +39,9 @@ class SharedWeights:
 
     def measured(self, kind: type[Kind]) -> Kind | None:
         """Of the inputs of all readers that see the same matrix."""
+        if self.context.drift and kind in (Moments, Products):
+            drift = self.context.drift()
+            return cast(Kind, drift.moments if kind is Moments else drift.products)
         found: list[Kind] = []
         shape = self.weights.patches
         for _, weights in self.readers:

@@ -79,6 +79,8 @@ class WeightSettings(Section):
     rounding: RoundingName = "nearest"
     bias_correction: bool = False
     """Takes the mean error that quantization adds out of the bias."""
+    sequential: bool = False
+    """Rounds on the inputs that the quantized layers before give, to make up for their errors."""
 
     @field_validator("granularity", mode="before")
     @classmethod

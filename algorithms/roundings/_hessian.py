@@ -1,0 +1,67 @@
+"""Damps, factors and solves with H, the mean of x xT over a layer's inputs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ptq.plugin import Array
+
+_LEAST_DAMPING = 0.005
+
+
+class Factor(NamedTuple):
+    """H / size + damping I = lower lowerT."""
+
+    lower: Array
+    size: float
+    damping: float
+
+
+def factored(hessian: Array, order: Array | slice, rows: int) -> Factor | None:
+    """With the inputs in this order. None if they were all 0, or not all finite."""
+    from scipy.linalg import LinAlgError, cholesky
+
+    size = np.trace(hessian) / len(hessian)
+    if not 0 < size < np.inf:
+        return None
+    scaled, total = hessian[order][:, order] / size, 0.0
+    damping = _damping(scaled, rows)
+    for times in (1, 10, 100):
+        scaled[np.diag_indices(len(scaled))] += times * damping
+        total += times * damping
+        try:
+            return Factor(cholesky(scaled, lower=True, check_finite=False), size, total)
+        except LinAlgError:
+            continue
+    return None
+
+
+def solved(hessian: Array, correlations: Array, rows: int) -> Array:
+    """The correlations times the inverse of the damped H; 0 where that is not known."""
+    from scipy.linalg import cho_solve
+
+    factor = factored(hessian, slice(None), rows)
+    if factor is None or not np.isfinite(correlations).all():
+        return np.zeros_like(correlations)
+    return np.asarray(cho_solve((factor.lower, True), correlations.T / factor.size, False, False).T)
+
+
+def centered(products: Array, left: Array, right: Array) -> None:
+    """Makes means of products into covariances, in place. All start with an axis of groups."""
+    for group, a, b in zip(
+        products, left.astype(np.float32), right.astype(np.float32), strict=True
+    ):
+        group -= np.outer(a, b)
+
+
+def _damping(hessian: Array, rows: int) -> float:
+    """What to add to a diagonal whose mean is 1, for the inputs that the samples did not show.
+
+    With few rows, H has structure by chance, and errors pushed into its gaps come back on new data.
+    The share of its spread that chance explains is shrunk away (Chen et al., 2010).
+    """
+    width, spread = len(hessian), float(np.einsum("ij,ij", hessian, hessian))
+    by_chance = min((spread + width**2) / ((rows + 1) * max(spread - width, 1e-9)), 0.99)
+    return _LEAST_DAMPING + max(by_chance / (1 - by_chance), 0.05 * width / rows)
