@@ -16,7 +16,7 @@ from ptq.plugin import SharedWeights, Tensor
 from .bias_correction import takes_the_mean
 from .roundings._hessian import centered, solved
 
-_SHARE = 0.5
+_SHARE = 0.75
 """Of the correction. All of it would fit the samples too closely."""
 
 

@@ -15,7 +15,7 @@ from ptq.planning.masks import find_masks
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
-from ptq.recipe import stated_ranges
+from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import violations
 from ptq.transform import refresh_metadata, transform
@@ -32,7 +32,8 @@ class Pipeline:
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
         self._chooser = Chooser(self.model, target, cache.constants)
-        self.choices = self._chooser.choose(job.settings_in(self.model))
+        in_float = dict.fromkeys(self._prepared.float_layers, Settings())
+        self.choices = self._chooser.choose(job.settings_in(self.model) | in_float)
         store_tables_once(self.choices.values(), self._chooser)
         keep_sparse(self.choices.values(), self._chooser)
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)

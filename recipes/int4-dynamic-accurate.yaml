@@ -1,4 +1,5 @@
-# int4-dynamic, rounded with GPTQ: about a third of the error. Needs data, and takes minutes.
+# int4-dynamic, rotated and rounded with GPTQ: a fifth of the error. Needs data, and takes minutes.
 extends: int4-dynamic
+prepare: [rotate, balance]
 rules:
-  - weights: {rounding: gptq}
+  - weights: {rounding: gptq, sequential: true}

@@ -75,6 +75,7 @@ class Decoder:
         options = Options(
             "StableHLOCompositeOptions",
             name=b"test.norm",
+            composite_attributes=(0, 1, 0, 0, 36, 1),  # An empty FlexBuffer map.
             decomposition_subgraph_index=1 + len(self._bodies),
         )
         return net.op("STABLEHLO_COMPOSITE", [x, gain], options=options)

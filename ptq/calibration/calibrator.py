@@ -93,6 +93,11 @@ class Calibrator:
     """Signatures may go without samples, since other statistics will be merged in."""
     workers: Workers = field(default_factory=Workers)
 
+    def covers(self, stage: Stage) -> bool:
+        """False if saved statistics come from a model that never passed through this stage."""
+        is_fixed = self.is_saved and len(self.store) > 0
+        return not is_fixed or any(key.stage.startswith(stage.name) for key in self.store)
+
     def measure(
         self, model: Model, stage: Stage, requests: Iterable[Request[Measure]]
     ) -> Measurements:

@@ -59,6 +59,7 @@ class Statistics:
                 "adapted to each set of samples; calibrate on all samples in one run (see --jobs)"
             )
         merged = Store()
+        merged.pins_shared = any(part._store.pins_shared for part in parts)
         signatures = [{key.subgraph for key in part._store} for part in parts]
         for key in dict.fromkeys(key for part in parts for key in part._store):
             # A measure counts only if it covers all samples of its signature.
@@ -78,6 +79,7 @@ class Statistics:
             entries = write_store(self._store, archive)
             header = {"format": FORMAT, "version": VERSION, "model": self._model}
             header |= {"samples": self.samples, "measures": entries}
+            header["pins_shared"] = self._store.pins_shared
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
 
     @classmethod
@@ -93,6 +95,7 @@ class Statistics:
                         f"and this release reads up to {VERSION}; upgrade ptq"
                     )
                 store = read_store(header["measures"], archive)
+                store.pins_shared = bool(header.get("pins_shared", True))
                 return cls(header["model"], header["samples"], store)
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}; check the path") from None

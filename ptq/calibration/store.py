@@ -30,6 +30,8 @@ class Store(Mapping[Key, Measure]):
     def __init__(self) -> None:
         self._measures: dict[Key, Measure | Path] = {}
         self._scratch: Scratch | None = None
+        self.pins_shared = False
+        """The measures are from a release whose passes left shared weights alone."""
 
     def put(self, key: Key, measure: Measure) -> None:
         parts = Unbuilt.of(measure).parts

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import IO, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ptq.files import Scratch
 from ptq.graph.dtypes import Array
 from ptq.threads import CORES
 
@@ -23,6 +23,7 @@ PIECE_BYTES = 4 << 20
 """A piece stays in the processor's last cache, and threads seldom have to take turns."""
 SMALL_BYTES = 1 << 16
 """Below this, a thread or a system call costs more than it saves."""
+_SPILLED_BYTES = 1 << 18
 _THREADS = min(CORES, 8)
 """More would only wait for memory, or for the file."""
 _AHEAD = 2 * _THREADS + 4
@@ -116,14 +117,29 @@ class Computed(Buffer):
         return self._pieces()
 
 
-def spilled(raw: Array) -> Stored:
+class Spilled(Buffer):
+    """Bytes in a temporary file. They take memory only while an array of them is in use."""
+
+    __slots__ = ("_scratch",)
+
+    def __init__(self, raw: Array) -> None:
+        self._scratch, self.nbytes = Scratch(), raw.nbytes
+        (self._scratch.path / "bytes").write_bytes(np.ascontiguousarray(raw).data)
+
+    def read(self) -> Array:
+        return self._mapped().read()
+
+    def pieces(self) -> Iterator[Piece[Array]]:
+        return self._mapped().pieces()
+
+    def _mapped(self) -> Stored:
+        with (self._scratch.path / "bytes").open("rb") as file:
+            return Stored(MappedFile.of(file))
+
+
+def spilled(raw: Array) -> Buffer:
     """Keeps bytes that were costly to make; large ones in a temporary file instead of memory."""
-    if raw.nbytes < PIECE_BYTES:
-        return Stored(raw.tobytes())
-    with tempfile.TemporaryFile() as file:
-        file.write(np.ascontiguousarray(raw).data)
-        file.flush()
-        return Stored(MappedFile.of(file))
+    return Stored(raw.tobytes()) if raw.nbytes < _SPILLED_BYTES else Spilled(raw)
 
 
 def results(pieces: Iterable[Piece[Result]]) -> Iterator[Result]:

@@ -23,7 +23,7 @@ class Rewrite(NamedTuple):
     note: str
     """A sentence for the report, or nothing."""
     keep_float: Sequence[Operator] = ()
-    """Operators that now hold the outliers, so that integers there would undo the gain."""
+    """Operators where integers would undo the gain. Their weights, if any, stay float too."""
 
 
 class Rules(Protocol):
@@ -44,11 +44,12 @@ class PassContext:
     _kept_names: Collection[str]
     _answers: list[tuple[Callable[[Rules], object], object]]
     """A pass's result serves any other recipe that gives the same answers."""
+    _pins_shared: bool = False
     measurements: Measurements = field(init=False)
     """What `requests` asked for. Only `run` has them."""
 
     def on(self, copy: Model) -> PassContext:
-        return PassContext(copy, self._rules, self._kept_names, self._answers)
+        return PassContext(copy, self._rules, self._kept_names, self._answers, self._pins_shared)
 
     @property
     def target(self) -> Target:
@@ -73,7 +74,17 @@ class PassContext:
         matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
         readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
         shared = {tensor for tensor in matrices if readers[tensor.buffer] > 1}
-        return shared | {tensor for tensor in tensors if tensor.name in self._kept_names}
+        return shared | self._stated
+
+    @cached_property
+    def pinned(self) -> Collection[Tensor]:
+        """In place of `keep`, for a pass that gives all readers of a matrix one changed copy."""
+        return self.keep if self._pins_shared else self._stated
+
+    @property
+    def _stated(self) -> set[Tensor]:
+        tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
+        return {tensor for tensor in tensors if tensor.name in self._kept_names}
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:
         self._answers.append((question, question(self._rules)))
@@ -85,6 +96,8 @@ class Pass(ABC):
 
     keeps_activations: ClassVar[bool] = False
     """Every activation keeps its values, so that statistics from before the pass still hold."""
+    is_optional: ClassVar[bool] = False
+    """It needs no data, and is left out if saved statistics were made without it."""
 
     def matches(self, model: Model, context: PassContext) -> bool:
         """False saves copying the graph, where a look at it shows that nothing would change."""
@@ -94,8 +107,8 @@ class Pass(ABC):
         return ()
 
     @abstractmethod
-    def run(self, model: Model, context: PassContext) -> Rewrite | None:
-        """Changes the model in place. None if nothing changed."""
+    def run(self, model: Model, context: PassContext) -> Rewrite | str | None:
+        """Changes the model in place. If nothing changed: None, or a sentence that says why."""
 
 
 class Preparation(Pass):

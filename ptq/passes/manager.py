@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from ptq import registry
 from ptq.calibration import Calibrator, Measure, Request, Stage
 from ptq.calibration.statistics import fingerprint
 from ptq.graph import Model, Operator
-from ptq.passes.base import Pass, PassContext, Rules
+from ptq.ops import weights_of
+from ptq.passes.base import Pass, PassContext, Rewrite, Rules
 from ptq.passes.constants import ExpandConstants
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
@@ -27,6 +28,14 @@ class Prepared:
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what algorithms work out on this graph."""
 
+    @property
+    def float_layers(self) -> list[Operator]:
+        """Those whose weights stay float in every mode."""
+        return list(filter(weights_of, self.keep_float))
+
+    def noting(self, note: str) -> Prepared:
+        return replace(self, notes=(*self.notes, note))
+
 
 class PassManager:
     """It serves one model, and tells targets apart by their names."""
@@ -40,12 +49,13 @@ class PassManager:
         """The model after the recipe's steps and the target's. `keep` names tensors to leave."""
         named = [(n, registry.load(registry.PASSES, n)) for n in (*steps, *rules.target.prepare)]
         prepared, target = self._start, rules.target.name
+        pins_shared = self._calibrator.store.pins_shared
         for name, step in [*named, ("expand_constants", ExpandConstants())]:
             known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
             valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
             if (result := next(valid, None)) is None:
                 answers: _Answers = []
-                context = PassContext(prepared.model, rules, keep, answers)
+                context = PassContext(prepared.model, rules, keep, answers, pins_shared)
                 known.append((answers, result := self._after(prepared, name, step, context)))
             prepared = result
         return prepared
@@ -59,19 +69,25 @@ class PassManager:
         known = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
         requests: list[Request[Measure]] = list(step.requests(model, context))
         if requests and self._is_dry:
-            note = f"{name}: not shown, since it needs data."
-            return replace(before, notes=(*before.notes, note))
+            return before.noting(f"{name}: not shown, since it needs data.")
         context.measurements = self._calibrator.measure(model, before.stage, requests)
         with np.errstate(all="ignore"):
             rewrite = step.run(model, context)
-        if rewrite is None:
-            return before
+        if not isinstance(rewrite, Rewrite):
+            return before.noting(rewrite) if rewrite else before
         for graph in model.subgraphs:
             graph.link()
+        counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
+        added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
         if step.keeps_activations:
-            counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
-            added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
             stage = Stage(f"{before.stage.name}/{name}+{added}", before.stage, counts)
+        elif step.is_optional:
+            # No digest of its constants, whose last bits may differ from machine to machine.
+            options = repr(step) if is_dataclass(step) else name
+            stage = Stage(f"{before.stage.name}/{options}+{added}/")
+            if not self._calibrator.covers(stage):
+                why = "the statistics were made without it; run `ptq calibrate` again to use it"
+                return before.noting(f"{name}: left out, since {why}.")
         else:
             buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
             changed = fingerprint(*(each for each in buffers if each and each not in known))

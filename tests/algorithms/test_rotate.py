@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.graph import model_bytes, read_model
+from ptq.runtime import open_backend
+from tests.builder import small_cnn
+from tests.decoders import Decoder, with_caches
+from tests.shortcuts import quantized
+
+IN_FLOAT = {"prepare": ["rotate"], "rules": [{"mode": "float"}]}
+
+
+def outputs(content, decoder):
+    model = read_model(content)
+    runs = with_caches(model, decoder.passages(2, seed=2), open_backend("litert", model))
+    return np.concatenate([found[name].ravel() for _, found in runs for name in sorted(found)])
+
+
+def rotated(content, recipe=IN_FLOAT):
+    result = quantized(content, recipe)
+    [note] = [note for note in result.report.notes if note.startswith("rotate")]
+    return result.to_bytes(), note
+
+
+@pytest.mark.parametrize(
+    ("decoder", "said"),
+    [
+        (Decoder(), "rotated the residual stream, and the inputs of 4 layers"),
+        (Decoder(norm="composite", width=72, depth=1), "rotated the residual stream"),
+        (Decoder(norm="offset", embeds=False), "rotated the residual stream"),
+        (Decoder(norm="layer", biases=True), "rotated the residual stream"),
+        (Decoder(norm="layer", embeds=False, width=50), "rotated the residual stream"),
+        (Decoder(norm="composite", post_norms=True), "rotated only the inputs of 4 layers"),
+        (Decoder(post_norms=True), "rotated only the inputs of 4 layers"),
+    ],
+)
+def test_logits_and_caches_stay_and_weights_are_still_shared(decoder, said):
+    content = model_bytes(decoder.model())
+    result, note = rotated(content)
+    assert said in note
+    np.testing.assert_allclose(outputs(result, decoder), outputs(content, decoder), atol=2e-3)
+    assert len(result) < len(content) + 4 * (decoder.width**2 + 32**2) + 8000
+
+
+def test_a_model_without_a_stream_is_left_alone():
+    content, _ = small_cnn()
+    result, note = rotated(content)
+    assert "did nothing" in note
+    assert result == quantized(content, {"rules": [{"mode": "float"}]}).to_bytes()
+
+
+def test_a_stated_range_keeps_the_stream():
+    model = Decoder().model()
+    total = next(op for op in model.operators if op.kind == "ADD" and op.outputs[0].shape[-1] == 64)
+    _, note = rotated(model_bytes(model), IN_FLOAT | {"ranges": {total.name: [-9, 9]}})
+    assert "states a range" in note
+
+
+def test_the_added_matrices_stay_float():
+    recipe = {"extends": "int4-dynamic", "prepare": ["rotate"]}
+    model = read_model(rotated(model_bytes(Decoder().model()), recipe)[0])
+    matrices = [op.inputs[1] for op in model.operators if op.kind == "FULLY_CONNECTED"]
+    assert {m.shape for m in matrices if m.is_float} == {(32, 32), (64, 64)}
+
+
+def test_statistics_made_without_it_leave_it_out(tmp_path):
+    decoder, recipe = Decoder(), "int4-dynamic-accurate"
+    quantizer, plain = Quantizer(model_bytes(decoder.model())), {"extends": recipe, "prepare": []}
+    for made_with, said in [(recipe, "rotate: rotated"), (plain, "rotate: left out")]:
+        quantizer.calibrate(made_with, decoder.samples(4)).save(tmp_path / "saved")
+        notes = " ".join(quantizer.quantize(recipe, statistics=tmp_path / "saved").report.notes)
+        assert said in notes and "sequential: left out" in notes
