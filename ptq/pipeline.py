@@ -18,7 +18,7 @@ from ptq.planning.masks import find_masks
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
-from ptq.recipe import stated_ranges
+from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import violations
 from ptq.transform import refresh_metadata, transform
@@ -35,7 +35,8 @@ class Pipeline:
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
         self._chooser = Chooser(self.model, target, cache.constants)
-        self.choices = self._chooser.choose(job.settings_in(self.model))
+        in_float = dict.fromkeys(self._prepared.float_layers, Settings())
+        self.choices = self._chooser.choose(job.settings_in(self.model) | in_float)
         store_tables_once(self.choices.values(), self._chooser)
         keep_sparse(self.choices.values(), self._chooser)
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
@@ -63,7 +64,10 @@ class Pipeline:
             unite_variables(choices, self._chooser, self._manager.ties)
         enforce(choices.values(), self._job.recipe.strict, target)
 
-    def quantize(self) -> tuple[Model, Report]:
+    def quantize(self, *, is_draft: bool = False) -> tuple[Model, Report]:
+        """A draft ignores `sequential`, so that it shares rounded weights with all other drafts."""
+        samples = self._cache.calibrator.samples
+        self._manager.round_in_sequence(None if is_draft else samples)
         self.calibrate()
         self.review()
         context = Context(self._ranges.measurements, self._cache.constants, self._prepared.memo)
@@ -75,6 +79,8 @@ class Pipeline:
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         report = self.report()
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
+        if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
+            report.notes.append("sequential: left out, since it needs all samples as --data.")
         report.warnings += warnings
         return result, report
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
-from ptq.calibration.statistics import fingerprint, store_of
-from ptq.data import Data, ImageFolder, data_files, load_samples
+from ptq.calibration.statistics import fingerprint, saved_calibrator
+from ptq.data import Data, ImageFolder, Samples, data_files, load_samples
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
@@ -70,7 +71,8 @@ class Quantizer:
         """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
         loaded = load_recipe(recipe, target=target, io=io, strict=strict)
         data = _data_of(loaded) if data is None else data
-        calibrator = Calibrator(workers=Workers(jobs, scheduler))
+        calibrator: Callable[[Samples | None], Calibrator]
+        calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         parts = (
             [statistics] if isinstance(statistics, Statistics | str | os.PathLike) else statistics
         )
@@ -78,14 +80,14 @@ class Quantizer:
             first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
-            calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
+            calibrator = partial(saved_calibrator, merged, self._model.source)
         inputs = self._files(loaded, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         if self._bundle:
             return self._bundle.quantize(loaded, data, calibrator, inputs, check)
         job = Job.checked(loaded, self._model)
-        calibrator.samples = samples = None if data is None else load_samples(data, self._model)
-        quantized, report = Pipeline(Cache(self._model, calibrator), job).quantize()
+        samples = None if data is None else load_samples(data, self._model)
+        quantized, report = Pipeline(Cache(self._model, calibrator(samples)), job).quantize()
         result = Result(self._model, quantized, report, inputs)
         if check and samples is not None:
             result._check(samples)
@@ -104,16 +106,16 @@ class Quantizer:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
         loaded = load_recipe(recipe, target=target, io=io)
         data = _data_of(loaded) if data is None else data
-        calibrator = Calibrator(is_partial=True, workers=Workers(jobs, scheduler))
+        make = partial(Calibrator, is_partial=True, workers=Workers(jobs, scheduler))
         if self._bundle:
-            samples = self._bundle.calibrate(loaded, data, calibrator)
+            samples, calibrator = self._bundle.calibrate(loaded, data, make)
         else:
             job = Job.checked(loaded, self._model)
             if data is None:
                 raise DataError(
                     "calibration needs samples; give them with --data (in Python, data=...)"
                 )
-            calibrator.samples = samples = load_samples(data, self._model)
+            calibrator = make(samples := load_samples(data, self._model))
             Pipeline(Cache(self._model, calibrator), job).calibrate()
         assert self._model.source is not None
         model, inputs = fingerprint(self._model.source), self._files(loaded, data)

@@ -11,8 +11,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ptq.calibration.calibrator import Calibrator
 from ptq.calibration.serialization import read_store, write_store
 from ptq.calibration.store import Store
+from ptq.data import Samples
 from ptq.errors import DataError, Error
 from ptq.files import PathLike, atomic_output
 from ptq.graph import Buffer
@@ -57,6 +59,7 @@ class Statistics:
                 "adapted to each set of samples; calibrate on all samples in one run (see --jobs)"
             )
         merged = Store()
+        merged.pins_shared = any(part._store.pins_shared for part in parts)
         signatures = [{key.subgraph for key in part._store} for part in parts]
         for key in dict.fromkeys(key for part in parts for key in part._store):
             # A measure counts only if it covers all samples of its signature.
@@ -76,6 +79,7 @@ class Statistics:
             entries = write_store(self._store, archive)
             header = {"format": FORMAT, "version": VERSION, "model": self._model}
             header |= {"samples": self.samples, "measures": entries}
+            header["pins_shared"] = self._store.pins_shared
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
 
     @classmethod
@@ -91,6 +95,7 @@ class Statistics:
                         f"and this release reads up to {VERSION}; upgrade ptq"
                     )
                 store = read_store(header["measures"], archive)
+                store.pins_shared = bool(header.get("pins_shared", True))
                 return cls(header["model"], header["samples"], store)
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}; check the path") from None
@@ -100,11 +105,15 @@ class Statistics:
             ) from None
 
 
-def store_of(statistics: Statistics, model: Buffer) -> Store:
-    """The measures, if they are those of this model file."""
+def saved_calibrator(statistics: Statistics, model: Buffer, samples: Samples | None) -> Calibrator:
+    """Serves the measures, if they are those of this model file.
+
+    `sequential` runs on the samples, unless they are fewer than the statistics know.
+    """
     if statistics._model != fingerprint(model):
         raise DataError("the statistics belong to another model; run `ptq calibrate` on this one")
-    return statistics._store
+    are_enough = samples and len(samples.numbers) >= statistics.samples
+    return Calibrator(samples if are_enough else None, statistics._store, is_saved=True)
 
 
 def _refuse_sources(path: Path) -> None:

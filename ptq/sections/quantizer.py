@@ -18,14 +18,17 @@ from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, load_recipe
-from ptq.report import Report
 from ptq.sections.caches import check_caches
 from ptq.sections.jobs import section_jobs, without_data
-from ptq.sections.report import BundleReport, is_changed
+from ptq.sections.report import BundleReport, Part, is_changed
 from ptq.sections.result import BundleResult
 from ptq.text import counted
 
 Outcome = TypeVar("Outcome")
+Calibrators = Callable[[Samples | None], Calibrator]
+"""Makes the main model's, once its samples are known."""
+
+_UNCALIBRATED = "only the main model is calibrated, so this gets what needs no data."
 
 
 class BundleQuantizer:
@@ -49,22 +52,19 @@ class BundleQuantizer:
         self,
         recipe: LoadedRecipe,
         data: Data | None,
-        calibrator: Calibrator,
+        calibrators: Calibrators,
         inputs: Iterable[PathLike | None],
         check: bool,
     ) -> BundleResult:
-        """`calibrator` is the main model's, and has no samples yet."""
         jobs, main = section_jobs(recipe, self._models), self.bundle.main
-        done, corpus = self._on_text(Pipeline.quantize, jobs.pop(main), data, calibrator)
-        results = {main: done} | {s: self._without_text(s, job) for s, job in jobs.items()}
-        changed = {
-            section: model
-            for section, (model, report) in results.items()
-            if section == main or any(map(is_changed, report.operators))
-        }
-        check_caches(self.bundle, self.main, done[0])
-        file = BundleFile(self.bundle, changed)
-        report = self._report({section: report for section, (_, report) in results.items()})
+        job = jobs.pop(main)
+        # The others come first, so that a fault in one of them shows before the long work.
+        others = {section: self._without_text(section, job) for section, job in jobs.items()}
+        (model, part), corpus, _ = self._on_text(_quantized, job, data, calibrators)
+        check_caches(self.bundle, self.main, model)
+        changed = {s: m for s, (m, p) in others.items() if any(map(is_changed, p.report.operators))}
+        file = BundleFile(self.bundle, {main: model} | changed)
+        report = self._report({main: part} | {s: part for s, (_, part) in others.items()})
         for record, section in zip(report.sections, self.bundle.sections, strict=True):
             record.bytes_after = file.size_of(section)
         if corpus and corpus.written:
@@ -77,64 +77,65 @@ class BundleQuantizer:
             result._check_on(corpus)
         return result
 
-    def calibrate(self, recipe: LoadedRecipe, data: Data | None, calibrator: Calibrator) -> Samples:
-        """Fills the calibrator's store."""
+    def calibrate(
+        self, recipe: LoadedRecipe, data: Data | None, calibrators: Calibrators
+    ) -> tuple[Samples, Calibrator]:
         job = section_jobs(recipe, self._models)[self.bundle.main]
-        self._on_text(Pipeline.calibrate, job, data, calibrator)
+        _, _, calibrator = self._on_text(Pipeline.calibrate, job, data, calibrators)
         if calibrator.samples is None:
             raise DataError("calibration needs text; give it with --data (in Python, data=...)")
-        return calibrator.samples
+        return calibrator.samples, calibrator
 
-    def plan(self, recipe: LoadedRecipe) -> Report:
-        reports = {}
+    def plan(self, recipe: LoadedRecipe) -> BundleReport:
+        parts = {}
         for section, job in section_jobs(recipe, self._models).items():
-            if section != self.bundle.main and _is_static(job):
+            is_static = any(settings.mode == "static" for settings in job.settings.values())
+            if is_plain := is_static and section != self.bundle.main:
                 job = without_data(job, section.name)
             pipeline = Pipeline(Cache(self._models[section], Calibrator(), is_dry=True), job)
             pipeline.review()
-            reports[section] = pipeline.report()
-        return self._report(reports)
+            parts[section] = Part(pipeline.model, pipeline.report())
+            parts[section].report.notes += [_UNCALIBRATED] * is_plain
+        return self._report(parts)
 
     def _on_text(
         self,
         stage: Callable[[Pipeline], Outcome],
         job: Job,
         data: Data | None,
-        calibrator: Calibrator,
-    ) -> tuple[Outcome, Corpus | None]:
+        calibrators: Calibrators,
+    ) -> tuple[Outcome, Corpus | None, Calibrator]:
         """Without data, the model writes its own, once it turns out that the job needs some."""
-        cache = Cache(self.main, calibrator)
-        if data is not None:
-            corpus = Corpus.read(self.bundle, self.main, data)
-        else:
-            try:
-                return stage(Pipeline(cache, job)), None
-            except DataError:
-                if calibrator.is_saved:
-                    raise
-            corpus = Corpus.write(self.bundle, self.main, self._writer)
+        corpus = None if data is None else Corpus.read(self.bundle, self.main, data)
+        cache = Cache(self.main, calibrator := calibrators(corpus.samples() if corpus else None))
+        try:
+            return stage(Pipeline(cache, job)), corpus, calibrator
+        except DataError:
+            if corpus or calibrator.is_saved:
+                raise
+        corpus = Corpus.write(self.bundle, self.main, self._writer)
         calibrator.samples = corpus.samples()
-        return stage(Pipeline(cache, job)), corpus
+        return stage(Pipeline(cache, job)), corpus, calibrator
 
     def _writer(self) -> Bundle:
         """With int8 weights, the model writes as well, in a fraction of the time and memory."""
-        result = self.quantize(load_recipe("int8-dynamic"), None, Calibrator(), (), check=False)
-        return result._as_bundle()
+        return self.quantize(load_recipe("int8-dynamic"), None, Calibrator, (), False)._as_bundle()
 
-    def _without_text(self, section: Section, job: Job) -> tuple[Model, Report]:
+    def _without_text(self, section: Section, job: Job) -> tuple[Model, Part]:
         cache = Cache(self._models[section], Calibrator())
         try:
-            return Pipeline(cache, job).quantize()
+            return _quantized(Pipeline(cache, job))
         except DataError:
-            model, report = Pipeline(cache, without_data(job, section.name)).quantize()
-        report.notes.append("only the main model is calibrated, so this gets what needs no data.")
-        return model, report
+            model, part = _quantized(Pipeline(cache, without_data(job, section.name)))
+        part.report.notes.append(_UNCALIBRATED)
+        return model, part
 
-    def _report(self, reports: dict[Section, Report]) -> BundleReport:
-        report = BundleReport.of(self.bundle, self._models, reports)
+    def _report(self, parts: dict[Section, Part]) -> BundleReport:
+        report = BundleReport.of(self.bundle, self._models, parts)
         report.notes += self._notes
         return report
 
 
-def _is_static(job: Job) -> bool:
-    return any(settings.mode == "static" for settings in job.settings.values())
+def _quantized(pipeline: Pipeline) -> tuple[Model, Part]:
+    model, report = pipeline.quantize()
+    return model, Part(pipeline.model, report)

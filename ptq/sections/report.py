@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptq.bundle import Bundle, Section
 from ptq.graph import Model
 from ptq.language.roles import LayerRole, find_roles
 from ptq.ops import FLOAT_PRECISION, weights_of
+from ptq.ops.folding import is_folded
 from ptq.record import Record
 from ptq.report import NO_FLOATS, OperatorReport, Report
 from ptq.text import byte_size, counted
 
 _LONGEST_BLOCK = 512
+
+
+class Part(NamedTuple):
+    """One model of a bundle, after its passes, and the report on it."""
+
+    prepared: Model
+    report: Report
 
 
 class SectionOperator(OperatorReport):
@@ -47,9 +55,9 @@ class BundleReport(Report):
 
     @classmethod
     def of(
-        cls, bundle: Bundle, models: Mapping[Section, Model], reports: Mapping[Section, Report]
+        cls, bundle: Bundle, models: Mapping[Section, Model], parts: Mapping[Section, Part]
     ) -> BundleReport:
-        main = reports[bundle.main]
+        main = parts[bundle.main].report
         fields: dict[str, Any] = {"operators": [], "notes": [], "warnings": []}
         joined = cls(
             **dict(main) | fields,
@@ -59,9 +67,10 @@ class BundleReport(Report):
             ],
         )
         joined.bytes_before = bundle.size
-        for section, report in reports.items():
+        for section, part in parts.items():
+            report = part.report
             prefix = "" if report is main else f"{section.name}: "
-            joined.operators += _located(report, section.name, models[section], prefix)
+            joined.operators += _located(part, section.name, models[section], prefix)
             joined.notes += [prefix + note for note in report.notes]
             joined.warnings += [prefix + warning for warning in report.warnings]
         return joined
@@ -97,19 +106,19 @@ def is_changed(op: OperatorReport) -> bool:
     return op.got not in (str(FLOAT_PRECISION), NO_FLOATS)
 
 
-def _located(report: Report, section: str, model: Model, prefix: str) -> Iterator[SectionOperator]:
-    roles, ops = find_roles(model), {op.number: op for op in model.operators}
+def _located(part: Part, section: str, original: Model, prefix: str) -> Iterator[SectionOperator]:
+    """What a pass adds has the number, and so the rules and the role, of what it serves."""
+    roles, model = {op.number: role for op, role in find_roles(original).items()}, part.prepared
     keys = {op: entry.key or "main" for entry in model.entries for op in entry.subgraph.operators}
-    for each in report.operators:
-        op = ops[each.index]
-        is_same = op.kind == each.type  # Those that a pass adds bear the number of another.
+    ops = [op for op in model.operators if not is_folded(op)]
+    for op, each in zip(ops, part.report.operators, strict=True):
         each.reasons = [prefix + reason for reason in each.reasons]
         yield SectionOperator(
             **dict(each),
             section=section,
             signature=keys.get(op),
-            role=roles.get(op),
-            weights=next((w.tensor.shape for w in weights_of(op) if is_same), None),
+            role=roles.get(op.number),
+            weights=next((weights.tensor.shape for weights in weights_of(op)), None),
         )
 
 
