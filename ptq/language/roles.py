@@ -17,7 +17,8 @@ def find_roles(model: Model) -> dict[Operator, LayerRole]:
     """Without attention, a model has no role but `embedding`."""
     weights = {op: each for op in model.operators for each in weights_of(op)[:1]}
     layers = {op: each for op, each in weights.items() if each.input is not None}
-    roles: dict[Operator, LayerRole] = dict.fromkeys(_embeddings(model), "embedding")
+    lookups = {op for op, each in weights.items() if each.is_lookup} - {*position_lookups(model)}
+    roles: dict[Operator, LayerRole] = dict.fromkeys(lookups, "embedding")
     products = [op for op in model.operators if _attends(op, model)]
     near = _nearest(products, _before, layers) | _nearest(products, _after, layers)
     # Prefill ends at the last keys and values, so only their twins in decode meet a product.
@@ -33,18 +34,17 @@ def find_roles(model: Model) -> dict[Operator, LayerRole]:
     return roles
 
 
-def _embeddings(model: Model) -> list[Operator]:
-    """Lookups in a table, but for those by position alone, such as rotary encodings."""
+def position_lookups(model: Model) -> list[Operator]:
+    """Lookups by position alone, as of the sines and cosines of rotary encodings."""
     by_position: set[Tensor] = {
         tensor for e in model.entries for name, tensor in e.inputs.items() if name in POSITIONS
     }
     found = []
     for op in model.operators:
         variable = {tensor for tensor in op.operands if tensor.size and not is_stored(tensor)}
-        if variable <= by_position:
+        if variable and variable <= by_position:
             by_position.update(op.outputs)
-        elif any(each.is_lookup for each in weights_of(op)):
-            found.append(op)
+            found += [op for each in weights_of(op)[:1] if each.is_lookup]
     return found
 
 

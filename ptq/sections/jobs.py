@@ -9,6 +9,7 @@ from functools import cache
 from ptq.bundle import Section, short_name
 from ptq.errors import RecipeError, suggestion
 from ptq.graph import Model
+from ptq.language.roles import position_lookups
 from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, Settings, WeightSettings
 from ptq.recipe.matching import can_match
@@ -45,7 +46,10 @@ def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[
         own: dict[str, object] = {"ranges": {}, "kv_cache": "float32"} if jobs else {}
         own["rule_labels"] = tuple(label for label, _ in rules[section])
         own["rules"] = tuple(rule for _, rule in rules[section])
-        jobs[section] = Job.checked(recipe.model_copy(update=shared | own), model)
+        jobs[section] = job = Job.checked(recipe.model_copy(update=shared | own), model)
+        # Rounded angles would blur the order of all tokens, to save a small table.
+        exact = [op for op in position_lookups(model) if not job.settings[op].is_pinned]
+        job.settings.update(dict.fromkeys(exact, Settings()))
     return jobs
 
 

@@ -23,7 +23,7 @@ from ptq.language.corpus import Corpus, Passage
 from ptq.language.driver import Driver
 from ptq.language.metrics import Predictions
 from ptq.progress import announce
-from ptq.text import counted, table
+from ptq.text import byte_size, counted, table
 from ptq.validation.comparison import THREADS, Pair
 from ptq.validation.metrics import ErrorSums, OutputError
 from ptq.validation.summary import Validation
@@ -33,7 +33,10 @@ POOR_KL = 1.0
 
 
 class LanguageValidation(Validation):
-    """`samples` counts passages, `outputs` holds the logits, and the latency is for one token."""
+    """`samples` counts passages, and `outputs` holds the logits.
+
+    The latency is for one token, and the float model's is without XNNPACK, to save memory.
+    """
 
     tokens: int
     kl: float
@@ -63,7 +66,8 @@ class LanguageValidation(Validation):
 
     def __str__(self) -> str:
         perplexity = "perplexity", f"{self.float_perplexity:.2f}", f"{self.perplexity:.2f}"
-        figures = table(["", ">float", ">quantized"], [perplexity, *self.figures()])
+        size = "size", byte_size(self.float_bytes), byte_size(self.quantized_bytes)
+        figures = table(["", ">float", ">quantized"], [perplexity, size])
         return f"{self.extent} on {self.backend}\n  {self.headline}\n\n{figures}"
 
 

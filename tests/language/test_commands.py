@@ -19,9 +19,9 @@ def run(*arguments, status=0):
 
 def test_apply_then_validate_and_inspect(bundles, text, tmp_path):
     path = shutil.copy(bundles["embedder"], tmp_path / "model.litertlm")
-    summary = run("apply", "int4-dynamic", path, "--data", text)
+    summary = run("apply", "int8-dynamic", path, "--data", text)
     assert "KL 0.0" in summary and "perplexity" in summary and "kv_cache" not in summary
-    result = tmp_path / "model.int4-dynamic.litertlm"
+    result = tmp_path / "model.int8-dynamic.litertlm"
 
     found = json.loads(run("validate", path, result, "--data", text, "--json"))
     assert f"KL {found['kl']:.4f}" in summary

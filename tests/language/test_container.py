@@ -10,7 +10,7 @@ from litert_lm_builder import litertlm_peek
 from ptq import Error, Quantizer
 from ptq.bundle import MODEL, read_bundle
 from ptq.errors import ModelError
-from ptq.graph import read_model, writer
+from ptq.graph import writer
 from tests.builder import small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import TEXT, Tiny
@@ -53,16 +53,6 @@ def test_the_same_weights_give_the_same_file_and_others_another_identity(bundle)
     )
     assert first == again
     assert len({read_bundle(each).uuid for each in (bundle, first, other)}) == 3
-
-
-def test_signatures_still_share_their_weights(bundle):
-    result = quantized(bundle, "int4-dynamic-accurate", TEXT)
-    before, after = (
-        {t.buffer for op in model.operators for t in op.operands if t.name.startswith("k0")}
-        for source in (bundle, result.to_bytes())
-        for model in [read_model(contents(source)[MODEL, "prefill_decode"])]
-    )
-    assert len(before) == len(after) == 1
 
 
 def test_sections_that_keep_their_buffers_outside_the_flatbuffer_run(tmp_path, monkeypatch):

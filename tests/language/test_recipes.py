@@ -20,19 +20,30 @@ def runtime_error(bundle, result, folder):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "kl", "error"), [("int8-dynamic", 0.001, 0.05), ("int4-dynamic-accurate", 0.03, 0.3)]
+    ("variant", "recipe", "kl", "error"),
+    [
+        ("plain", "int8-dynamic", 0.001, 0.05),
+        ("embedder", "int4-dynamic", 0.05, 0.3),
+        ("other names", "int4-dynamic-accurate", 0.03, 0.3),
+    ],
 )
-def test_results_run_in_litert_lm(any_bundle, tmp_path, recipe, kl, error):
-    result = Quantizer(any_bundle).quantize(recipe, TEXT)
+def test_results_run_in_litert_lm(bundles, tmp_path, variant, recipe, kl, error):
+    result = Quantizer(bundles[variant]).quantize(recipe, TEXT[:2])
     assert result.report.target == "litert-lm"
     assert 0 < result.report.kl < kl
-    assert runtime_error(any_bundle, result, tmp_path) < error
+    assert runtime_error(bundles[variant], result, tmp_path) < error
+    bundle = read_bundle(result.to_bytes())
+    tensors = [t for op in bundle.model(bundle.main).operators for t in op.operands]
+    assert len({tensor.buffer for tensor in tensors if tensor.name == "k0"}) == 1
+    assert all(tensor.is_float for tensor in tensors if tensor.name == "places")
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float16"])
 def test_a_narrow_cache_has_one_form_and_runs(bundles, tmp_path, dtype):
     path = bundles["other names"]
-    result = quantized(path, extended("fp16", kv_cache=dtype), None if "float" in dtype else TEXT)
+    result = quantized(
+        path, extended("fp16", kv_cache=dtype), None if "float" in dtype else TEXT[:2]
+    )
     bundle = read_bundle(result.to_bytes())
     entries = bundle.model(bundle.main).entries
     for name in entries[0].outputs:

@@ -15,7 +15,7 @@ from ptq.language.tokenizers import Tokenizer
 from tests.builder import small_cnn
 from tests.language.runtime import PROMPT, TARGET, scores
 from tests.language.tiny import TEXT, Tiny
-from tests.shortcuts import quantized
+from tests.shortcuts import extended, quantized
 
 
 def test_the_driver_computes_what_the_runtime_does(any_bundle, tmp_path):
@@ -52,7 +52,8 @@ def test_every_form_gives_the_same_text(text, tmp_path):
 
 
 def test_without_data_the_model_writes_the_same_text_each_time(bundles):
-    first, again = (quantized(bundles["embedder"], "int4-dynamic-accurate") for _ in range(2))
+    recipe = extended("int4-dynamic", {"weights": {"rounding": "gptq"}})
+    first, again = (quantized(bundles["embedder"], recipe) for _ in range(2))
     assert first.to_bytes() == again.to_bytes()
     assert "wrote itself" in str(first.report)
     assert "wrote itself" not in str(quantized(bundles["embedder"], "int4-dynamic").report)

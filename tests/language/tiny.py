@@ -96,6 +96,10 @@ class Tiny:
             x = _lookup(net, fed(self.names[0], np.int32, 1, length), weights)
         positions = fed(self.names[1], np.int32, length)
         first = net.op("SLICE", [positions, net.ints([0]), net.ints([1])], (1,), dtype="int32")
+        places = [weights.get("places", self.context, WIDTH), positions]
+        x = net.binary(
+            "ADD", x, net.op("GATHER", places, (length, WIDTH), Options("GatherOptions"))
+        )
         mask = self._mask(net, fed, positions, length)
         for i in range(BLOCKS):
             h = _norm(net, x, weights.get(f"gain{i}", WIDTH))
