@@ -89,12 +89,15 @@ class Calls:
         return inputs
 
     def _mask(self, name: str, tensor: Tensor, positions: Array, rows: int) -> Array:
-        ago = positions[:, None] - np.arange(tensor.shape[-1])
-        visible = ago >= 0
+        window = self._metadata.attention_mask_settings.sliding_window_size * (name in LOCAL_MASKS)
+        keys, ring = np.arange(tensor.shape[-1]), tensor.shape[-1] - len(positions)
+        if len(positions) > 1 and 0 < window <= ring:
+            # The earlier tokens in a ring buffer, which no passage fills, and then the chunk.
+            keys[positions[0] : ring] = _UNBOUNDED
+            keys[ring:] += positions[0] - ring
+        ago = positions[:, None] - keys
+        visible = (ago >= 0) & (ago < (window or _UNBOUNDED))
         visible[rows:] = False
-        window = self._metadata.attention_mask_settings.sliding_window_size
-        if name in LOCAL_MASKS and window:
-            visible &= ago < window
         return np.where(visible, tensor.dtype is DType.BOOL, _HIDDEN[tensor.dtype])
 
     def _step(self, entry: int, signature: Signature) -> Step:
@@ -122,15 +125,8 @@ class Calls:
         return Step(entry, signature, length, states)
 
     def _context(self, steps: list[Step]) -> int:
-        widths = {
-            (name in LOCAL_MASKS, tensor.shape[-1])
-            for step in steps
-            for name, tensor in step.signature.inputs.items()
-            if name in MASKS
-        }
-        if sum(is_local for is_local, _ in widths) > 1:
-            self._refuse("its local attention uses a ring buffer")
-        limits = [width for _, width in widths] + list(_cache_lengths(self.decode.signature))
+        masks = [t for step in steps for name, t in step.signature.inputs.items() if name in MASKS]
+        limits = [*(mask.shape[-1] for mask in masks), *_cache_lengths(self.decode.signature)]
         return min(limits or [self._metadata.max_history_size or _UNBOUNDED])
 
     def _refuse(self, why: str) -> NoReturn:

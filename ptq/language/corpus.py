@@ -88,7 +88,9 @@ class Corpus:
 
 def _schedule(calls: Calls, budget: int) -> list[list[Step]]:
     """The calls of each passage. Every signature gets one, and then an equal share of tokens."""
-    kinds = [_steps(calls, step) for step in calls.chunks or [calls.decode]]
+    kinds = [_steps(calls, step) for step in calls.chunks]
+    if all(calls.decode not in steps for steps in kinds):
+        kinds.append(_steps(calls, calls.decode))
     schedule, used = list(kinds), [_length(steps) for steps in kinds]
     while sum(used) + _length(kinds[least := used.index(min(used))]) <= budget:
         schedule.append(kinds[least])

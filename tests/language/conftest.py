@@ -12,6 +12,7 @@ VARIANTS = {
         is_sentencepiece=True,
         has_executor_metadata=False,
     ),
+    "local": Tiny(window=6),
     "embedder": Tiny(mask=None, has_embedder=True),
 }
 

@@ -45,6 +45,11 @@ def test_passages_are_whole_chunks_and_then_decoded_tokens(any_bundle, data):
             assert calls[0].inputs[name][0, 0] == 1
 
 
+def test_decode_gets_text_where_one_chunk_fills_the_caches(tmp_path):
+    bundle = read_bundle(Tiny(prefills=(64,)).save(tmp_path))
+    assert Corpus.read(bundle, bundle.model(bundle.main), TEXT).samples().entries == {0, 1}
+
+
 def test_every_form_gives_the_same_text(text, tmp_path):
     (script := tmp_path / "make.py").write_text(f"def passages(): yield from {TEXT}")
     forms = [text, TEXT, lambda: iter(TEXT), f"{script}:passages"]

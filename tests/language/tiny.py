@@ -25,6 +25,8 @@ class Tiny:
     context: int = 64
     mask: str | None = "float32"
     names: tuple[str, str, str] = ("tokens", "input_pos", "mask")
+    window: int = 0
+    """With one, attention is local, and prefill reads the old cache followed by its chunk."""
     has_embedder: bool = False
     is_sentencepiece: bool = False
     has_executor_metadata: bool = True
@@ -84,7 +86,11 @@ class Tiny:
             corner = net.op("MUL", [first, along], (4,), Options("MulOptions"), "int32")
             cache = fed(name, np.float32, *shape)
             outputs[name] = net.op("DYNAMIC_UPDATE_SLICE", [cache, update, corner])
-            return outputs[name]
+            if not self.window or length == 1:
+                return outputs[name]
+            shape[axis] += length
+            options = Options("ConcatenationOptions", axis=axis)
+            return net.op("CONCATENATION", [cache, update], shape, options)
 
         def product(a, b):
             options = Options("BatchMatMulOptions", adj_y=True)
@@ -127,6 +133,8 @@ class Tiny:
             rows = net.op("RESHAPE", [positions, net.ints((length, 1))], (length, 1), dtype="int32")
             columns = net.ints(np.arange(self.context).reshape(1, 1, 1, -1))
             mask = net.op("GREATER_EQUAL", [rows, columns], shape, dtype="bool")
+        if self.window:
+            return fed("local_mask", self.mask, *shape[:3], self.context + length * (length > 1))
         if self.mask == "float32":
             return mask
         return net.op("SELECT_V2", [mask, net.const(0), net.const(-1e30)], shape)
@@ -141,6 +149,8 @@ class Tiny:
     def _executor_metadata(self):
         metadata = executor_metadata_pb2.ExecutorMetadata()
         metadata.llm_executor_metadata.max_history_size = self.context
+        if self.window:
+            metadata.llm_executor_metadata.attention_mask_settings.sliding_window_size = self.window
         for i in range(BLOCKS):
             for letter, kind, axis in (("k", "KEY", 2), ("v", "VALUE", 3)):
                 sides = ("prefill_input", "prefill_output", "decode_input", "decode_output")
