@@ -13,29 +13,24 @@ import numpy as np
 
 from ptq.plugin import (
     Array,
-    Editor,
+    Model,
     Operator,
     Options,
     Subgraph,
     Tensor,
     Weights,
-    bias_of,
     spec_of,
-    weights_of,
 )
 
-_HOMOGENEOUS = (
-    *("RELU", "LEAKY_RELU", "PRELU", "ABS", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
-    *("RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "PAD", "MEAN", "SUM"),
-)
-_SUMS = ("ADD", "SUB")
+from ._edits import Edits
+from ._layers import carried, constant_position, input_of, is_linear, layer_weights
 
 
 @dataclass(eq=False)
 class Flow:
     """Tensors whose channels, along the last axis, can only be rescaled together."""
 
-    editor: Editor
+    edits: Edits
     tensors: list[Tensor]
     writers: list[Operator] = field(default_factory=list)
     """Layers, and products with a constant."""
@@ -51,64 +46,67 @@ class Flow:
                 self._multiply(op, weights.position, 1 / factors.reshape(shape))
                 self._multiply(op, spec_of(op).bias, 1 / factors)
             else:
-                self._multiply(op, _constant_position(op), 1 / factors)
+                self._multiply(op, constant_position(op), 1 / factors)
         for op in self.readers:
             if weights := layer_weights(op):
                 by_input = np.broadcast_to(_spread(factors, weights), _matrix_shape(weights))
-                self._multiply(op, weights.position, weights.from_matrix(by_input))
+                self._multiply(op, weights.position, weights.from_matrix(by_input), factors)
             else:
-                self._multiply(op, _constant_position(op), factors)
+                self._multiply(op, constant_position(op), factors)
 
-    def _multiply(self, op: Operator, position: int | None, factors: Array) -> None:
-        """Gives the operator its own changed copy, since others may share the constant."""
-        if position is not None and (old := op.input(position)):
-            self.editor.set_input(op, position, Tensor.constant(old.name, old.stored() * factors))
+    def _multiply(
+        self, op: Operator, position: int | None, factors: Array, source: Array | None = None
+    ) -> None:
+        """Where the factors are spread out to the size of the constant, `source` has each once."""
+        if position is not None and op.input(position):
+            key = factors.shape, (factors if source is None else source).tobytes()
+            self.edits.change(op, position, key, lambda values: values * factors)
 
     @property
     def reading_weights(self) -> list[Weights]:
-        return [weights for op in self.readers if (weights := layer_weights(op))]
-
-
-def layer_weights(op: Operator) -> Weights | None:
-    """The weights of a layer that reads and writes channels along the last axis."""
-    weights = next(iter(weights_of(op)), None)
-    if weights is None or not weights.tensor.is_float or weights.tensor.sparsity:
-        return None
-    patches, data = weights.patches, weights.input
-    if patches is None or data is None or data.is_constant or patches.channels_first:
-        return None
-    bias = bias_of(op)
-    is_plain = data.shape[-1:] == (patches.groups * patches.depth,) and (
-        not bias or bias.is_constant
-    )
-    return weights if is_plain and op.outputs[0].shape[-1:] == (weights.channels,) else None
-
-
-def by_input_channel(weights: Weights) -> Array:
-    """The magnitudes as [groups, outputs, taps, input channels]."""
-    assert weights.patches is not None
-    matrix = np.abs(weights.matrix(weights.tensor.stored()))
-    return matrix.reshape(*matrix.shape[:2], -1, weights.patches.depth)
-
-
-def on_grid(factors: Array) -> Array:
-    """The nearest positive factors that an int8 constant holds exactly."""
-    step = factors.max() / 255
-    return np.asarray(np.maximum(np.rint(factors / step), 1) * step)
+        """Each matrix once."""
+        return list(
+            {w.tensor.buffer: w for op in self.readers if (w := layer_weights(op))}.values()
+        )
 
 
 class Flows:
-    """Finds the flows of one subgraph. It walks each only once, however many layers read it."""
+    """Finds the flows of a model. It walks each only once, however many layers read it.
 
-    def __init__(self, graph: Subgraph, keep: Collection[Tensor]) -> None:
-        self._editor, self._keep, self._outputs = Editor(graph), keep, set(graph.outputs)
+    Layers in several signatures that share their weights are twins, and always change together.
+    """
+
+    def __init__(self, model: Model, pinned: Collection[Tensor]) -> None:
+        self._edits, self._keep = Edits(model), set(pinned)
+        self._outputs = {tensor for graph in model.subgraphs for tensor in graph.outputs}
         self._known: dict[Tensor, Flow | None] = {}
+        self._twins: dict[Operator, list[Operator]] = {}
+        for op in model.operators:
+            for tensor in (t for t in op.operands if t.is_constant and len(t.shape) > 1):
+                if len(readers := self._edits.readers(tensor)) > 1:
+                    if self._are_twins(readers, tensor):
+                        self._twins[op] = readers
+                    else:  # A changed copy for each reader would take room.
+                        self._keep.add(tensor)
 
-    def layer_inputs(self) -> dict[Tensor, list[Operator]]:
-        """Each tensor that is read by layers whose weights may change, with those layers."""
+    def _are_twins(self, ops: list[Operator], tensor: Tensor) -> bool:
+        if len({self._edits.editors[op] for op in ops}) < len(ops):
+            return False
+        views = {w and (w.tensor.buffer, w.tensor.shape, w.axis) for w in map(layer_weights, ops)}
+        return len(views) == 1 and any(view and view[0] is tensor.buffer for view in views)
+
+    def twins(self, layer: Operator) -> list[Operator]:
+        """With the layer itself."""
+        return self._twins.get(layer, [layer])
+
+    def layer_inputs(self, graph: Subgraph) -> dict[Tensor, list[Operator]]:
+        """Each tensor that is read by layers whose weights may change, with those layers.
+
+        Of twins, only the first is listed.
+        """
         found: dict[Tensor, list[Operator]] = {}
-        for op in self._editor.graph.operators:
-            weights = layer_weights(op)
+        for op in graph.operators:
+            weights = layer_weights(op) if self.twins(op)[0] is op else None
             if weights and weights.input and weights.tensor not in self._keep:
                 found.setdefault(weights.input, []).append(op)
         return found
@@ -116,7 +114,7 @@ class Flows:
     def of(self, tensor: Tensor) -> Flow | None:
         """All that must be rescaled with `tensor`; None if something there cannot be."""
         if tensor not in self._known:
-            flow = Flow(self._editor, [tensor])
+            flow = Flow(self._edits, [tensor])
             found = flow if self._fills(flow) else None
             for member in flow.tensors:
                 # What has other channels is where a walk failed, and may be in a flow of its own.
@@ -124,23 +122,30 @@ class Flows:
                     self._known.setdefault(member, found)
         return self._known[tensor]
 
-    def product_before(self, layers: list[Operator], tensor: Tensor) -> Flow:
-        """Puts a MUL by ones between a tensor and some of its readers, to take the factors."""
-        product = _product(tensor, scaled := tensor.like(f"{tensor.name}_rescaled", tensor.form))
-        self._editor.insert_before(layers[0], product)
-        for layer in layers:
-            self._editor.set_input(layer, layer.inputs.index(tensor), scaled)
-        if flow := self._known.get(tensor):
-            flow.readers = [*(op for op in flow.readers if op not in layers), product]
-        return Flow(self._editor, [scaled], [product], layers)
+    def products_before(self, layers: list[Operator]) -> Flow:
+        """Puts a MUL by ones between these layers and their input, to take the factors."""
+        readers: dict[Tensor, list[Operator]] = {}
+        for twin in (twin for layer in layers for twin in self.twins(layer)):
+            readers.setdefault(input_of(twin), []).append(twin)
+        flow = Flow(self._edits, [])
+        for tensor, ops in readers.items():
+            product = _product(tensor, tensor.like(f"{tensor.name}_rescaled", tensor.form))
+            self._edits.insert_before(ops, product)
+            if known := self._known.get(tensor):
+                known.readers = [*(op for op in known.readers if op not in ops), product]
+            flow.tensors += product.outputs
+            flow.writers.append(product)
+            flow.readers += ops
+        return flow
 
-    def product_after(self, layer: Operator) -> Flow:
-        tensor = layer.outputs[0]
-        self._editor.set_output(
-            layer, 0, scaled := tensor.like(f"{tensor.name}_rescaled", tensor.form)
-        )
-        self._editor.insert_after(layer, product := _product(scaled, tensor))
-        return Flow(self._editor, [scaled], [layer], [product])
+    def products_after(self, layer: Operator) -> Flow:
+        flow = Flow(self._edits, [], self.twins(layer)[:])
+        for twin in flow.writers:
+            tensor = twin.outputs[0]
+            flow.tensors.append(tensor.like(f"{tensor.name}_rescaled", tensor.form))
+            flow.readers.append(_product(flow.tensors[-1], tensor))
+            self._edits.insert_after(twin, flow.readers[-1])
+        return flow
 
     def _fills(self, flow: Flow) -> bool:
         seen, keep, channels = set(flow.tensors), self._keep, flow.tensors[0].shape[-1:]
@@ -155,59 +160,24 @@ class Flows:
             for op, ends_here in ends:
                 if any(operand in keep for operand in op.operands if operand.is_constant):
                     return False
-                if layer_weights(op) or _constant_position(op) is not None:
+                if layer_weights(op) or constant_position(op) is not None:
                     if ends_here is flow.writers and not is_linear(op):
                         return False
                     ends_here.append(op)
-                elif member not in (carried := _carried(op)):
+                    twins = [twin for twin in self.twins(op) if twin is not op]
+                    is_writer = ends_here is flow.writers
+                    joined = [twin.outputs[0] if is_writer else input_of(twin) for twin in twins]
+                elif member not in (joined := carried(op)):
                     return False
-                else:
-                    new = [t for t in dict.fromkeys(carried) if t not in seen]
-                    flow.tensors += new
-                    seen.update(new)
+                new = [t for t in dict.fromkeys(joined) if t not in seen]
+                flow.tensors += new
+                seen.update(new)
         return True
-
-
-def is_linear(op: Operator) -> bool:
-    """Whether its fused activation lets a positive factor through."""
-    return op.option("fused_activation_function", "NONE") in ("NONE", "RELU")
 
 
 def _product(source: Tensor, result: Tensor) -> Operator:
     ones = Tensor.constant(f"{result.name}_factors", np.ones(source.shape[-1], np.float32))
     return Operator("MUL", [source, ones], [result], Options("MulOptions"))
-
-
-def _carried(op: Operator) -> list[Tensor]:
-    """The tensors that a factor passes through together."""
-    if not is_linear(op):
-        return []
-    if op.kind in _SUMS:
-        return op.operands + op.outputs
-    if op.kind == "MUL" and len({*op.operands}) == 2:
-        # A product follows either factor. In a gate, the one straight from a layer is the free one.
-        from_layer = [t for t in op.operands if t.producer and layer_weights(t.producer)]
-        return from_layer[-1:] + op.outputs if from_layer else []
-    # As a slope too, a tensor would take its factor twice.
-    if op.kind not in _HOMOGENEOUS or not op.operands[0].shape or op.operands[0] in op.operands[1:]:
-        return []
-    if op.kind in ("MEAN", "SUM"):
-        axes, rank = op.operands[1], len(op.operands[0].shape)
-        if not axes.is_constant or rank - 1 in axes.stored().ravel() % rank:
-            return []
-    if op.kind == "PAD" and not (
-        op.operands[1].is_constant and not op.operands[1].stored()[-1].any()
-    ):
-        return []
-    return [op.operands[0], op.outputs[0]]
-
-
-def _constant_position(op: Operator) -> int | None:
-    """Of a MUL's one constant."""
-    found = [at for at, tensor in enumerate(op.operands) if tensor.is_constant and tensor.is_float]
-    if op.kind != "MUL" or len(found) != 1:
-        return None
-    return found[0] if op.operands[1 - found[0]].shape[-1:] == op.outputs[0].shape[-1:] else None
 
 
 def _matrix_shape(weights: Weights) -> tuple[int, int, int]:

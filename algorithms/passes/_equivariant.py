@@ -11,7 +11,7 @@ import numpy as np
 
 from ptq.plugin import Array, Operator, Tensor, Weights, weights_of
 
-from ._channels import layer_weights
+from ._layers import layer_weights
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 

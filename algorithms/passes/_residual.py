@@ -14,21 +14,21 @@ from ._equivariant import carried, is_invariant, is_plain, matrix_of, moves_rows
 _LEAST_WIDTH = 16
 
 
-class Gain(NamedTuple):
-    """The end of a norm: a product with a vector, alone or as the last step of a composite."""
+class Vector(NamedTuple):
+    """A norm's gain or shift: an operand of a MUL, of an ADD, or of a whole norm as a composite."""
 
     op: Operator
     position: int
-    """Of the vector among the inputs. The other one is the stream."""
-    factors: Array
+    """Among the two inputs."""
+    values: Array
+    """What each channel is multiplied by, or what is added to it."""
     neutral: Array
-    """The vector with which all factors are 1."""
+    """The operand with which it has no effect."""
 
 
 class Norm(NamedTuple):
-    gain: Gain
-    shift: tuple[Operator, int] | None
-    """Where a vector is added after the gain."""
+    gain: Vector
+    shift: Vector | None
     tensors: list[Tensor]
     """From the gain to the layers."""
     layers: list[Weights]
@@ -111,13 +111,13 @@ def stream_of(model: Model, graph: Subgraph, start: Tensor) -> Stream:
     return stream
 
 
-def gain_of(model: Model, op: Operator) -> Gain | None:
+def gain_of(model: Model, op: Operator) -> Vector | None:
     if op.kind not in ("MUL", "STABLEHLO_COMPOSITE") or (len(op.inputs), len(op.outputs)) != (2, 1):
         return None
     if op.kind != "MUL":
         return _composite_gain(model, op)
     if found := _vector(op):
-        return Gain(op, found[0], found[1].ravel(), np.ones_like(found[1]))
+        return Vector(op, found[0], found[1].ravel(), np.ones_like(found[1]))
     return None
 
 
@@ -131,7 +131,7 @@ def _vector(op: Operator, given: dict[Tensor, Array] | None = None) -> tuple[int
     return None
 
 
-def _composite_gain(model: Model, op: Operator) -> Gain | None:
+def _composite_gain(model: Model, op: Operator) -> Vector | None:
     """Goes by the decomposition: it must let a rotation through, up to a last MUL by the gain."""
     body = model.subgraphs[op.option("decomposition_subgraph_index")]
     if (len(body.inputs), len(body.outputs)) != (2, 1):
@@ -149,15 +149,15 @@ def _composite_gain(model: Model, op: Operator) -> Gain | None:
         inner.weights or inner.constants or inner.norms
     )
     if is_norm and len(parameter.readers) == 1 and at_neutral and (at_neutral[1] == 1).all():
-        return Gain(op, 1, found[1].ravel(), neutral)
+        return Vector(op, 1, found[1].ravel(), neutral)
     return None
 
 
-def _norm(graph: Subgraph, gain: Gain) -> Norm:
+def _norm(graph: Subgraph, gain: Vector) -> Norm:
     tensors, shift, layers = gain.op.outputs[:], None, []
     match tensors[0].readers:
         case [op] if op.kind == "ADD" and (found := _vector(op)):
-            shift = op, found[0]
+            shift = Vector(op, found[0], found[1].ravel(), np.zeros_like(found[1]))
             tensors += op.outputs
     for tensor in (after := tensors[-1:]):
         for op in tensor.readers:

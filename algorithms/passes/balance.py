@@ -10,7 +10,8 @@ import numpy as np
 
 from ptq.plugin import Array, Model, Pass, PassContext, Rewrite, Weights, weights_of
 
-from ._channels import Flows, by_input_channel, layer_weights, on_grid
+from ._channels import Flows
+from ._layers import by_input_channel, layer_weights, on_grid
 
 _FAINT = 4 / 127
 """An input whose weights all lie within four int8 steps."""
@@ -24,19 +25,19 @@ _STRENGTH = 0.75
 class Balance(Pass):
     def matches(self, model: Model, context: PassContext) -> bool:
         found = (weights for op in model.operators for weights in weights_of(op))
-        return any(_may_be_faint(each) and each.tensor not in context.keep for each in found)
+        return any(_may_be_faint(each) and each.tensor not in context.pinned for each in found)
 
     def run(self, model: Model, context: PassContext) -> Rewrite | None:
-        numbers = []
-        for flows in (Flows(graph, context.keep) for graph in model.subgraphs):
-            for tensor, layers in flows.layer_inputs().items():
+        numbers, flows = [], Flows(model, context.pinned)
+        for graph in model.subgraphs:
+            for tensor, layers in flows.layer_inputs(graph).items():
                 for weights in filter(_may_be_faint, filter(None, map(layer_weights, layers))):
                     reach = _reach(by_input_channel(weights)[0])
                     if np.mean((reach > _DEAD) & (reach < _FAINT)) < _SHARE:
                         continue
                     flow = flows.of(tensor)
-                    if flow is None or flow.readers != [weights.op]:
-                        flow = flows.product_before([weights.op], tensor)
+                    if flow is None or set(flow.readers) != set(flows.twins(weights.op)):
+                        flow = flows.products_before([weights.op])
                     flow.divide(1 / on_grid(np.maximum(reach, _FAINT / 4) ** _STRENGTH))
                     numbers.append(f"#{weights.op.number}")
         if not numbers:

@@ -10,7 +10,8 @@ import numpy as np
 
 from ptq.plugin import Array, Model, Pass, PassContext, Rewrite, bias_of
 
-from ._channels import Flow, Flows, by_input_channel, layer_weights
+from ._channels import Flow, Flows
+from ._layers import by_input_channel, layer_weights
 
 _ROUNDS = 8
 """A layer is in two flows, so each change asks for a smaller one next door."""
@@ -22,8 +23,8 @@ _LIMIT = 256
 
 class Equalize(Pass):
     def run(self, model: Model, context: PassContext) -> Rewrite | None:
-        finders = (Flows(graph, context.keep) for graph in model.subgraphs)
-        found = dict.fromkeys(each.of(t) for each in finders for t in each.layer_inputs())
+        finder = Flows(model, context.pinned)
+        found = dict.fromkeys(finder.of(t) for g in model.subgraphs for t in finder.layer_inputs(g))
         flows = [f for f in found if f and all(map(layer_weights, f.writers + f.readers))]
         totals: dict[int, Array] = {}
         for _ in range(_ROUNDS):

@@ -27,12 +27,14 @@ from ptq.plugin import (
     Request,
     Rewrite,
     Scale,
+    Subgraph,
     Tensor,
     Weights,
     spec_of,
 )
 
-from ._channels import Flow, Flows, by_input_channel, is_linear, layer_weights, on_grid
+from ._channels import Flow, Flows
+from ._layers import by_input_channel, is_linear, layer_weights, on_grid
 
 _Candidates = dict[Tensor, list[Operator]]
 
@@ -55,16 +57,17 @@ class Smooth(Pass):
             raise ValueError(f"strength runs from 0 to 1, so it cannot be {self.strength}")
 
     def requests(self, model: Model, context: PassContext) -> Iterator[Request[Measure]]:
+        flows = Flows(model, context.pinned)
         for graph in model.subgraphs:
-            for tensor, layers in _candidates(Flows(graph, context.keep)).items():
+            for tensor, layers in _candidates(flows, graph).items():
                 yield from _requests(tensor)
                 yield from (Request(Peaks, layer.outputs[0]) for layer in layers)
 
     def run(self, model: Model, context: PassContext) -> Rewrite | None:
         rescaled: set[Tensor] = set()
         products: list[Operator] = []
-        for flows in [Flows(graph, context.keep) for graph in model.subgraphs]:
-            candidates = _candidates(flows)
+        flows = Flows(model, context.pinned)
+        for candidates in [_candidates(flows, graph) for graph in model.subgraphs]:
             products += self._inputs(flows, candidates, context.measurements, rescaled)
             products += _outputs(flows, candidates, context.measurements, rescaled)
         if not rescaled:
@@ -96,7 +99,7 @@ class Smooth(Pass):
             if factors is None:
                 continue
             if flow is None:
-                flow, factors = flows.product_before(layers, tensor), 1 / on_grid(1 / factors)
+                flow, factors = flows.products_before(layers), 1 / on_grid(1 / factors)
                 yield from flow.writers
             flow.divide(factors)
             rescaled.update(flow.tensors)
@@ -109,17 +112,18 @@ def _outputs(
         output = layer.outputs[0]
         found = measured.get(Request(Peaks, output))
         is_free = output not in rescaled and all(map(_is_elementwise, output.readers))
-        factors = _output_factors(found.peaks) if found and is_free and is_linear(layer) else None
+        is_free = is_free and all(map(is_linear, flows.twins(layer)))
+        factors = _output_factors(found.peaks) if found and is_free else None
         if factors is not None:
-            flow = flows.product_after(layer)
+            flow = flows.products_after(layer)
             flow.divide(factors)
             rescaled.update(flow.tensors)
             yield from flow.readers
 
 
-def _candidates(flows: Flows) -> _Candidates:
+def _candidates(flows: Flows, graph: Subgraph) -> _Candidates:
     """The inputs of matrix products. CNNs keep their channels even through batch normalization."""
-    inputs = flows.layer_inputs()
+    inputs = flows.layer_inputs(graph)
     products = {
         t: ops for t, ops in inputs.items() if all(op.option("stride_w") is None for op in ops)
     }

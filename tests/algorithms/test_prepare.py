@@ -5,7 +5,7 @@ import cProfile
 import numpy as np
 import pytest
 
-from ptq.graph import Options
+from ptq.graph import Model, Options, model_bytes, read_model
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr
 from tests.shortcuts import extended, kinds, quantized
@@ -163,3 +163,33 @@ def test_a_step_adds_no_operator_that_the_target_runs_worse(tmp_path):
     )
     model, data = pooled_classifier()
     assert "MEAN" not in kinds(quantized(model, "int8-static-accurate", data, target=chip))
+
+
+@pytest.mark.parametrize(
+    ("step", "case"),
+    [
+        ("balance", faint_weights),
+        ("equalize", uneven_convolutions),
+        ("smooth", outlier_channels),
+        ("smooth", outliers_at_both_ends),
+    ],
+)
+def test_signatures_that_share_weights_change_together(step, case):
+    content, data = case()
+    first = read_model(content)
+    [second] = first.copy().signatures
+    second.key = "second"
+    both = Model([*first.subgraphs, second.subgraph], [*first.signatures, second])
+    recipe = {"prepare": [step], "rules": [{"mode": "float"}]}
+    alone, together = (
+        read_model(quantized(each, recipe, data).to_bytes())
+        for each in (content, model_bytes(both))
+    )
+
+    def matrices(graph):
+        return [t for t in graph.tensors if t.is_constant and len(t.shape) > 1]
+
+    for graph in together.subgraphs:
+        for found, expected in zip(matrices(graph), matrices(alone.subgraphs[0]), strict=True):
+            np.testing.assert_allclose(found.stored(), expected.stored(), rtol=1e-5)
+    assert len({tuple(t.buffer for t in matrices(graph)) for graph in together.subgraphs}) == 1
