@@ -21,8 +21,12 @@ _SHARE = 0.75
 
 
 def aimed(shared: SharedWeights) -> SharedWeights:
-    """With corrected values in place of the weights, if they are rounded in sequence."""
-    drift = shared.context.drift and shared.context.drift()
+    """With corrected values in place of the weights, if they are rounded in sequence.
+
+    A table keeps its values, since its rows are read as they are.
+    """
+    is_table = any(weights.is_lookup for _, weights in shared.readers)
+    drift = shared.context.drift() if shared.context.drift and not is_table else None
     if not drift or not (count := drift.moments.count):
         return shared
     hessian = drift.products.total / np.float32(count)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import dropwhile
 
 from ptq.calibration.calibrator import activations, running_the_float_model
@@ -11,12 +13,13 @@ from ptq.data import Samples
 from ptq.files import Scratch
 from ptq.graph import Array, Model, Operator, Tensor, save_model
 from ptq.graph.segments import Segment, as_model
-from ptq.graph.walk import Walk
+from ptq.graph.walk import Step, Walk
 from ptq.isolation import isolated
 from ptq.ops import Weights
 from ptq.runtime import fed_states
 from ptq.threads import CORES
 
+Taps = Mapping[int, Tap]
 Constants = Mapping[int, Tensor]
 """Float constants for an operator to read, by the positions of its inputs."""
 
@@ -36,15 +39,15 @@ class Streams:
         self._waiting = {n: [op for op in layers if self._places[op][0] == n] for n in sorted(fed)}
         self._caches = [activations(model, samples, is_exact=False) for _ in range(2)]
         self._settled: dict[Operator, Constants] = {}
-        self._last: tuple[Mapping[int, Tap], Drift] | None = None
+        self._last: tuple[Taps, Callable[[], Drift]] | None = None
+        self._to_run: deque[tuple[Step, Model]] = deque()
 
     def settle(self, op: Operator, constants: Constants) -> None:
         self._settled[op] = constants
 
-    def drift(self, readers: Sequence[Weights]) -> Drift:
-        """Of one matrix, which each subgraph reads at most once."""
-        matrix = readers[0].matrix(readers[0].tensor.stored())
-        residuals = [self._residual(weights) for weights in readers]
+    def drift(self, readers: Sequence[Weights]) -> Callable[[], Drift]:
+        """Of one matrix, which each subgraph reads at most once. Nothing runs until it is called."""
+        first, residuals = readers[0], [self._residual(weights) for weights in readers]
         taps, watched = {}, {}
         for weights, residual in zip(readers, residuals, strict=True):
             assert weights.input and weights.patches
@@ -52,13 +55,19 @@ class Streams:
             name = names[residual] if residual and all(residuals) else None
             watched[number] = [weights.input, residual] if residual and name else [weights.input]
             taps[number] = Tap(names[weights.input], weights.patches, name)
+
+        def matrix() -> Array:
+            return first.matrix(first.tensor.stored())
+
         # The errors of the inputs serve all layers that read them. Those of few outputs cost less.
         if not self._last or self._last[0] != taps:
-            self._last = None
-            if all(residuals) or 2 * matrix.shape[1] < matrix.shape[2]:
-                return self._measured(watched, taps, matrix)
-            self._last = taps, self._measured(watched, taps, None)
-        return self._last[1].through(matrix)
+            self._last, run = None, self._planned(watched)
+            patches = taps[min(taps)].patches
+            if all(residuals) or 2 * first.channels < patches.groups * patches.width:
+                return cache(lambda: run(taps, matrix()))
+            self._last = taps, cache(lambda: run(taps, None))
+        of_inputs = self._last[1]
+        return cache(lambda: of_inputs().through(matrix()))
 
     def _residual(self, weights: Weights) -> Tensor | None:
         """What the layer's output is added to, if that is computed first."""
@@ -72,21 +81,33 @@ class Streams:
                 return None if weights.patches and weights.patches.upsamples else other
         return None
 
-    def _measured(
-        self, watched: Mapping[int, list[Tensor]], taps: Mapping[int, Tap], matrix: Array | None
-    ) -> Drift:
+    def _planned(
+        self, watched: Mapping[int, list[Tensor]]
+    ) -> Callable[[Taps, Array | None], Drift]:
+        """The steps are the same whichever are measured, and so are the last bits of the results."""
         for number, ops in self._waiting.items():
             self._waiting[number] = list(dropwhile(self._settled.__contains__, ops))
         limits = {n: self._places[ops[0]][1] for n, ops in self._waiting.items() if ops}
-        step, scratch, streams = self._walk.step(watched, limits), Scratch(), []
-        models = as_model(*step.segments), self._quantized(step.segments)
-        for model, cache in zip(models, self._caches, strict=True):
+        step = self._walk.step(watched, limits)
+        self._to_run.append((step, self._quantized(step.segments)))
+
+        def run(taps: Taps, matrix: Array | None) -> Drift:
+            while self._to_run[0][0] is not step:
+                self._run_next({}, None)
+            return self._run_next(taps, matrix)
+
+        return run
+
+    def _run_next(self, taps: Taps, matrix: Array | None) -> Drift:
+        (step, quantized), scratch = self._to_run.popleft(), Scratch()
+        streams: list[Stream] = []
+        for model, values in zip((as_model(*step.segments), quantized), self._caches, strict=True):
             save_model(model, path := scratch.path / f"{len(streams)}.tflite")
-            streams.append(Stream(path, cache.feeding(model)))
+            streams.append(Stream(path, values.feeding(model)))
         with running_the_float_model():
             [drift] = isolated(observe_drift, streams, step.stored, taps, matrix, CORES)
-        for cache in self._caches:
-            cache.discard(step.spent)
+        for values in self._caches:
+            values.discard(step.spent)
         return drift
 
     def _quantized(self, segments: Sequence[Segment]) -> Model:

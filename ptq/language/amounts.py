@@ -1,6 +1,6 @@
 """How much text is used, and in what pieces."""
 
-CALIBRATION_TOKENS = 16384
+CALIBRATION_TOKENS = 8192
 """At most; a shorter text is used once."""
 WRITTEN_TOKENS = 6144
 """What the model writes for itself, when there is no text. Each token takes a call."""

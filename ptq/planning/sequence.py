@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ptq.calibration.streams import Streams
 from ptq.data import Samples
 from ptq.graph import FLOAT, Array, Buffer, Form, Model, Operator, Tensor
 from ptq.graph.buffers import Computed
-from ptq.ops import Role, weights_of
+from ptq.ops import Role, Weights, weights_of
 from ptq.planning.algorithm import Context, Layer, TensorTransformationParams, Transformation
 from ptq.planning.constants import Constants
 from ptq.progress import tracked
@@ -28,6 +28,7 @@ def can_be_sequential(model: Model, samples: Samples) -> set[Operator]:
     """Layers that the samples reach, and whose inputs do not depend on their own weights."""
     fed = {model.entries[entry].subgraph for entry in samples.entries}
     found = [(g, w) for g in model.subgraphs for op in g.operators for w in weights_of(op)]
+    found = [(graph, weights) for graph, weights in found if not weights.is_lookup]
     counts = Counter((graph, weights.tensor.buffer) for graph, weights in found)
     reused = {buffer for (_, buffer), count in counts.items() if count > 1}
     return {
@@ -46,27 +47,38 @@ def in_sequence(
     context: Context,
     materialize: Callable[[Layer, Context], Params],
 ) -> dict[Layer, Params]:
-    weighted = [layer.op for layer in layers if layer.weights]
-    streams = Streams(model, samples, weighted)
+    # A table that a layer shares is rounded for that layer. Until then its rows count as exact.
+    followers = {
+        reader
+        for group in context.sharers.values()
+        for reader, weights in group
+        if weights.is_lookup and _sequential(group)
+    }
+    leaders = [layer for layer in layers if layer not in followers]
+    streams = Streams(model, samples, [layer.op for layer in leaders if layer.weights])
     found: dict[Layer, Params] = {}
     memo = context.memo
-    for layer in tracked("Quantizing", layers):
+    for layer in tracked("Quantizing", leaders):
         if layer in found:
             continue
-        sharers = [each for w in layer.weights for each in context.sharers.get(w, ())]
-        own = context
-        if sharers and all(reader.is_sequential for reader, _ in sharers):
-            drift = cache(partial(streams.drift, [weights for _, weights in sharers]))
-            own = replace(context, constants=Constants(), memo=memo, drift=drift)
+        group, own = [each for w in layer.weights for each in context.sharers.get(w, ())], context
+        if readers := _sequential(group):
+            own = replace(context, constants=Constants(), memo=memo, drift=streams.drift(readers))
         decoded = cache(_decoded)
-        for reader in dict.fromkeys([layer, *(reader for reader, _ in sharers)]):
-            if reader not in found:
-                found[reader] = materialize(reader, own)
+        for reader in dict.fromkeys([layer, *(reader for reader, _ in group)]):
+            found[reader] = found.get(reader) or materialize(reader, own)
+            if reader.weights and reader not in followers:
                 keys = {p.operand.position: _values_key(p) for p in found[reader] if _is_weights(p)}
                 streams.settle(reader.op, {at: decoded(*key) for at, key in keys.items()})
                 # A result holds only after the same weights, so each history has its own memo.
-                memo = memo.setdefault((reader.op, *keys.values()), {}) if keys else memo
+                memo = memo.setdefault((reader.op, *keys.values()), {})
     return found
+
+
+def _sequential(group: list[tuple[Layer, Weights]]) -> list[Weights]:
+    """Those that multiply by the weights, if all of them do so in sequence."""
+    layers = [(reader, weights) for reader, weights in group if not weights.is_lookup]
+    return [w for _, w in layers] if all(reader.is_sequential for reader, _ in layers) else []
 
 
 def _is_weights(params: TensorTransformationParams) -> bool:

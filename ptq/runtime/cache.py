@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cache, partial
+from itertools import count
 from typing import NamedTuple
 
 from ptq.data import Samples
@@ -40,8 +39,10 @@ class Call(NamedTuple):
     values: Mapping[str, Array]
     """Stored values, by the names that segments give to tensors."""
     carried: tuple[Carried, ...] = ()
+    offset: int = 0
+    """The sample's place in its passage."""
     continues: bool = False
-    """It belongs to the passage of the sample before."""
+    """An earlier sample of the passage has run these segments."""
 
     @property
     def is_first(self) -> bool:
@@ -56,6 +57,7 @@ class _Row(NamedTuple):
     number: int
     subgraph: int
     slot: int
+    offset: int
     inputs: Mapping[str, tuple[str, Form]]
     """For each input of the subgraph but the states, its name in the sample and its form."""
     carried: tuple[Carried, ...]
@@ -97,13 +99,16 @@ class ActivationCache:
             inputs = {names[t]: (key, t.form) for key, t in entry.inputs.items() if key in given}
             feeds.append((number, inputs, carried))
 
-        def row(slot: int) -> _Row:
+        def row(slot: int, offset: int) -> _Row:
             one = samples[slot : slot + 1]
             subgraph, inputs, carried = feeds[one.entries.pop()]
-            return _Row(one.numbers[0], subgraph, slot, inputs, carried)
+            return _Row(one.numbers[0], subgraph, slot, offset, inputs, carried)
 
-        rows = map(row, range(len(samples)))
-        passages = tuple(tuple(islice(rows, len(each))) for each in samples.passages(model))
+        slots = count()
+        passages = tuple(
+            tuple(row(next(slots), offset) for offset in range(len(passage)))
+            for passage in samples.passages(model)
+        )
         return cls(samples, passages, steps)
 
     def feeding(self, segments: Model) -> ActivationCache:
@@ -121,38 +126,37 @@ class ActivationCache:
 
     def __iter__(self) -> Iterator[Call]:
         for rows in self._passages:
+            stored = cache(partial(self._load, rows[0].slot - rows[0].offset))
             for row in rows:
-                yield from self._calls(row, continues=row is not rows[0])
+                states = {state.input for state in row.carried}
+                names = [name for name in self._selected[row.subgraph] if name not in states]
+                fed = self._fed(row, [name for name in names if name in row.inputs])
+                for step in range(self._steps):
+                    values = fed | {n: stored(n)[row.slot, step] for n in names if n not in fed}
+                    place = row.number, row.subgraph, row.slot, step
+                    yield Call(*place, values, row.carried, row.offset, row is not rows[0])
 
-    def _calls(self, row: _Row, *, continues: bool) -> Iterator[Call]:
-        states = {state.input for state in row.carried}
-        names = [name for name in self._selected[row.subgraph] if name not in states]
-        fed = {name: row.inputs[name] for name in names if name in row.inputs}
-        inputs = {}
-        if fed:
-            [sample] = self._samples[row.slot : row.slot + 1]
-            inputs = {name: form.encode(sample.inputs[key]) for name, (key, form) in fed.items()}
-        for step in range(self._steps):
-            values = inputs | {n: self._load(n, row.slot, step) for n in names if n not in fed}
-            yield Call(row.number, row.subgraph, row.slot, step, values, row.carried, continues)
+    def _fed(self, row: _Row, names: list[str]) -> dict[str, Array]:
+        if not names:
+            return {}
+        [sample] = self._samples[row.slot : row.slot + 1]
+        return {n: row.inputs[n][1].encode(sample.inputs[row.inputs[n][0]]) for n in names}
 
-    def _load(self, name: str, slot: int, step: int) -> Array:
-        with open(self._file(name, slot, step), "rb") as file:  # noqa: PTH123
-            values: Array = pickle.load(file)
-        return values
-
-    def _file(self, name: str, slot: int, step: int) -> str:
-        """With one token to a call, a Path or the header of a .npy costs more than the values."""
-        return f"{self._scratch.path}/{name}/{slot}.{step}"
+    def _load(self, passage: int, name: str) -> dict[tuple[int, int], Array]:
+        """By slot and step. A passage has one file, since one for each token would be slow."""
+        with (self._scratch.path / name / str(passage)).open("rb") as file:
+            return dict(pickle.load(file) for _ in iter(file.peek, b""))
 
     def put(self, call: Call) -> None:
-        """Stores all its values. Threads and processes may do so at the same time."""
+        """Stores all its values. Threads and processes may do so, each for its own passages."""
         try:
             for name, values in call.values.items():
-                with suppress(FileExistsError):
-                    os.mkdir(f"{self._scratch.path}/{name}")  # noqa: PTH102
-                with open(self._file(name, call.slot, call.step), "wb") as file:  # noqa: PTH123
-                    pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+                folder = self._scratch.path / name
+                if not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                path = folder / str(call.slot - call.offset)
+                with path.open("wb" if call.is_first else "ab") as file:
+                    pickle.dump(((call.slot, call.step), values), file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
             raise Error(
                 f"cannot keep activations in {self._scratch.path}: {error.strerror or error}; "

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.calibration import Calibrator
+from ptq.data import Samples, load_samples
+from ptq.graph import model_bytes, read_model
+from ptq.pipeline import Pipeline
+from ptq.planning.cache import Cache
+from ptq.planning.job import Job
+from ptq.recipe import load_recipe
+from tests.algorithms.test_rotate import outputs
+from tests.builder import Net, small_cnn
+from tests.decoders import Decoder
+from tests.judges import worst_snr
+from tests.runtime.segment_cases import MODELS, built
+from tests.shortcuts import extended, quantized
+
+SEQUENTIAL = {"weights": {"dtype": "int4", "rounding": "gptq", "sequential": True}}
+PLAIN = {"weights": {"sequential": False}}
+
+
+def test_each_method_lowers_the_error_of_a_language_model():
+    decoder, recipe = Decoder(), "int4-channel-accurate"
+    content, samples = model_bytes(decoder.model()), decoder.samples(32)
+    recipes = extended(recipe, PLAIN, prepare=[]), extended(recipe, PLAIN), recipe
+    results = [quantized(content, each, samples).to_bytes() for each in recipes]
+    plain, rotated, both = (
+        np.mean(np.square(outputs(result, decoder) - outputs(content, decoder)))
+        for result in results
+    )
+    assert both < 0.95 * rotated < 0.8 * plain
+
+
+@pytest.mark.parametrize("rounding", ["gptq", "nearest"])
+def test_later_layers_take_up_the_error_of_an_earlier_one(rounding):
+    net = Net(count=64)
+    x = net.input(16, 16)
+    x = net.dense(net.dense(x, 16, bias=False), 16, bias=False)
+    content = net.bytes(y=x)
+    rules = [
+        {"weights": {"rounding": rounding, "sequential": True}},
+        {"select": {"layer": 0}, "weights": {"dtype": "int4"}},
+    ]
+    plain, sequential = (
+        worst_snr(content, quantized(content, {"rules": each}, net.data).to_bytes(), net.data)
+        for each in ([*rules, PLAIN], rules)
+    )
+    assert sequential > plain + 1
+
+
+def test_the_order_of_passages_does_not_matter():
+    decoder = Decoder(depth=1)
+    content, passages = model_bytes(decoder.model()), list(decoder.passages(4))
+    first, second = (
+        quantized(content, "int4-dynamic-accurate", Samples.spool(sum(each, []))).to_bytes()
+        for each in (passages, passages[::-1])
+    )
+    assert first == second
+
+
+def test_statistics_give_plain_gptq_unless_all_samples_come_with_them():
+    content, data = small_cnn(count=8)
+    statistics = Quantizer(content).calibrate("int4-static", data)
+    plain = quantized(content, extended("int4-static", PLAIN), data).to_bytes()
+    for given in (None, {"x": data["x"][:2]}):
+        result = quantized(content, "int4-static", given, statistics=statistics)
+        assert result.to_bytes() == plain
+        assert any(note.startswith("sequential: left out") for note in result.report.notes)
+    backwards = quantized(content, "int4-static", {"x": data["x"][::-1]}, statistics=statistics)
+    assert backwards.to_bytes() == quantized(content, "int4-static", data).to_bytes() != plain
+
+
+def test_earlier_plans_are_reused_and_do_not_change_the_bytes():
+    content, data = small_cnn(count=8)
+    model = read_model(content)
+
+    def planned(cache, *rules, is_draft=False):
+        job = Job.checked(load_recipe({"rules": [SEQUENTIAL, *rules]}), model)
+        return Pipeline(cache, job).quantize(is_draft=is_draft)[0]
+
+    def stored(result):
+        return [op.inputs[0].buffer for op in result.operators if op.kind == "DEQUANTIZE"]
+
+    used, fresh = (Cache(model, Calibrator(load_samples(data, model))) for _ in range(2))
+    wider = {"select": {"layer": 2}, "weights": {"dtype": "int8"}}
+    for is_draft, kept in [(True, [1, 1, 0, 1, 1]), (False, [1, 1, 0, 0, 0])]:
+        before, after = (planned(used, *rules, is_draft=is_draft) for rules in ([], [wider]))
+        assert [a is b for a, b in zip(stored(before), stored(after), strict=True)] == kept
+    assert model_bytes(after) == model_bytes(planned(fresh, wider))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loops_variables_and_shared_weights(name):
+    model, data = built(MODELS[name])
+    content = model_bytes(model)
+    assert quantized(content, {"rules": [SEQUENTIAL]}, data).to_bytes()
