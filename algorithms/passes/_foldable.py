@@ -45,7 +45,8 @@ def refusal(
             return "the gains of several norms cannot move into the layers after them"
         if any(tensor in stream.graph.outputs for tensor in stream.tensors):
             return "the residual stream is an output"
-        if any(t in pinned for each in (stream, *stream.norms) for t in each.tensors):
+        changed = stream.tensors + [tensor for norm in stream.norms for tensor in norm.tensors]
+        if any(tensor in pinned for tensor in changed):
             return "the recipe states a range in the residual stream"
         roles |= {w.op: b"" for w in stream.tables + stream.readers}
         for norm in stream.norms:

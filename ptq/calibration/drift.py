@@ -89,9 +89,14 @@ def _run(stream: Stream, stored: Sequence[str], threads: int) -> Iterator[Call]:
     model = read_model(stream.segments)
     runner = Runner(default_kernels(model, threads))
     kept = {int(e.key or 0): [n for n in stored if n in e.outputs] for e in model.entries}
+    passage: list[Call] = []
     for call in map(runner.run, stream.cache):
-        stream.cache.put(call.only(kept[call.subgraph]))
+        if call.is_first:
+            stream.cache.put(*passage)
+            passage.clear()
+        passage.append(call.only(kept[call.subgraph]))
         yield call
+    stream.cache.put(*passage)
 
 
 def _pieces(

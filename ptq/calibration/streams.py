@@ -16,6 +16,7 @@ from ptq.graph.segments import Segment, as_model
 from ptq.graph.walk import Step, Walk
 from ptq.isolation import isolated
 from ptq.ops import Weights
+from ptq.progress import listening
 from ptq.runtime import fed_states
 from ptq.threads import CORES
 
@@ -46,7 +47,7 @@ class Streams:
         self._settled[op] = constants
 
     def drift(self, readers: Sequence[Weights]) -> Callable[[], Drift]:
-        """Of one matrix, which each subgraph reads at most once. Nothing runs until it is called."""
+        """Of a matrix that each subgraph reads at most once. Nothing runs until it is called."""
         first, residuals = readers[0], [self._residual(weights) for weights in readers]
         taps, watched = {}, {}
         for weights, residual in zip(readers, residuals, strict=True):
@@ -84,7 +85,7 @@ class Streams:
     def _planned(
         self, watched: Mapping[int, list[Tensor]]
     ) -> Callable[[Taps, Array | None], Drift]:
-        """The steps are the same whichever are measured, and so are the last bits of the results."""
+        """The steps are the same whichever are measured, and so are the last bits of results."""
         for number, ops in self._waiting.items():
             self._waiting[number] = list(dropwhile(self._settled.__contains__, ops))
         limits = {n: self._places[ops[0]][1] for n, ops in self._waiting.items() if ops}
@@ -102,7 +103,8 @@ class Streams:
         (step, quantized), scratch = self._to_run.popleft(), Scratch()
         streams: list[Stream] = []
         for model, values in zip((as_model(*step.segments), quantized), self._caches, strict=True):
-            save_model(model, path := scratch.path / f"{len(streams)}.tflite")
+            with listening(None):
+                save_model(model, path := scratch.path / f"{len(streams)}.tflite")
             streams.append(Stream(path, values.feeding(model)))
         with running_the_float_model():
             [drift] = isolated(observe_drift, streams, step.stored, taps, matrix, CORES)

@@ -125,11 +125,14 @@ class ActivationCache:
         return replace(self, _passages=self._passages[part])
 
     def __iter__(self) -> Iterator[Call]:
+        wanted: dict[int, list[str]] = {}
         for rows in self._passages:
             stored = cache(partial(self._load, rows[0].slot - rows[0].offset))
             for row in rows:
-                states = {state.input for state in row.carried}
-                names = [name for name in self._selected[row.subgraph] if name not in states]
+                if (names := wanted.get(row.subgraph)) is None:
+                    states = {state.input for state in row.carried}
+                    names = [name for name in self._selected[row.subgraph] if name not in states]
+                    wanted[row.subgraph] = names
                 fed = self._fed(row, [name for name in names if name in row.inputs])
                 for step in range(self._steps):
                     values = fed | {n: stored(n)[row.slot, step] for n in names if n not in fed}
@@ -147,16 +150,16 @@ class ActivationCache:
         with (self._scratch.path / name / str(passage)).open("rb") as file:
             return dict(pickle.load(file) for _ in iter(file.peek, b""))
 
-    def put(self, call: Call) -> None:
-        """Stores all its values. Threads and processes may do so, each for its own passages."""
+    def put(self, *calls: Call) -> None:
+        """Stores the values of some calls of one passage. Others may be put at the same time."""
         try:
-            for name, values in call.values.items():
-                folder = self._scratch.path / name
-                if not folder.exists():
-                    folder.mkdir(exist_ok=True)
-                path = folder / str(call.slot - call.offset)
-                with path.open("wb" if call.is_first else "ab") as file:
-                    pickle.dump(((call.slot, call.step), values), file, pickle.HIGHEST_PROTOCOL)
+            for name in dict.fromkeys(name for call in calls for name in call.values):
+                (folder := self._scratch.path / name).mkdir(exist_ok=True)
+                path = folder / str(calls[0].slot - calls[0].offset)
+                with path.open("wb" if calls[0].is_first else "ab") as file:
+                    for call in (call for call in calls if name in call.values):
+                        record = (call.slot, call.step), call.values[name]
+                        pickle.dump(record, file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
             raise Error(
                 f"cannot keep activations in {self._scratch.path}: {error.strerror or error}; "

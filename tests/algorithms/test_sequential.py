@@ -1,3 +1,5 @@
+from itertools import chain
+
 import numpy as np
 import pytest
 
@@ -53,7 +55,7 @@ def test_the_order_of_passages_does_not_matter():
     decoder = Decoder(depth=1)
     content, passages = model_bytes(decoder.model()), list(decoder.passages(4))
     first, second = (
-        quantized(content, "int4-dynamic-accurate", Samples.spool(sum(each, []))).to_bytes()
+        quantized(content, "int4-dynamic-accurate", Samples.spool(chain(*each))).to_bytes()
         for each in (passages, passages[::-1])
     )
     assert first == second
