@@ -122,7 +122,8 @@ def _add(drift: Drift, pieces: list[list[Array]], matrix: Array | None, patches:
     if matrix is not None:
         errors = errors @ matrix.swapaxes(1, 2)
     if residuals:
-        stream, stream_errors = residuals
+        # What is added may be a mask, whose infinities have no error.
+        stream, stream_errors = (np.where(np.isfinite(each), each, 0) for each in residuals)
         errors += stream_errors
         if patches == Patches(patches.depth):
             # A transformer has a few huge tokens, which would take over the sums. Its norms

@@ -97,3 +97,12 @@ def test_loops_variables_and_shared_weights(name):
     model, data = built(MODELS[name])
     content = model_bytes(model)
     assert quantized(content, {"rules": [SEQUENTIAL]}, data).to_bytes()
+
+
+def test_an_infinite_mask_is_no_error_to_take_up():
+    net = Net()
+    x, shown = net.input(4, 16), np.float32([0] * 3 + [1] * 13)
+    mask = net.op("LOG", [net.input(name="shown", samples=np.broadcast_to(shown, (32, 4, 16)))])
+    content = net.bytes(y=net.softmax(net.binary("ADD", net.dense(net.dense(x), 16), mask)))
+    recipe = {"rules": [SEQUENTIAL, {"weights": {"bias_correction": True}}]}
+    assert worst_snr(content, quantized(content, recipe, net.data).to_bytes(), net.data) > 15
