@@ -89,9 +89,14 @@ def _run(stream: Stream, stored: Sequence[str], threads: int) -> Iterator[Call]:
     model = read_model(stream.segments)
     runner = Runner(default_kernels(model, threads))
     kept = {int(e.key or 0): [n for n in stored if n in e.outputs] for e in model.entries}
+    passage: list[Call] = []
     for call in map(runner.run, stream.cache):
-        stream.cache.put(call.only(kept[call.subgraph]))
+        if call.is_first:
+            stream.cache.put(*passage)
+            passage.clear()
+        passage.append(call.only(kept[call.subgraph]))
         yield call
+    stream.cache.put(*passage)
 
 
 def _pieces(
@@ -117,7 +122,8 @@ def _add(drift: Drift, pieces: list[list[Array]], matrix: Array | None, patches:
     if matrix is not None:
         errors = errors @ matrix.swapaxes(1, 2)
     if residuals:
-        stream, stream_errors = residuals
+        # What is added may be a mask, whose infinities have no error.
+        stream, stream_errors = (np.where(np.isfinite(each), each, 0) for each in residuals)
         errors += stream_errors
         if patches == Patches(patches.depth):
             # A transformer has a few huge tokens, which would take over the sums. Its norms
