@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
+from ptq.checking import checked
 from ptq.data import Data, ImageFolder, Samples, data_files, load_samples
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
@@ -35,8 +36,9 @@ SavedStatistics = Statistics | PathLike
 class Quantizer:
     """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
 
-    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io` and `strict` override
-    its keys of those names. `jobs` spreads calibration over processes, and `scheduler` over the
+    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict` and
+    `min_snr` override its keys of those names.
+    `jobs` spreads calibration over processes, and `scheduler` over the
     Dask cluster at that address.
     """
 
@@ -65,12 +67,18 @@ class Quantizer:
         io: str | None = None,
         strict: bool | None = None,
         check: bool = True,
+        min_snr: float | None = None,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Result:
-        """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`."""
-        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
+        """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`.
+
+        One below `min_snr` is repaired. If that cannot reach a floor of your own, it raises.
+        """
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
         data = _data_of(loaded) if data is None else data
+        if min_snr is not None and data is None:
+            raise DataError("--min-snr is measured on samples; give them with --data")
         calibrator: Callable[[Samples | None], Calibrator]
         calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         parts = (
@@ -84,14 +92,14 @@ class Quantizer:
         inputs = self._files(loaded, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         if self._bundle:
-            return self._bundle.quantize(loaded, data, calibrator, inputs, check)
+            text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
+            return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
         job = Job.checked(loaded, self._model)
         samples = None if data is None else load_samples(data, self._model)
-        quantized, report = Pipeline(Cache(self._model, calibrator(samples)), job).quantize()
-        result = Result(self._model, quantized, report, inputs)
-        if check and samples is not None:
-            result._check(samples)
-        return result
+        source = Cache(self._model, calibrator(samples))
+        quantized, report = Pipeline(source, job).quantize()
+        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, loaded))
+        return checked(result, source, job, samples if check else None)
 
     def calibrate(
         self,
@@ -161,12 +169,18 @@ class Quantizer:
         if self._bundle:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop)
-        return tune(self._model, data, goal, Start(start, target, io), labels, metric)
+        return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
 
     def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
         """The inputs, which no output may replace."""
         model = self._bundle.bundle.path if self._bundle else self._model.path
         return [model, *recipe.files, recipe.target, *data_files(data)]
+
+
+def _recipe_text(recipe: LoadedRecipe) -> str:
+    from ptq.tuning import Start
+
+    return Start(recipe).text({})
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

@@ -19,7 +19,7 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, load_recipe
 from ptq.sections.caches import check_caches
-from ptq.sections.jobs import section_jobs, without_data
+from ptq.sections.jobs import DEFAULT_TARGET, section_jobs, without_data
 from ptq.sections.report import BundleReport, Part, is_changed
 from ptq.sections.result import BundleResult
 from ptq.text import counted
@@ -54,6 +54,7 @@ class BundleQuantizer:
         data: Data | None,
         calibrators: Calibrators,
         inputs: Iterable[PathLike | None],
+        recipe_text: Callable[[], str],
         check: bool,
     ) -> BundleResult:
         jobs, main = section_jobs(recipe, self._models), self.bundle.main
@@ -72,10 +73,17 @@ class BundleQuantizer:
                 f"Calibrated on {counted(sum(map(len, corpus.written)), 'token')} that the model "
                 "wrote itself; to use your own text, give --data."
             )
-        result = BundleResult(self.bundle, self.main, file, report, inputs)
+        result = BundleResult(self.bundle, self.main, file, report, inputs, recipe_text)
         if check and corpus:
-            result._check_on(corpus)
+            result._check_on(corpus, recipe.min_snr if recipe.states_floor else None)
+        elif recipe.states_floor:
+            report.warnings.append("`min_snr` was not checked; that takes data, and no --no-check")
         return result
+
+    @staticmethod
+    def with_target(recipe: LoadedRecipe) -> LoadedRecipe:
+        """As it is saved."""
+        return recipe.model_copy(update={"target": recipe.target or DEFAULT_TARGET})
 
     def calibrate(
         self, recipe: LoadedRecipe, data: Data | None, calibrators: Calibrators
@@ -119,7 +127,8 @@ class BundleQuantizer:
 
     def _writer(self) -> Bundle:
         """With int8 weights, the model writes as well, in a fraction of the time and memory."""
-        return self.quantize(load_recipe("int8-dynamic"), None, Calibrator, (), False)._as_bundle()
+        recipe = load_recipe("int8-dynamic")
+        return self.quantize(recipe, None, Calibrator, (), str, check=False)._as_bundle()
 
     def _without_text(self, section: Section, job: Job) -> tuple[Model, Part]:
         cache = Cache(self._models[section], Calibrator())
