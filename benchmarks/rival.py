@@ -8,6 +8,7 @@ import json
 import pickle
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 from litert_quantizer import calibrator, quantizer, recipe, recipe_manager
@@ -123,8 +124,20 @@ def with_settings(plain, model, data, path):
     return quantizer.Quantizer(model, rules_for(plain, settings)), statistics or None
 
 
+def bundle(recipe_name, model, output):
+    from litert_quantizer.litert_quantizer import quantize_litertlm
+
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as folder:
+        status = quantize_litertlm(model, recipe_name, folder)
+        next(Path(folder).iterdir()).replace(output)
+    return status
+
+
 def main(name, model, output, data, mode, settings=None):
-    plain = NEAREST[name.removesuffix("-accurate")]()
+    nearest = NEAREST[name.removesuffix("-accurate")]
+    if model.endswith(".litertlm"):
+        sys.exit(bundle(nearest.__name__, model, output))
+    plain = nearest()
     if settings:
         tool, statistics = with_settings(plain, model, data, Path(settings))
     else:

@@ -15,13 +15,14 @@ from ptq.planning.choices import Choice, Chooser
 from ptq.planning.exactness import Exactness
 from ptq.planning.hazards import Hazard, Hazards
 from ptq.planning.job import Job
+from ptq.planning.kv_caches import KVCaches
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
-from ptq.recipe import stated_ranges
+from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import violations
 from ptq.transform import refresh_metadata, transform
@@ -38,18 +39,21 @@ class Pipeline:
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
         self.chooser = Chooser(self.model, target, cache.constants)
-        self.choices = self.chooser.choose(job.settings_in(self.model))
+        in_float = dict.fromkeys(self._prepared.float_layers, Settings())
+        self.choices = self.chooser.choose(job.settings_in(self.model) | in_float)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         self.ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
+        self._kv_caches = KVCaches(DType(recipe.kv_cache), self._manager.ties, self.ranges)
         self._masks: dict[Tensor, float] = {}
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
+        self._cache.calibrator.measure(self.model, self._prepared.stage, self._kv_caches.requests())
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
@@ -72,17 +76,23 @@ class Pipeline:
             unite_variables(choices, self.chooser, manager.ties)
         enforce(choices.values(), self._job.recipe.strict, target)
 
-    def quantize(self) -> tuple[Model, Report]:
+    def quantize(self, *, is_draft: bool = False) -> tuple[Model, Report]:
+        """A draft ignores `sequential`, so that it shares rounded weights with all other drafts."""
+        samples = self._cache.calibrator.samples
+        self._manager.round_in_sequence(None if is_draft else samples)
         self.calibrate()
         self.review()
         context = self._context()
         plan = self._manager.plan(self.choices.values(), self.ranges, self._masks, context)
+        self._kv_caches.add_to(plan)
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
         if refused := list(map(str, violations(result, self._job.target))):
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         report = self.report()
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
+        if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
+            report.notes.append("sequential: left out, since it needs all samples as --data.")
         report.warnings += warnings
         return result, report
 
@@ -112,6 +122,10 @@ class Pipeline:
             outputs=self._job.outputs,
             bytes_before=source.nbytes if source else 0,
             operators=operator_reports(self.model, self.choices),
-            notes=[*self._prepared.notes, *slow_operators(self.choices, self._job.target)],
+            notes=[
+                *self._prepared.notes,
+                *self._kv_caches.notes(),
+                *slow_operators(self.choices, self._job.target),
+            ],
             warnings=[*self._job.warnings, *self._warnings],
         )

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
-from ptq.calibration.statistics import fingerprint, store_of
+from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import checked
-from ptq.data import Data, ImageFolder, data_files, load_samples
+from ptq.data import Data, ImageFolder, Samples, data_files, load_samples
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
@@ -26,13 +27,14 @@ from ptq.result import Result
 
 if TYPE_CHECKING:
     from ptq.graph import Array
+    from ptq.sections.quantizer import BundleQuantizer
     from ptq.tuning import Metric, Tuned
 
 SavedStatistics = Statistics | PathLike
 
 
 class Quantizer:
-    """Quantizes one float model, given as a path or as the bytes of a .tflite file.
+    """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
 
     A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict` and
     `min_snr` override its keys of those names.
@@ -43,7 +45,15 @@ class Quantizer:
     def __init__(self, model: PathLike | bytes) -> None:
         if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
-        self._model = read_model(model if isinstance(model, str | os.PathLike) else bytes(model))
+        source = model if isinstance(model, str | os.PathLike) else bytes(model)
+        self._bundle: BundleQuantizer | None = None
+        if is_bundle(source):
+            from ptq.sections import quantizer
+
+            self._bundle = quantizer.BundleQuantizer(source)
+            self._model = self._bundle.main
+            return
+        self._model = read_model(source)
         FoldConstants().run(self._model)
         require_float_model(self._model)
 
@@ -65,12 +75,12 @@ class Quantizer:
 
         One below `min_snr` is repaired. If that cannot reach a floor of your own, it raises.
         """
-        job = self._job(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
-        data = _data_of(job.recipe) if data is None else data
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
+        data = _data_of(loaded) if data is None else data
         if min_snr is not None and data is None:
             raise DataError("--min-snr is measured on samples; give them with --data")
-        samples = None if data is None else load_samples(data, self._model)
-        calibrator = Calibrator(samples, workers=Workers(jobs, scheduler))
+        calibrator: Callable[[Samples | None], Calibrator]
+        calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         parts = (
             [statistics] if isinstance(statistics, Statistics | str | os.PathLike) else statistics
         )
@@ -78,11 +88,17 @@ class Quantizer:
             first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
-            calibrator = Calibrator(store=store_of(merged, self._model.source), is_saved=True)
-        quantized, report = Pipeline(source := Cache(self._model, calibrator), job).quantize()
-        inputs = self._files(job, data)
+            calibrator = partial(saved_calibrator, merged, self._model.source)
+        inputs = self._files(loaded, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, job.recipe))
+        if self._bundle:
+            text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
+            return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
+        job = Job.checked(loaded, self._model)
+        samples = None if data is None else load_samples(data, self._model)
+        source = Cache(self._model, calibrator(samples))
+        quantized, report = Pipeline(source, job).quantize()
+        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, loaded))
         return checked(result, source, job, samples if check else None)
 
     def calibrate(
@@ -96,16 +112,21 @@ class Quantizer:
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
-        job = self._job(recipe, target=target, io=io)
-        if (data := _data_of(job.recipe) if data is None else data) is None:
-            raise DataError(
-                "calibration needs samples; give them with --data (in Python, data=...)"
-            )
-        samples = load_samples(data, self._model)
-        calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
-        Pipeline(Cache(self._model, calibrator), job).calibrate()
+        loaded = load_recipe(recipe, target=target, io=io)
+        data = _data_of(loaded) if data is None else data
+        make = partial(Calibrator, is_partial=True, workers=Workers(jobs, scheduler))
+        if self._bundle:
+            samples, calibrator = self._bundle.calibrate(loaded, data, make)
+        else:
+            job = Job.checked(loaded, self._model)
+            if data is None:
+                raise DataError(
+                    "calibration needs samples; give them with --data (in Python, data=...)"
+                )
+            calibrator = make(samples := load_samples(data, self._model))
+            Pipeline(Cache(self._model, calibrator), job).calibrate()
         assert self._model.source is not None
-        model, inputs = fingerprint(self._model.source), self._files(job, data)
+        model, inputs = fingerprint(self._model.source), self._files(loaded, data)
         return Statistics(model, len(samples.numbers), calibrator.store, inputs)
 
     def plan(
@@ -117,7 +138,10 @@ class Quantizer:
         strict: bool | None = None,
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
-        job = self._job(recipe, target=target, io=io, strict=strict)
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
+        if self._bundle:
+            return self._bundle.plan(loaded)
+        job = Job.checked(loaded, self._model)
         pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
         pipeline.review()
         return pipeline.report()
@@ -142,15 +166,15 @@ class Quantizer:
         """
         from ptq.tuning import Goal, Start, tune
 
+        if self._bundle:
+            raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop)
         return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
 
-    def _job(self, recipe: RecipeSource, **overrides: object) -> Job:
-        return Job.checked(load_recipe(recipe, **overrides), self._model)
-
-    def _files(self, job: Job, data: Data | None) -> list[PathLike | None]:
+    def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
         """The inputs, which no output may replace."""
-        return [self._model.path, *job.recipe.files, job.recipe.target, *data_files(data)]
+        model = self._bundle.bundle.path if self._bundle else self._model.path
+        return [model, *recipe.files, recipe.target, *data_files(data)]
 
 
 def _recipe_text(recipe: LoadedRecipe) -> str:

@@ -39,9 +39,9 @@ def test_every_package_is_installed():
 
 
 LAYERS = """
-    errors text threads progress record files registry isolation graph ops data reference runtime
-    recipe targets calibration passes planning transform inspection export validation report
-    pipeline result tuning checking quantizer plugin cli
+    errors text threads progress record files extras registry isolation graph bundle ops data
+    reference runtime language recipe targets calibration passes planning transform inspection
+    export validation report pipeline result sections tuning checking quantizer plugin cli
 """.split()  # noqa: SIM905
 """Each imports only those before it."""
 
@@ -66,7 +66,9 @@ def test_the_framework_imports_no_algorithm_and_only_the_graph_knows_flatbuffers
     for path in ROOT.glob("ptq/**/*.py"):
         imports = " ".join(imports_of(path))
         assert "ptq_algorithms" not in imports, path
-        assert path.parent.name == "graph" or not re.search("flatbuffers|schema_py", imports), path
+        assert path.parent.name == "graph" or not re.search(r"flatbuffers|\.schema_py", imports), (
+            path
+        )
 
 
 def test_built_in_plug_ins_import_only_what_a_third_party_may():

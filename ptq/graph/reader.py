@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 OPERATOR_NAMES = enum_names(schema.BuiltinOperator)
 UNKNOWN_OPERATOR = "BUILTIN_"
 """With its code appended, the kind of an operator that is newer than the installed schema."""
+BUNDLE_MAGIC = b"LITERTLM"
 MAX_TABLES = 2_000_000
 MAX_RANK = 16
 MAX_ELEMENTS = 1 << 36
@@ -38,15 +39,26 @@ _DTYPES = list(DType)
 
 def read_model(source: PathLike | bytes) -> Model:
     """Reads a path or a file's content. Constants stay in the file until they are used."""
-    path = None if isinstance(source, bytes) else Path(source)
-    label = path or "the model"
-    data = source if isinstance(source, bytes) else _mapped(Path(source))
+    if isinstance(source, bytes):
+        return parse_model(source, "the model")
+    model = parse_model(_mapped(path := Path(source)), str(path))
+    model.path = path
+    return model
+
+
+def parse_model(data: MappedFile | bytes, label: str) -> Model:
+    """Messages call the data `label`."""
     if not len(data):
         raise ModelError(f"{label} is empty; export or download it again")
+    if data[:8] == BUNDLE_MAGIC:
+        raise ModelError(
+            f"{label} is a LiteRT-LM bundle; only apply, plan, calibrate, inspect and validate "
+            "take one, so unpack its model with litert-lm-peek"
+        )
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
     try:
-        model = _Reader(data).model()
+        return _Reader(data).model()
     except _Unsupported as error:
         raise ModelError(f"{label} cannot be read: {error}") from None
     # The generated classes raise TypeError and ValueError on offsets that are out of bounds.
@@ -55,8 +67,6 @@ def read_model(source: PathLike | bytes) -> Model:
         raise ModelError(
             f"{label} is truncated or damaged: {cause}; export or download it again"
         ) from None
-    model.path = path
-    return model
 
 
 def _mapped(path: Path) -> MappedFile | bytes:

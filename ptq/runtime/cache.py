@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import pickle
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import count
 from typing import NamedTuple
-
-import numpy as np
 
 from ptq.data import Samples
 from ptq.errors import Error
 from ptq.files import Scratch
 from ptq.graph import Array, Form, Model
 from ptq.graph.segments import activation_name
+from ptq.graph.states import State, states_of
+
+
+class Carried(NamedTuple):
+    """A state, with the names that segments give to its ends in one subgraph."""
+
+    name: str
+    input: str | None
+    output: str | None
 
 
 class Call(NamedTuple):
@@ -25,17 +35,38 @@ class Call(NamedTuple):
     slot: int
     """The sample's place in the cache."""
     step: int
-    """Counts the calls of one sample. State tensors are cleared before the first."""
+    """Counts the calls of one sample."""
     values: Mapping[str, Array]
     """Stored values, by the names that segments give to tensors."""
+    carried: tuple[Carried, ...] = ()
+    offset: int = 0
+    """The sample's place in its passage."""
+    continues: bool = False
+    """An earlier sample of the passage has run these segments."""
+
+    @property
+    def is_first(self) -> bool:
+        """All state is cleared before such a call."""
+        return self.step == 0 and not self.continues
+
+    def only(self, names: Iterable[str]) -> Call:
+        return self._replace(values={name: self.values[name] for name in names})
 
 
 class _Row(NamedTuple):
     number: int
     subgraph: int
     slot: int
+    offset: int
     inputs: Mapping[str, tuple[str, Form]]
-    """For each input of the subgraph, its name in the sample and its form."""
+    """For each input of the subgraph but the states, its name in the sample and its form."""
+    carried: tuple[Carried, ...]
+
+
+def fed_states(model: Model, samples: Samples) -> list[State]:
+    """The states that these samples leave to the model, in the subgraphs that they call."""
+    called = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
+    return [s for s in states_of(model, samples.state_names(model)) if s.subgraph in called]
 
 
 @dataclass(frozen=True)
@@ -47,7 +78,7 @@ class ActivationCache:
     """
 
     _samples: Samples
-    _rows: tuple[_Row, ...]
+    _passages: tuple[tuple[_Row, ...], ...]
     _steps: int
     _selected: Mapping[int, list[str]] = field(default_factory=dict)
     _scratch: Scratch = field(default_factory=Scratch)
@@ -55,55 +86,80 @@ class ActivationCache:
     @classmethod
     def of(cls, model: Model, samples: Samples, steps: int = 1) -> ActivationCache:
         """Each sample makes `steps` calls in a row, with the same inputs."""
-        feeds = []
+        feeds, states = [], fed_states(model, samples)
         for entry in model.entries:
             number = model.subgraphs.index(entry.subgraph)
             names = {t: activation_name(number, i) for i, t in enumerate(entry.subgraph.tensors)}
-            feeds.append((number, {names[t]: (key, t.form) for key, t in entry.inputs.items()}))
-        rows = []
-        for slot in range(len(samples)):
+            carried = tuple(
+                Carried(name, names[read] if read else None, names[written] if written else None)
+                for name, subgraph, read, written in states
+                if subgraph == number
+            )
+            given = entry.inputs.keys() - {state.name for state in carried}
+            inputs = {names[t]: (key, t.form) for key, t in entry.inputs.items() if key in given}
+            feeds.append((number, inputs, carried))
+
+        def row(slot: int, offset: int) -> _Row:
             one = samples[slot : slot + 1]
-            subgraph, inputs = feeds[one.entries.pop()]
-            rows.append(_Row(one.numbers[0], subgraph, slot, inputs))
-        return cls(samples, tuple(rows), steps)
+            subgraph, inputs, carried = feeds[one.entries.pop()]
+            return _Row(one.numbers[0], subgraph, slot, offset, inputs, carried)
+
+        slots = count()
+        passages = tuple(
+            tuple(row(next(slots), offset) for offset in range(len(passage)))
+            for passage in samples.passages(model)
+        )
+        return cls(samples, passages, steps)
 
     def feeding(self, segments: Model) -> ActivationCache:
         """The samples that a model of segments can run. Iterating gives their calls."""
         selected = {int(entry.key or 0): list(entry.inputs) for entry in segments.entries}
-        rows = tuple(row for row in self._rows if row.subgraph in selected)
-        return replace(self, _rows=rows, _selected=selected)
+        passages = (tuple(r for r in rows if r.subgraph in selected) for rows in self._passages)
+        return replace(self, _passages=tuple(filter(None, passages)), _selected=selected)
 
     def __len__(self) -> int:
-        """The number of samples."""
-        return len(self._rows)
+        """The number of samples. Here and in slices, a passage counts as one."""
+        return len(self._passages)
 
     def __getitem__(self, part: slice) -> ActivationCache:
-        return replace(self, _rows=self._rows[part])
+        return replace(self, _passages=self._passages[part])
 
     def __iter__(self) -> Iterator[Call]:
-        for row in self._rows:
-            names = self._selected[row.subgraph]
-            fed = {name: row.inputs[name] for name in names if name in row.inputs}
-            inputs = {}
-            if fed:
-                [sample] = self._samples[row.slot : row.slot + 1]
-                inputs = {
-                    name: form.encode(sample.inputs[key]) for name, (key, form) in fed.items()
-                }
-            for step in range(self._steps):
-                stored = {
-                    name: np.load(self._scratch.path / name / f"{row.slot}.{step}.npy")
-                    for name in names
-                    if name not in fed
-                }
-                yield Call(row.number, row.subgraph, row.slot, step, inputs | stored)
+        wanted: dict[int, list[str]] = {}
+        for rows in self._passages:
+            stored = cache(partial(self._load, rows[0].slot - rows[0].offset))
+            for row in rows:
+                if (names := wanted.get(row.subgraph)) is None:
+                    states = {state.input for state in row.carried}
+                    names = [name for name in self._selected[row.subgraph] if name not in states]
+                    wanted[row.subgraph] = names
+                fed = self._fed(row, [name for name in names if name in row.inputs])
+                for step in range(self._steps):
+                    values = fed | {n: stored(n)[row.slot, step] for n in names if n not in fed}
+                    place = row.number, row.subgraph, row.slot, step
+                    yield Call(*place, values, row.carried, row.offset, row is not rows[0])
 
-    def put(self, call: Call) -> None:
-        """Stores all its values. Threads and processes may do so at the same time."""
+    def _fed(self, row: _Row, names: list[str]) -> dict[str, Array]:
+        if not names:
+            return {}
+        [sample] = self._samples[row.slot : row.slot + 1]
+        return {n: row.inputs[n][1].encode(sample.inputs[row.inputs[n][0]]) for n in names}
+
+    def _load(self, passage: int, name: str) -> dict[tuple[int, int], Array]:
+        """By slot and step. A passage has one file, since one for each token would be slow."""
+        with (self._scratch.path / name / str(passage)).open("rb") as file:
+            return dict(pickle.load(file) for _ in iter(file.peek, b""))
+
+    def put(self, *calls: Call) -> None:
+        """Stores the values of some calls of one passage. Others may be put at the same time."""
         try:
-            for name, values in call.values.items():
+            for name in dict.fromkeys(name for call in calls for name in call.values):
                 (folder := self._scratch.path / name).mkdir(exist_ok=True)
-                np.save(folder / f"{call.slot}.{call.step}.npy", values)
+                path = folder / str(calls[0].slot - calls[0].offset)
+                with path.open("wb" if calls[0].is_first else "ab") as file:
+                    for call in (call for call in calls if name in call.values):
+                        record = (call.slot, call.step), call.values[name]
+                        pickle.dump(record, file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
             raise Error(
                 f"cannot keep activations in {self._scratch.path}: {error.strerror or error}; "

@@ -1,0 +1,109 @@
+"""Runs a bundle on tokens as LiteRT-LM does. A runtime can abort, so use this under `isolated`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ptq.bundle import MODEL, Bundle, Section
+from ptq.errors import Error, ModelError
+from ptq.graph import Array
+from ptq.language.calls import Calls, Step
+from ptq.language.conventions import EMBEDDERS, LOGITS
+from ptq.runtime import Backend, open_backend, run_real
+from ptq.threads import CORES
+
+
+class Driver:
+    def __init__(
+        self, bundle: Bundle, folder: Path, backend: str | None = None, threads: int = CORES
+    ) -> None:
+        """A runtime maps only whole files, so the models that it needs are copied to `folder`.
+
+        Without a `backend`, it takes the kernels that need the least memory.
+        """
+        self._bundle, self._folder, self._backend, self._threads = bundle, folder, backend, threads
+        self.calls = Calls(bundle, bundle.model(bundle.main))
+        names = self.calls.decode.signature.inputs.keys() & EMBEDDERS
+        sections = {name: bundle.find(MODEL, EMBEDDERS[name]) for name in names}
+        self._embedders = {name: self._open(each) for name, each in sections.items() if each}
+        self._states: dict[str, Array] = {}
+        self._position = 0
+
+    def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
+        """All but the caches."""
+        inputs = self.calls.inputs(step, tokens, start)
+        for name in step.signature.inputs.keys() & self._embedders:
+            tensor = step.signature.inputs[name]
+            rows = np.zeros((step.length, tensor.size // step.length), np.float32)
+            rows[: len(tokens)] = self._embedded(name, tokens, rows.shape[1])
+            inputs[name] = rows.reshape(tensor.shape)
+        return inputs
+
+    def restart(self) -> None:
+        self._states, self._position = {}, 0
+
+    def prefill(self, step: Step, tokens: Sequence[int]) -> None:
+        """Through `step` while a whole chunk fits in the caches, and then token by token."""
+        while tokens:
+            taker = (
+                step if self._position + step.length <= self.calls.context else self.calls.decode
+            )
+            self._run(taker, tokens[: taker.length])
+            tokens = tokens[taker.length :]
+
+    def decode(self, token: int) -> Array:
+        """The logits of the next token."""
+        step = self.calls.decode
+        return step.signature.outputs[LOGITS].form.decode(self._run(step, [token])[LOGITS]).ravel()
+
+    def _run(self, step: Step, tokens: Sequence[int]) -> Mapping[str, Array]:
+        inputs = self.inputs(step, tokens, self._position)
+        inputs = {name: step.signature.inputs[name].form.encode(v) for name, v in inputs.items()}
+        for state, (name, _) in step.states.items():
+            tensor, held = step.signature.inputs[name], self._states.get(state)
+            inputs[name] = np.zeros(tensor.shape, tensor.dtype.numpy) if held is None else held
+        outputs = self._main.run(step.entry, inputs)
+        self._states |= {state: outputs[name] for state, (_, name) in step.states.items()}
+        self._position += len(tokens)
+        return outputs
+
+    def _embedded(self, name: str, tokens: Sequence[int], width: int) -> Array:
+        embedder = self._embedders[name]
+        sizes = [sum(t.size for t in each.inputs.values()) for each in embedder.model.entries]
+        signature = embedder.model.entries[entry := int(np.argmin(sizes))]
+        outputs = [tensor.size for tensor in signature.outputs.values()]
+        if len(signature.inputs) != 1 or outputs != [sizes[entry] * width]:
+            raise ModelError(
+                f"the section {EMBEDDERS[name]} of {self._bundle.label} does not turn tokens into "
+                f"the {width} values of {name!r}; export the model again"
+            )
+        [(key, tensor)] = signature.inputs.items()
+        ids = np.pad(tokens, (0, -len(tokens) % tensor.size)).astype(tensor.dtype.numpy)
+        found = [run_real(embedder, entry, {key: part}) for part in ids.reshape(-1, *tensor.shape)]
+        rows = np.concatenate([values.reshape(-1, width) for f in found for values in f.values()])
+        return rows[: len(tokens)]
+
+    @cached_property
+    def _main(self) -> Backend:
+        return self._open(self._bundle.main)
+
+    def _open(self, section: Section) -> Backend:
+        model = self._bundle.model(section)
+        model.path = self._folder / f"{section.begin}.tflite"
+        try:
+            with model.path.open("wb") as file:
+                self._bundle.copy(section, file)
+        except OSError as error:
+            raise Error(
+                f"cannot copy {self._bundle.label_of(section)} to {self._folder}: "
+                f"{error.strerror}; set TMPDIR to a folder with more room"
+            ) from None
+        if self._backend is None:
+            from ptq.runtime.litert import mapped_kernels
+
+            return mapped_kernels(model, self._threads)
+        return open_backend(self._backend, model, self._threads)
