@@ -38,16 +38,6 @@ def factored(hessian: Array, order: Array | slice, rows: int) -> Factor | None:
     return None
 
 
-def solved(hessian: Array, correlations: Array, rows: int) -> Array:
-    """The correlations times the inverse of the damped H; 0 where that is not known."""
-    from scipy.linalg import cho_solve
-
-    factor = factored(hessian, slice(None), rows)
-    if factor is None or not np.isfinite(correlations).all():
-        return np.zeros_like(correlations)
-    return np.asarray(cho_solve((factor.lower, True), correlations.T / factor.size, False, False).T)
-
-
 def centered(products: Array, left: Array, right: Array) -> None:
     """Makes means of products into covariances, in place. All start with an axis of groups."""
     for group, a, b in zip(

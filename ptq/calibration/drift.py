@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,17 +33,32 @@ class Drift:
     """Of e, as [groups, outputs]."""
     correlations: Array = field(default_factory=lambda: np.zeros((), np.float32))
     """Of e xT, as [groups, outputs, inputs]."""
+    contrasts: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    """The same around the means, with half of the rows negated: it shows what chance alone gives."""
 
     def add(self, rows: Array, errors: Array) -> None:
         self.moments.add(rows)
         self.products.merge(Products(rows.swapaxes(1, 2) @ rows))
-        self.errors = self.errors + np.ones(rows.shape[1], np.float32) @ errors
-        self.correlations = self.correlations + errors.swapaxes(1, 2) @ rows
+        count, half = rows.shape[1], rows.shape[1] // 2
+        first, second = (
+            errors[:, part].swapaxes(1, 2) @ rows[:, part]
+            for part in (slice(half), slice(half, None))
+        )
+        weights = np.ones((2, count), np.float32)
+        weights[1, half:] = -1
+        # Each is the plain sum and the signed one.
+        of_errors, of_rows = weights @ errors, weights @ rows
+        self.errors = self.errors + of_errors[:, 0]
+        self.correlations = self.correlations + (first + second)
+        first -= second
+        first -= of_errors.swapaxes(1, 2) @ (of_rows[:, ::-1] / count)
+        self.contrasts = self.contrasts + first
 
     def through(self, matrix: Array) -> Drift:
         """That of a layer with these weights, if this one's were the identity."""
         errors = np.einsum("goi,gi->go", matrix, self.errors)
-        return replace(self, errors=errors, correlations=matrix @ self.correlations)
+        sums = errors, matrix @ self.correlations, matrix @ self.contrasts
+        return Drift(self.moments, self.products, *sums)
 
 
 class Tap(NamedTuple):
