@@ -55,6 +55,7 @@ class BundleQuantizer:
         calibrators: Calibrators,
         inputs: Iterable[PathLike | None],
         check: bool,
+        recipe_text: Callable[[], str],
     ) -> BundleResult:
         jobs, main = section_jobs(recipe, self._models), self.bundle.main
         job = jobs.pop(main)
@@ -72,7 +73,7 @@ class BundleQuantizer:
                 f"Calibrated on {counted(sum(map(len, corpus.written)), 'token')} that the model "
                 "wrote itself; to use your own text, give --data."
             )
-        result = BundleResult(self.bundle, self.main, file, report, inputs)
+        result = BundleResult(self.bundle, self.main, file, report, inputs, recipe_text)
         if check and corpus:
             result._check_on(corpus)
         return result
@@ -119,7 +120,9 @@ class BundleQuantizer:
 
     def _writer(self) -> Bundle:
         """With int8 weights, the model writes as well, in a fraction of the time and memory."""
-        return self.quantize(load_recipe("int8-dynamic"), None, Calibrator, (), False)._as_bundle()
+        return self.quantize(
+            load_recipe("int8-dynamic"), None, Calibrator, (), False, str
+        )._as_bundle()
 
     def _without_text(self, section: Section, job: Job) -> tuple[Model, Part]:
         cache = Cache(self._models[section], Calibrator())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,8 +26,9 @@ class BundleResult(Result):
         file: BundleFile,
         report: BundleReport,
         inputs: Iterable[PathLike | None],
+        recipe: Callable[[], str],
     ) -> None:
-        super().__init__(main, file, report, inputs)
+        super().__init__(main, file, report, inputs, recipe)
         self._bundle = bundle
 
     def _check_on(self, corpus: Corpus) -> None:

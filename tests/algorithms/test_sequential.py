@@ -6,14 +6,15 @@ import pytest
 from ptq import Quantizer
 from ptq.calibration import Calibrator
 from ptq.data import Samples, load_samples
-from ptq.graph import model_bytes, read_model
+from ptq.graph import Model, model_bytes, read_model
 from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import load_recipe
+from ptq.runtime import open_backend
 from tests.algorithms.test_rotate import outputs
 from tests.builder import Net, small_cnn
-from tests.decoders import Decoder
+from tests.decoders import Decoder, with_caches
 from tests.judges import worst_snr
 from tests.runtime.segment_cases import MODELS, built
 from tests.shortcuts import extended, quantized
@@ -77,17 +78,17 @@ def test_earlier_plans_are_reused_and_do_not_change_the_bytes():
     content, data = small_cnn(count=8)
     model = read_model(content)
 
-    def planned(cache, *rules, is_draft=False):
+    def planned(cache, *rules):
         job = Job.checked(load_recipe({"rules": [SEQUENTIAL, *rules]}), model)
-        return Pipeline(cache, job).quantize(is_draft=is_draft)[0]
+        return Pipeline(cache, job).quantize()[0]
 
     def stored(result):
         return [op.inputs[0].buffer for op in result.operators if op.kind == "DEQUANTIZE"]
 
     used, fresh = (Cache(model, Calibrator(load_samples(data, model))) for _ in range(2))
     wider = {"select": {"layer": 2}, "weights": {"dtype": "int8"}}
-    for is_draft, kept in [(True, [1, 1, 0, 1, 1]), (False, [1, 1, 0, 0, 0])]:
-        before, after = (planned(used, *rules, is_draft=is_draft) for rules in ([], [wider]))
+    for base, kept in [([PLAIN], [1, 1, 0, 1, 1]), ([], [1, 1, 0, 0, 0])]:
+        before, after = planned(used, *base), planned(used, *base, wider)
         assert [a is b for a, b in zip(stored(before), stored(after), strict=True)] == kept
     assert model_bytes(after) == model_bytes(planned(fresh, wider))
 
@@ -106,3 +107,16 @@ def test_an_infinite_mask_is_no_error_to_take_up():
     content = net.bytes(y=net.softmax(net.binary("ADD", net.dense(net.dense(x), 16), mask)))
     recipe = {"rules": [SEQUENTIAL, {"weights": {"bias_correction": True}}]}
     assert worst_snr(content, quantized(content, recipe, net.data).to_bytes(), net.data) > 15
+
+
+@pytest.mark.parametrize("start", ["int4-channel-accurate", extended("int4-channel-accurate")])
+def test_a_repair_of_a_rotated_model_rounds_in_parallel(tmp_path, start):
+    decoder = Decoder(depth=1)
+    model = decoder.model()
+    runs = with_caches(model, decoder.passages(2), open_backend("litert", model))
+    data = [sample.inputs for sample, _ in runs if sample.entry]
+    quantizer = Quantizer(model_bytes(Model(model.subgraphs[1:], model.signatures[1:])))
+    result = quantizer.quantize(start, data, min_snr=25)
+    result.save_recipe(path := tmp_path / "repaired.yaml")
+    assert result.report.repairs and "sequential: true" not in path.read_text()
+    assert quantizer.quantize(path, data, check=False).to_bytes() == result.to_bytes()
