@@ -34,7 +34,7 @@ class Drift:
     correlations: Array = field(default_factory=lambda: np.zeros((), np.float32))
     """Of e xT, as [groups, outputs, inputs]."""
     contrasts: Array = field(default_factory=lambda: np.zeros((), np.float32))
-    """The same around the means, with half of the rows negated: it shows what chance alone gives."""
+    """The same around the means, with half of the rows negated: what chance alone gives."""
 
     def add(self, rows: Array, errors: Array) -> None:
         self.moments.add(rows)

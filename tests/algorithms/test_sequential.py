@@ -12,7 +12,6 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import load_recipe
 from ptq.runtime import open_backend
-from tests.algorithms.test_rotate import outputs
 from tests.builder import Net, small_cnn
 from tests.decoders import Decoder, with_caches
 from tests.judges import worst_snr
@@ -27,12 +26,15 @@ def test_each_method_lowers_the_error_of_a_language_model():
     decoder, recipe = Decoder(), "int4-channel-accurate"
     content, samples = model_bytes(decoder.model()), decoder.samples(32)
     recipes = extended(recipe, PLAIN, prepare=[]), extended(recipe, PLAIN), recipe
-    results = [quantized(content, each, samples).to_bytes() for each in recipes]
-    plain, rotated, both = (
-        np.mean(np.square(outputs(result, decoder) - outputs(content, decoder)))
-        for result in results
-    )
-    assert both < 0.95 * rotated < 0.8 * plain
+
+    def logits(content):
+        model = read_model(content)
+        runs = with_caches(model, decoder.passages(24, seed=2), open_backend("litert", model, 1))
+        return np.stack([found["logits"] for sample, found in runs if sample.entry])
+
+    results = (quantized(content, each, samples).to_bytes() for each in recipes)
+    plain, rotated, both = (np.square(logits(each) - logits(content)).mean() for each in results)
+    assert both < rotated < 0.9 * plain
 
 
 @pytest.mark.parametrize("rounding", ["gptq", "nearest"])

@@ -23,7 +23,7 @@ def from_statistics(recipe, statistics, model=MODEL):
     return quantized(model, recipe, statistics=statistics).to_bytes()
 
 
-@pytest.mark.parametrize("recipe", ["int8-static", "int4-static"])
+@pytest.mark.parametrize("recipe", ["int8-static", "int8-static-accurate"])
 def test_saved_statistics_give_the_bytes_that_the_data_gives(tmp_path, recipe):
     Quantizer(MODEL).calibrate(recipe, DATA).save(tmp_path / "s")
     assert from_statistics(recipe, tmp_path / "s") == quantized(MODEL, recipe, DATA).to_bytes()

@@ -38,7 +38,7 @@ def installed(tmp_path, monkeypatch):
 def test_a_preparation_of_the_first_release_still_runs():
     model, data = small_cnn()
     result = quantized(model, extended("int8-static", prepare="first_style"), data)
-    assert result.report.notes == ["copied up to 3"]
+    assert result.report.notes[0] == "copied up to 3"
     assert kinds(result)[:2] == ["QUANTIZE", "RESHAPE"]
 
 

@@ -26,6 +26,7 @@ def assert_chain_gives_what_the_model_gives(model, data, backend):
     for sample, call in zip(samples, ActivationCache.of(model, samples).feeding(fed), strict=True):
         for runner in runners:
             call = runner.run(call)
+        whole.reset()
         expected = run_real(whole, 0, sample.inputs)
         for name, tensor in model.entries[0].outputs.items():
             found = tensor.form.decode(call.values[cuts.names[tensor]])
