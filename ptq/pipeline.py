@@ -39,8 +39,9 @@ class Pipeline:
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
         self.chooser = Chooser(self.model, target, cache.constants)
-        in_float = dict.fromkeys(self._prepared.float_layers, Settings())
-        self.choices = self.chooser.choose(job.settings_in(self.model) | in_float)
+        self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
+        """What passes added to stay float, whatever the rules say."""
+        self.choices = self.chooser.choose(job.settings_in(self.model) | self.float_layers)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
         self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
@@ -53,7 +54,6 @@ class Pipeline:
     def calibrate(self) -> None:
         enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
-        self._cache.calibrator.measure(self.model, self._prepared.stage, self._kv_caches.requests())
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
@@ -76,10 +76,8 @@ class Pipeline:
             unite_variables(choices, self.chooser, manager.ties)
         enforce(choices.values(), self._job.recipe.strict, target)
 
-    def quantize(self, *, is_draft: bool = False) -> tuple[Model, Report]:
-        """A draft ignores `sequential`, so that it shares rounded weights with all other drafts."""
-        samples = self._cache.calibrator.samples
-        self._manager.round_in_sequence(None if is_draft else samples)
+    def quantize(self) -> tuple[Model, Report]:
+        self._manager.round_in_sequence(samples := self._cache.calibrator.samples)
         self.calibrate()
         self.review()
         context = self._context()
@@ -104,7 +102,8 @@ class Pipeline:
         return self._alone.plan(choices, self.ranges, self._masks, self._context())
 
     def calibrate_for(self, choices: Iterable[Choice]) -> None:
-        self.measure(self._manager.requests(choices, self.ranges.stated))
+        requests = self._manager.requests(choices, self.ranges.stated)
+        self.measure(chain(requests, self._kv_caches.requests()))
 
     @cached_property
     def _alone(self) -> AlgorithmManager:

@@ -45,9 +45,9 @@ def keep_sparse(choices: Collection[Choice], chooser: Chooser) -> None:
     if chooser.target.missing_kernel("DENSIFY", Precision("static", activations=DType.INT8)):
         return
     for choice in sparse:
-        is_plain = (
-            choice.got.weights is DType.INT8 and choice.settings.weights.rounding == "nearest"
-        )
+        asked = choice.settings.weights
+        keeps_zeros = asked.rounding == "nearest" and not asked.sequential
+        is_plain = choice.got.weights is DType.INT8 and keeps_zeros
         if choice.is_static and is_plain and choice.op.kind == "CONV_2D":
             choice.stays_sparse = True
         else:

@@ -51,7 +51,8 @@ class Space:
         self.pipeline = Pipeline(source, self.job)
         self.pipeline.calibrate()
         self.pipeline.review()
-        self.model, first = self.pipeline.model, self.pipeline.choices
+        self.model, in_float = self.pipeline.model, self.pipeline.float_layers
+        first = {op: choice for op, choice in self.pipeline.choices.items() if op not in in_float}
         self._settings = cache(self._after_rule)
         # What a pass adds bears the number of the operator that it serves, and follows its rule.
         kinds = {op.number: op.kind for op in source.model.operators}

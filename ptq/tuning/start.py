@@ -70,6 +70,8 @@ class Start:
     def text(self, changes: Changes, comments: Iterable[str] = ()) -> str:
         lines = [f"# {printable(comment)}" for comment in comments]
         keys, rules = self._own_keys()
+        if changes:  # In sequence, each trial would round all later layers again.
+            rules = self._in_parallel(rules)
         lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
         lines.append("min_snr: null  # The rules are final.")
         groups: dict[str, dict[Operator, Precision]] = {}
@@ -86,6 +88,12 @@ class Start:
             lines.append(f"  - select: {_yaml(select)}\n    {body}")
         return "\n".join([*lines, ""])
 
+    def _in_parallel(self, rules: list[Keys]) -> list[Keys]:
+        for rule in rules:
+            (rule.get("weights") or {}).pop("sequential", None)
+        is_inherited = not rules and self.general.weights.sequential
+        return [{"weights": {"sequential": False}}] if is_inherited else rules
+
     def _own_keys(self) -> tuple[Keys, list[Keys]]:
         """A file or a dict is spelled out, so that the saved recipe stands alone."""
         recipe = self.recipe
@@ -97,6 +105,7 @@ class Start:
             "io": recipe.io.model_dump(exclude_none=True),
             "kv_cache": None if recipe.kv_cache == "float32" else recipe.kv_cache,
             "strict": recipe.strict,
+            "kv_cache": recipe.kv_cache if recipe.kv_cache != "float32" else None,
             "data": _absolute(recipe.data),
         }
         if is_built_in:
@@ -128,7 +137,7 @@ def _general(recipe: LoadedRecipe) -> Settings:
 
 
 def _differences(old: Section, new: Section, dtype: DType) -> Keys:
-    wanted = new.model_dump() | {"dtype": dtype.value}
+    wanted = new.model_dump(exclude={"sequential"}) | {"dtype": dtype.value}
     return {key: value for key, value in wanted.items() if value != old.model_dump()[key]}
 
 
