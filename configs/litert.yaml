@@ -12,6 +12,8 @@ slow:
     ops: [ABS, AVERAGE_POOL_2D, HARD_SWISH, PRELU, RELU, RELU6, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
     why: XNNPACK takes it only in float, and its int8 kernel is 8 or more times slower
   - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
+  - {mode: dynamic, ops: CONV_2D, weights: int4, why: XNNPACK takes no int4 convolution}
+  - {mode: weight_only, except_ops: DEQUANTIZE, weights: [int4, int2], why: XNNPACK cannot widen weights of fewer than 8 bits ahead of time}
 kernels:
   - {mode: [float, plain]}
 

@@ -15,6 +15,8 @@ import numpy as np
 
 from ptq.graph import Array, DType, Operator, Tensor
 from ptq.isolation import isolated
+from ptq.planning.choices import Choice
+from ptq.planning.job import Job
 from ptq.tuning.costs import constant_bytes, conversion_bytes, slowdown, work
 from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Selection, Space, activations
@@ -88,7 +90,6 @@ class Program:
 
     def _add_options(self, space: Space, sensitivity: Sensitivity) -> None:
         shares, job = _shares(space), space.job
-        has_float_ends = job.inputs is job.outputs is DType.FLOAT32
         for unit in space.units:
             self._units.append([])
             for option in unit.options:
@@ -96,12 +97,8 @@ class Program:
                 slower = 0.0
                 for old, new in zip(unit.options[0], option, strict=True):
                     stored |= constant_bytes(new.op, new.got, job.target)
-                    # Who asks for int16, or for integers at the ends, has other hardware in mind.
-                    is_wanted = old.got.activations is DType.INT16 or not has_float_ends
-                    is_wanted &= old.is_static and new.got.activations is old.got.activations
-                    slower += shares[new.op] * slowdown(
-                        new.op, new.got, None if is_wanted else job.target
-                    )
+                    target = None if _is_deliberate(old, new, job) else job.target
+                    slower += shares[new.op] * slowdown(new.op, new.got, target)
                 is_int8 = any(choice.got.activations is DType.INT8 for choice in option)
                 noise = (sensitivity.of_weights if is_int8 else sensitivity.of)(unit, option)
                 nbytes = sum(stored.values())
@@ -162,6 +159,17 @@ class Program:
         if values is None:
             return None
         return tuple(int(values[unit].argmax()) for unit in self._units[:-1])
+
+
+def _is_deliberate(old: Choice, new: Choice, job: Job) -> bool:
+    """Whether the user asked for this kernel, however slowly the target runs it."""
+    if new.got == old.got and (old.got.weights or DType.INT8).bits < 8:
+        return True
+    # Who asks for int16, or for integers at the ends, has other hardware in mind.
+    is_for_a_chip = (
+        old.got.activations is DType.INT16 or job.inputs.is_integer or job.outputs.is_integer
+    )
+    return is_for_a_chip and old.is_static and new.got.activations is old.got.activations
 
 
 def _shares(space: Space) -> dict[Operator, float]:

@@ -54,10 +54,8 @@ class Start:
             if precision.granularity:
                 weights = weights.model_copy(update={"granularity": precision.granularity})
             rule["weights"] = _differences(old.weights, weights, dtype)
-        if (dtype := precision.activations) and (old.mode, old.activations.dtype) != (
-            "static",
-            dtype,
-        ):
+        has_type = old.mode == "static" and old.activations.dtype == precision.activations
+        if (dtype := precision.activations) and not has_type:
             activations = _methods_of(_ACTIVATION_METHODS[dtype]).activations
             rule["activations"] = _differences(old.activations, activations, dtype)
         return {key: value for key, value in rule.items() if value} or {"mode": precision.mode}
@@ -105,7 +103,6 @@ class Start:
             "io": recipe.io.model_dump(exclude_none=True),
             "kv_cache": None if recipe.kv_cache == "float32" else recipe.kv_cache,
             "strict": recipe.strict,
-            "kv_cache": recipe.kv_cache if recipe.kv_cache != "float32" else None,
             "data": _absolute(recipe.data),
         }
         if is_built_in:
