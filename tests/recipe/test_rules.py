@@ -17,6 +17,7 @@ LEAST_SNR = {
         "int4-weight-only": 20.5,
         "int4-dynamic": 20,
         "int4-dynamic-accurate": 26,
+        "int4-channel-accurate": 24,
         "int4-static": 30,
     },
 }
