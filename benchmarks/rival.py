@@ -124,11 +124,11 @@ def with_settings(plain, model, data, path):
     return quantizer.Quantizer(model, rules_for(plain, settings)), statistics or None
 
 
-def on_bundle(name, model, output):
+def bundle(recipe_name, model, output):
     from litert_quantizer.litert_quantizer import quantize_litertlm
 
     with tempfile.TemporaryDirectory(dir=Path(output).parent) as folder:
-        status = quantize_litertlm(model, name, folder)
+        status = quantize_litertlm(model, recipe_name, folder)
         next(Path(folder).iterdir()).replace(output)
     return status
 
@@ -136,7 +136,7 @@ def on_bundle(name, model, output):
 def main(name, model, output, data, mode, settings=None):
     nearest = NEAREST[name.removesuffix("-accurate")]
     if model.endswith(".litertlm"):
-        sys.exit(on_bundle(nearest.__name__, model, output))
+        sys.exit(bundle(nearest.__name__, model, output))
     plain = nearest()
     if settings:
         tool, statistics = with_settings(plain, model, data, Path(settings))

@@ -77,8 +77,6 @@ class Quantizer:
         """
         loaded = load_recipe(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
         data = _data_of(loaded) if data is None else data
-        if self._bundle and loaded.states_floor:
-            raise ModelError("a bundle is judged by KL and not repaired; remove `min_snr`")
         if min_snr is not None and data is None:
             raise DataError("--min-snr is measured on samples; give them with --data")
         calibrator: Callable[[Samples | None], Calibrator]
@@ -93,13 +91,14 @@ class Quantizer:
             calibrator = partial(saved_calibrator, merged, self._model.source)
         inputs = self._files(loaded, data)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        text = partial(_recipe_text, loaded)
         if self._bundle:
-            return self._bundle.quantize(loaded, data, calibrator, inputs, check, text)
+            text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
+            return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
         job = Job.checked(loaded, self._model)
         samples = None if data is None else load_samples(data, self._model)
         source = Cache(self._model, calibrator(samples))
-        result = Result(self._model, *Pipeline(source, job).quantize(), inputs, text)
+        quantized, report = Pipeline(source, job).quantize()
+        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, loaded))
         return checked(result, source, job, samples if check else None)
 
     def calibrate(

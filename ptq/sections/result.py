@@ -31,12 +31,15 @@ class BundleResult(Result):
         super().__init__(main, file, report, inputs, recipe)
         self._bundle = bundle
 
-    def _check_on(self, corpus: Corpus) -> None:
+    def _check_on(self, corpus: Corpus, min_snr: float | None) -> None:
+        """Nothing is repaired: logits that are far apart in dB can still predict alike."""
         from ptq.validation.language import compare_bundles
 
         passages = corpus.scored(amounts.CHECKED_PASSAGES, corpus.calls.context)
         try:
             found = compare_bundles(self._bundle, self._as_bundle(), passages)
+            found.min_snr_db = min_snr
+            found.check()
         except CheckError as error:
             raise CheckError(f"{error}; nothing was written") from None
         report = self.report

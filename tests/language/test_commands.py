@@ -36,6 +36,18 @@ def test_apply_then_validate_and_inspect(bundles, text, tmp_path):
     assert "A bundle of 5 sections" in run("inspect", result)
 
 
+def test_a_stated_floor_fails_and_a_saved_recipe_gives_the_same_bytes(bundle, text, tmp_path):
+    first, again, saved = (tmp_path / name for name in ("first", "again", "saved.yaml"))
+    failed = run("apply", "fp16", bundle, "--data", text, "--min-snr", 150, "-o", first, status=1)
+    assert "nothing was written" in failed and not first.exists()
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        "{extends: fp16, kv_cache: float16, rules: [{select: {role: head}, mode: float}]}"
+    )
+    run("apply", recipe, bundle, "-o", first, "--save-recipe", saved)
+    assert "for litert-lm" in run("apply", saved, bundle, "-o", again)
+    assert first.read_bytes() == again.read_bytes()
+
+
 def test_a_bundle_agrees_with_itself(bundle, text):
     found = json.loads(run("validate", bundle, bundle, "--data", text, "--json"))
     assert found["kl"] < 1e-9 and found["top1_agreement"] == 100
