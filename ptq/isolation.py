@@ -113,7 +113,8 @@ class _Child:
 
     def send(self, job: object) -> None:
         assert self._process.stdin is not None
-        self._log.truncate(0)
+        self._log.seek(0)  # The child shares this position, and would write on after a gap.
+        self._log.truncate()
         with suppress(BrokenPipeError):  # `receive` finds out why it died.
             # The path comes first, since the job may name modules that were added to it.
             for part in ((Path.cwd(), _import_path()), job):
