@@ -172,6 +172,6 @@ def test_gptq_works_in_blocks_on_a_very_wide_layer(width):
         quantized(model, {"rules": [{"weights": {"dtype": "int4", "rounding": how}}]}, net.data)
         for how in ("nearest", "gptq")
     )
-    assert "in blocks of 2,048" in rounded.report.notes[0]
+    assert "in blocks of 2,048" in rounded.report.notes[-1]
     before, after = (worst_snr(model, each.to_bytes(), net.data) for each in (plain, rounded))
     assert after > before + 6

@@ -36,11 +36,13 @@ def test_exposed_tensors_are_read(name):
 
 
 @every_backend
-def test_samples_of_a_recurrent_model_are_independent(name):
+def test_a_recurrent_model_keeps_its_state_until_it_is_reset(name):
     net = Net(count=1)
-    backend = open_backend(name, CASES["SVDF"](net))
-    first, second = (run_real(backend, 0, {"x": net.data["x"][0]})["y"] for _ in range(2))
-    assert first.any() and (first == second).all()
+    backend, feed = open_backend(name, CASES["SVDF"](net)), {"x": net.data["x"][0]}
+    first, second = (run_real(backend, 0, feed)["y"] for _ in range(2))
+    backend.reset()
+    assert first.any() and (first != second).any()
+    assert (run_real(backend, 0, feed)["y"] == first).all()
 
 
 @every_backend
