@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
 from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Model, Operator, Tensor
 from ptq.ops import Precision
+from ptq.ops.limits import Status
 from ptq.targets import Target
 
 Answer = TypeVar("Answer")
@@ -35,6 +36,8 @@ class Rules(Protocol):
     def asked(self, op: Operator) -> Precision: ...
 
     def runs_as_asked(self, op: Operator) -> bool: ...
+
+    def status(self, op: Operator) -> Status: ...
 
 
 @dataclass
@@ -62,6 +65,10 @@ class PassContext:
     def runs_as_asked(self, op: Operator) -> bool:
         """Whether the target runs it in that mode and with those activations."""
         return self._ask(lambda rules: rules.runs_as_asked(op))
+
+    def status(self, op: Operator) -> Status:
+        """How well it runs there. It is refused too if ptq has no way to give it that mode."""
+        return self._ask(lambda rules: rules.status(op))
 
     @cached_property
     def keep(self) -> Collection[Tensor]:

@@ -7,19 +7,16 @@ from dataclasses import dataclass, field
 from ptq.graph import DType, Model, Operator
 from ptq.ops import (
     FLOAT_PRECISION,
-    OPERATORS,
     Precision,
-    Role,
     Weights,
     data_inputs,
     data_outputs,
     masks,
     precision_of,
-    spec_of,
 )
 from ptq.ops.folding import is_folded, stored_bytes
 from ptq.planning.constants import Constants
-from ptq.planning.precisions import asked_of, candidates, float_weights
+from ptq.planning.precisions import asked_of, candidates, float_weights, unquantizable
 from ptq.recipe import Settings
 from ptq.targets import Target
 
@@ -102,7 +99,7 @@ class Chooser:
         if precision.mode != "float":
             if precision.mode == "static" and op in self._called and _has_activations(op):
                 return "values inside a loop, a branch or a composite cannot be calibrated"
-            if why := _unquantizable(op, choice.weights, precision):
+            if why := unquantizable(op, choice.weights, precision):
                 return why
         if why := self.target.check(op, precision).refusal:
             return why
@@ -128,33 +125,6 @@ class Chooser:
 
 def _has_activations(op: Operator) -> bool:
     return bool(data_outputs(op)) or any(not t.is_constant for t in data_inputs(op).values())
-
-
-def _unquantizable(op: Operator, weights: list[Weights], precision: Precision) -> str | None:
-    """What ptq has no way to quantize, whether or not a kernel would take it."""
-    spec, is_static = spec_of(op), precision.mode == "static"
-    if op.kind not in OPERATORS:
-        return "it is a custom operator" if op.custom_code else "it has no integer kernel"
-    if precision.mode == "weight_only":
-        return None
-    if is_static and not spec.is_static:
-        if op.options and op.options.callees:
-            return "values enter and leave its subgraphs as floats"
-        return f"there is no kernel for it with {precision.activations} activations"
-    if not is_static and weights[0].role is Role.OPERAND:
-        return "there is no kernel for it with integer weights and float activations"
-    for _, role, tensor in spec.with_roles(op):
-        if not tensor.is_constant and role is Role.WEIGHTS:
-            return "its weights are computed at run time"
-        if tensor.sparsity:
-            return "it reads sparse weights directly"
-        if is_static and role is Role.BIAS and not tensor.is_constant:
-            return "its bias is computed at run time"
-    if is_static and any(tensor.is_variable for tensor in data_inputs(op).values()):
-        return "it reads a state tensor"
-    if is_static and not weights and spec.position(Role.WEIGHTS) is not None:
-        return "its weights are empty, or not float32"
-    return None
 
 
 def _out_of_range(weights: Weights, precision: Precision, peak: float) -> str | None:

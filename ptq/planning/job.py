@@ -9,8 +9,9 @@ from functools import cached_property
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Model, Operator
 from ptq.ops import Precision
+from ptq.ops.limits import Status
 from ptq.planning.algorithm import Config, algorithm_name, algorithm_of
-from ptq.planning.precisions import asked_of, candidates, float_weights
+from ptq.planning.precisions import asked_of, candidates, float_weights, unquantizable
 from ptq.recipe import LoadedRecipe, Matches, Settings, match_rules
 from ptq.targets import Target, load_target
 
@@ -54,12 +55,24 @@ class Job:
         return asked_of(op, self._by_number[op.number], float_weights(op))
 
     def runs_as_asked(self, op: Operator) -> bool:
-        asked = self.asked(op)
-        return any(
-            self.target.check(op, each).runs
-            for each in candidates(asked, float_weights(op))
-            if (each.mode, each.activations) == (asked.mode, asked.activations)
+        return any(self.target.check(op, each).runs for each in self._nearest(op))
+
+    def status(self, op: Operator) -> Status:
+        if not any(tensor.is_float for tensor in op.operands + op.outputs):
+            return self.target.check(op).status
+        weights = float_weights(op)
+        made = (
+            p for p in self._nearest(op) if p.mode == "float" or not unquantizable(op, weights, p)
         )
+        statuses = (self.target.check(op, each).status for each in made)
+        return next((each for each in statuses if each is not Status.REFUSED), Status.REFUSED)
+
+    def _nearest(self, op: Operator) -> Iterator[Precision]:
+        """The precisions in the mode and with the activations that the rules ask."""
+        asked = self.asked(op)
+        for each in candidates(asked, float_weights(op)):
+            if (each.mode, each.activations) == (asked.mode, asked.activations):
+                yield each
 
     @cached_property
     def _by_number(self) -> dict[int, Settings]:

@@ -6,11 +6,13 @@ from itertools import product
 from ptq.graph import DType, Operator
 from ptq.ops import (
     FLOAT_PRECISION,
+    OPERATORS,
     Granularity,
     Mode,
     Precision,
     Role,
     Weights,
+    data_inputs,
     spec_of,
     weights_of,
 )
@@ -61,6 +63,33 @@ def candidates(asked: Precision, weights: list[Weights]) -> Iterator[Precision]:
     yield FLOAT_PRECISION
     if asked.activations is DType.INT16:  # For targets without float.
         yield from candidates(asked._replace(activations=DType.INT8), weights)
+
+
+def unquantizable(op: Operator, weights: list[Weights], precision: Precision) -> str | None:
+    """What ptq has no way to quantize, whether or not a kernel would take it."""
+    spec, is_static = spec_of(op), precision.mode == "static"
+    if op.kind not in OPERATORS:
+        return "it is a custom operator" if op.custom_code else "it has no integer kernel"
+    if precision.mode == "weight_only":
+        return None
+    if is_static and not spec.is_static:
+        if op.options and op.options.callees:
+            return "values enter and leave its subgraphs as floats"
+        return f"there is no kernel for it with {precision.activations} activations"
+    if not is_static and weights[0].role is Role.OPERAND:
+        return "there is no kernel for it with integer weights and float activations"
+    for _, role, tensor in spec.with_roles(op):
+        if not tensor.is_constant and role is Role.WEIGHTS:
+            return "its weights are computed at run time"
+        if tensor.sparsity:
+            return "it reads sparse weights directly"
+        if is_static and role is Role.BIAS and not tensor.is_constant:
+            return "its bias is computed at run time"
+    if is_static and any(tensor.is_variable for tensor in data_inputs(op).values()):
+        return "it reads a state tensor"
+    if is_static and not weights and spec.position(Role.WEIGHTS) is not None:
+        return "its weights are empty, or not float32"
+    return None
 
 
 def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:

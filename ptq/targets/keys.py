@@ -109,7 +109,13 @@ class TargetKeys(Section):
     """An operator that any entry holds against does not run."""
     slow: tuple[Bounds, ...] = ()
     """An operator that any entry holds against runs, but far slower than in float."""
-    prepare: OneOrMore[PassName] = ("group_depthwise", "gather_as_lookup")
+    prepare: OneOrMore[PassName] = (
+        "inline_composites",
+        "lower_masks",
+        "lower_arithmetic",
+        "group_depthwise",
+        "gather_as_lookup",
+    )
     """Rewrites of the float model into what the target runs. They follow those of the recipe."""
     io: OneOrMore[IOType] = Field(default=("float32", "int8", "uint8", "int16"), min_length=1)
     """The types that inputs and outputs may have."""
