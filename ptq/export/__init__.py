@@ -9,12 +9,14 @@ from ptq.graph import Model
 __all__ = ["save_onnx"]
 
 
-def save_onnx(model: Model, path: PathLike) -> int:
-    """Writes the file, and returns its opset."""
+def save_onnx(model: Model, path: PathLike, target: PathLike | None = None) -> int:
+    """Writes the file, and returns its opset. `target` is a built-in name or a file."""
     if find_spec("onnx") is None:
         raise Error("exporting needs the package onnx; install it with: pip install 'ptq[onnx]'")
     from ptq.export.conversion import to_onnx
+    from ptq.targets import load_target
 
+    load_target(target)
     check_output(path, [model.path])
     proto = to_onnx(model)
     with atomic_output(path, [model.path]) as file:
