@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from ptq.graph import DType, Operator
 from ptq.graph.options import option_names
 from ptq.ops import Mode, Precision
 from ptq.ops.dimensions import DIMENSIONS
+from ptq.ops.traits import TRAITS
 from ptq.recipe.fields import (
     ActivationType,
     IOType,
@@ -19,8 +20,10 @@ from ptq.recipe.fields import (
     one_of,
 )
 from ptq.recipe.schema import NameOrPath
+from ptq.targets.onnx_keys import OnnxKeys
 
 _Most = Annotated[StrictInt, Field(ge=0)] | None
+_Trait = Annotated[str, AfterValidator(lambda name: one_of(name, TRAITS, "trait"))]
 
 
 class Entry(Section):
@@ -62,6 +65,8 @@ class Bounds(Entry):
 
     options: dict[str, OneOrMore[bool | int | float | str]] = Field(default_factory=dict)
     """By the schema's names, such as `padding: SAME`."""
+    traits: OneOrMore[_Trait] = ()
+    """It must have all of them, such as `grouped`."""
     max_rank: _Most = None
     max_batch: _Most = None
     """Of images, which have rank 4."""
@@ -83,6 +88,8 @@ class Bounds(Entry):
     def breach(self, op: Operator, target: str) -> str | None:
         """What the entry holds against an operator that it covers."""
         if any(op.option(name) not in values for name, values in self.options.items()):
+            return None
+        if not all(TRAITS[name](op) for name in self.traits):
             return None
         case = " and ".join(f"{name} {op.option(name)}" for name in self.options)
         case = case and f" with {case}"
@@ -109,6 +116,13 @@ class TargetKeys(Section):
     """An operator that any entry holds against does not run."""
     slow: tuple[Bounds, ...] = ()
     """An operator that any entry holds against runs, but far slower than in float."""
+    caveats: tuple[Bounds, ...] = ()
+    """An operator that any entry holds against is wrong in some uses, which only the user knows."""
+    runtime: Annotated[str, Field(pattern=r"^\d{1,4}(\.\d{1,4}){1,2}$")] | None = None
+    """LiteRT's version, in quotes, such as "2.14". What needs a later one does not run."""
+    variants: OneOrMore[NameOrPath] = ()
+    """Targets that users of this one often really have. Summaries note what they would refuse."""
+    onnx: OnnxKeys = Field(default_factory=OnnxKeys)
     prepare: OneOrMore[PassName] = (
         "inline_composites",
         "lower_masks",
