@@ -1,5 +1,8 @@
 # Arm's Ethos-U85: what the Vela compiler places on the NPU, with nothing left for the CPU.
 extends: litert
+compiler: Vela
+microcontroller: true
+unread: [names, signatures, metadata, zero_points]
 io: [int8, int16, uint8]
 needs_int64_bias: []
 slow: []

@@ -1,5 +1,6 @@
 # Khronos' NNEF: what nnef-tools converts with its quantization parameters intact.
 extends: litert
+unread: []
 bias_16x8: int32
 slow: []
 kernels:

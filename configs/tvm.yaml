@@ -1,5 +1,6 @@
 # Apache TVM, through the TFLite importer of Relax.
 extends: litert
+unread: []
 bias_16x8: int32
 int16_tables: []
 slow: []

@@ -141,6 +141,12 @@ class TargetKeys(Section):
     """Further operators whose input and output must share a scale here."""
     int16_tables: OneOrMore[OperatorName] = ()
     """Operators whose int16 kernel interpolates a table, which is too coarse near 0."""
+    microcontroller: bool = False
+    """TFLite Micro runs the model, so summaries give its flash and its arena."""
+    compiler: str = ""
+    """A tool that rewrites the file for the chip. It decides the arena, and reads all of it."""
+    unread: OneOrMore[Literal["names", "signatures", "metadata", "zero_points"]] = ("names",)
+    """What `ptq export --strip` may drop."""
 
     def bias_type(self, activations: DType | None) -> DType:
         if activations is None:
