@@ -13,6 +13,7 @@ from ptq.calibration import (
 from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Options, Subgraph, Tensor
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
 from ptq.ops.limits import Status
+from ptq.ops.masks import before_softmax
 from ptq.ops.patches import Patches
 from ptq.passes import Pass, PassContext, Preparation, Rewrite
 from ptq.planning.algorithm import (
@@ -68,6 +69,7 @@ __all__ = [
     "Transformation",
     "WeightRange",
     "Weights",
+    "before_softmax",
     "bias_of",
     "spec_of",
     "weights_of",

@@ -108,11 +108,12 @@ class Quantizer:
         *,
         target: PathLike | None = None,
         io: str | None = None,
+        strict: bool | None = None,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
-        loaded = load_recipe(recipe, target=target, io=io)
+        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
         data = _data_of(loaded) if data is None else data
         make = partial(Calibrator, is_partial=True, workers=Workers(jobs, scheduler))
         if self._bundle:

@@ -78,6 +78,10 @@ class Lowering(Pass):
     def ways(self, op: Operator, context: PassContext) -> Iterable[Replacement]:
         """Other ways to compute it, the preferred first."""
 
+    def status(self, op: Operator, context: PassContext) -> Status:
+        """What a way has to beat."""
+        return context.status(op)
+
     def is_wanted(self, op: Operator, status: Status, context: PassContext) -> bool:
         """Whether to look for a better way, given how the target runs the operator as asked."""
         return status is not Status.FAST
@@ -99,7 +103,7 @@ class Lowering(Pass):
     def _best(self, op: Operator, context: PassContext) -> list[Operator] | None:
         if op.kind not in self.kinds:
             return None
-        best, status = None, context.status(op)
+        best, status = None, self.status(op, context)
         for way in self.ways(op, context) if self.is_wanted(op, status, context) else ():
             if (worst := max(map(context.status, way.ops))) < status:
                 best, status = way.ops, worst

@@ -14,6 +14,7 @@ from ptq.text import counted, printable
 @click.option("-o", "--output", type=options.FILE, required=True, help="The statistics file.")
 @options.target
 @options.io
+@options.strict
 @options.jobs
 @options.scheduler
 def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any) -> None:

@@ -33,6 +33,9 @@ class Rules(Protocol):
     @property
     def target(self) -> Target: ...
 
+    @property
+    def wants_integers(self) -> bool: ...
+
     def asked(self, op: Operator) -> Precision: ...
 
     def runs_as_asked(self, op: Operator) -> bool: ...
@@ -57,6 +60,11 @@ class PassContext:
     @property
     def target(self) -> Target:
         return self._rules.target
+
+    @property
+    def wants_integers(self) -> bool:
+        """Whether the result should hold no float, even where float is faster or more exact."""
+        return self._ask(lambda rules: rules.wants_integers)
 
     def asked(self, op: Operator) -> Precision:
         """What the rules ask of an operator, or of a new one that has its `number`."""

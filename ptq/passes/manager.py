@@ -80,8 +80,12 @@ class PassManager:
         counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
         added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
         is_new = step.is_optional
+        buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
+        made = (each for each in buffers if each and each not in known)
         if step.keeps_activations:
-            stage = Stage(f"{before.stage.name}/{name}+{added}", before.stage, counts)
+            # What it adds may follow from the samples.
+            digest = f":{fingerprint(*made)[:16]}" if requests else ""
+            stage = Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
             new = (t for g, n in zip(model.subgraphs, counts, strict=False) for t in g.tensors[n:])
             is_new = is_new and any(t.is_float and not t.is_constant for t in new)
         elif step.is_optional:
@@ -89,9 +93,7 @@ class PassManager:
             options = repr(step) if is_dataclass(step) else name
             stage = Stage(f"{before.stage.name}/{options}+{added}/")
         else:
-            buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
-            changed = fingerprint(*(each for each in buffers if each and each not in known))
-            stage = Stage(f"{before.stage.name}/{name}:{changed[:16]}")
+            stage = Stage(f"{before.stage.name}/{name}:{fingerprint(*made)[:16]}")
         if is_new and not self._calibrator.covers(stage):
             why = "the statistics were made without it; run `ptq calibrate` again to use it"
             return before.noting(f"{name}: left out, since {why}.")

@@ -28,6 +28,8 @@ class Job:
     outputs: DType
     settings: dict[Operator, Settings]
     warnings: tuple[str, ...] = ()
+    wants_integers: bool = False
+    """The result should hold no float at all, even where float would be faster or more exact."""
 
     @classmethod
     def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
@@ -45,7 +47,13 @@ class Job:
         inputs = recipe.io.inputs or target.default_io(static[:1])
         outputs = recipe.io.outputs or target.default_io(static[-1:])
         warnings = tuple(dict.fromkeys([*recipe.warnings, *matches.warnings]))
-        return cls(recipe, target, DType(inputs), DType(outputs), matches.settings, warnings)
+        ends = DType(inputs), DType(outputs)
+        wants_integers = bool(static) and (
+            recipe.strict
+            or target.cannot_dequantize(DType(static[0])) is not None
+            or (target.microcontroller and not _has_float_end(model, *ends))
+        )
+        return cls(recipe, target, *ends, matches.settings, warnings, wants_integers)
 
     def settings_in(self, prepared: Model) -> dict[Operator, Settings]:
         """Rules speak of the user's model. What `prepare` adds follows the operator it serves."""
@@ -77,6 +85,15 @@ class Job:
     @cached_property
     def _by_number(self) -> dict[int, Settings]:
         return {op.number: settings for op, settings in self.settings.items()}
+
+
+def _has_float_end(model: Model, inputs: DType, outputs: DType) -> bool:
+    return any(
+        tensor.is_float and not dtype.is_integer
+        for entry in model.entries
+        for side, dtype in ((entry.inputs, inputs), (entry.outputs, outputs))
+        for tensor in side.values()
+    )
 
 
 def _refusals(matches: Matches) -> Iterator[str]:

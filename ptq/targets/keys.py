@@ -129,6 +129,7 @@ class TargetKeys(Section):
         "lower_arithmetic",
         "group_depthwise",
         "gather_as_lookup",
+        "rescale_normalizations",
     )
     """Rewrites of the float model into what the target runs. They follow those of the recipe."""
     io: OneOrMore[IOType] = Field(default=("float32", "int8", "uint8", "int16"), min_length=1)
