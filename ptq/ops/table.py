@@ -173,6 +173,12 @@ OPERATORS: dict[str, OpSpec] = {
     "EMBEDDING_LOOKUP": OpSpec("-t", 1, 1, Scale.SAME, hybrid=3),
     "GATHER": _same("t-", 2, 4),
     "GATHER_ND": _same("t-", 1, 3),
+    # Weighted, with float kernels only
+    "CONV_3D": OpSpec("dw", channel_axis=4),
+    "CONV_3D_TRANSPOSE": OpSpec("-wd", channel_axis=3),
+    "EMBEDDING_LOOKUP_SPARSE": OpSpec("----t"),
+    "HASHTABLE_LOOKUP": OpSpec("--t"),
+    "STABLEHLO_GATHER": OpSpec("t-"),
     # Recurrent
     "LSTM": OpSpec(_LSTM, hybrid=3),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(_LSTM, hybrid=2),

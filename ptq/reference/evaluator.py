@@ -14,6 +14,7 @@ from ptq.reference import (  # noqa: F401 (importing a family registers its kern
     arithmetic,
     control,
     conversions,
+    float_only,
     indexing,
     movement,
     recurrent,

@@ -139,6 +139,7 @@ _LSTM = [*_GATES, *4 * [noise(UNITS)], None, None]
 _RNN = [weights(UNITS, DEPTH), weights(UNITS, UNITS), noise(UNITS), state(1, UNITS)]
 _MEMORY = 2 * [state(1, UNITS)]
 _STRIDE_1, _STRIDE_2 = {"stride_h": 1, "stride_w": 1}, {"stride_h": 2, "stride_w": 2}
+_STRIDES_3D = {"stride_d": 1, "stride_h": 2, "stride_w": 1}
 _TANH = {"fused_activation_function": "TANH"}
 _PADDING, _PADDED = [[0, 0], [1, 2], [2, 1], [0, 0]], (1, 9, 11, 4)
 _CHOICE = [whole(2, *ROWS, dtype="bool"), *_BOTH]
@@ -184,6 +185,38 @@ _ROWS = {
     "GATHER:table": _case([_TABLE, whole(20, 1, 5)], (1, 5, DEPTH), "Gather"),
     "GATHER_ND": _case([IMAGE, [[0, 1], [0, 4]]], (2, 8, 4)),
     "GATHER_ND:table": _case([_TABLE, whole(20, 5, 1)], (5, DEPTH)),
+    "CONV_3D": _case(
+        [(1, 3, 4, 5, 4), weights(2, 3, 2, 4, 16, axis=4), noise(16)],
+        (1, 3, 2, 5, 16),
+        "Conv3D",
+        **_STRIDES_3D,
+        dilation_w_factor=2,
+    ),
+    "CONV_3D_TRANSPOSE": _case(
+        [[1, 3, 4, 5, 16], weights(2, 3, 2, 16, 4, axis=3), (1, 3, 2, 5, 4), noise(16)],
+        (1, 3, 4, 5, 16),
+        "Conv3D",
+        **_STRIDES_3D,
+    ),
+    "EMBEDDING_LOOKUP_SPARSE": _case(
+        [whole(20, 3), [[0, 0], [2, 0], [2, 1]], [3, 2], positive(3), _TABLE],
+        (3, DEPTH),
+        "EmbeddingLookupSparse",
+        combiner=2,
+    ),
+    "HASHTABLE_LOOKUP": _case(
+        [whole(40, 9), [*range(0, 40, 2)], _TABLE], [(9, DEPTH), (9,)], dtypes=["float32", "uint8"]
+    ),
+    "STABLEHLO_GATHER": _case(
+        [_TABLE, whole(20, 5, 1)],
+        (5, DEPTH),
+        "StablehloGather",
+        offset_dims=(1,),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+        index_vector_dim=1,
+        slice_sizes=(1, DEPTH),
+    ),
     "LSTM": _case([(1, DEPTH), *_LSTM, *_MEMORY], (1, UNITS), "LSTM", **_TANH),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _case(
         [_SEQUENCE, *_LSTM, *_MEMORY, *4 * [None]], _STEPPED, "UnidirectionalSequenceLSTM", **_TANH
