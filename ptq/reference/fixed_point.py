@@ -5,6 +5,7 @@ A number in Qn stands for itself divided by 2^(31 - n): it has n integer bits.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ ONE = 2**31 - 1
 """The nearest that Q0 comes to 1."""
 
 
-def q0(real: float) -> int:
-    return round(real * 2**31)
+def q0(real: float, bits: int = 32) -> int:
+    return round(real * (1 << bits - 1))
 
 
 def round_away(x: ArrayLike) -> Array:
@@ -93,27 +94,29 @@ def rescale(x: Integers, real: ArrayLike) -> Array:
     return Multiplier.of(real).scale(x)
 
 
-def exp_of_negative(x: Array, integer_bits: int) -> Array:
+def exp_of_negative(x: Array, integer_bits: int, bits: int = 32) -> Array:
     """exp(x) in Q0, for x <= 0."""
-    quarter = 1 << 29 - integer_bits
+    mul, fixed = partial(times, bits=bits), partial(q0, bits=bits)
+    quarter = 1 << bits - 3 - integer_bits
     near = x % quarter - quarter
     # A Taylor series around -1/8 covers [-1/4, 0); each bit of the rest is a constant factor.
-    t = (near << integer_bits) + q0(1 / 8)
-    t2 = times(t, t)
-    higher = times(shift_right(times(t2, t2), 2) + times(t2, t), q0(1 / 3))
-    centre = q0(np.exp(-1 / 8))
-    y = centre + times(centre, t + shift_right(higher + t2, 1))
+    t = (near << integer_bits) + fixed(1 / 8)
+    t2 = mul(t, t)
+    higher = mul(shift_right(mul(t2, t2), 2) + mul(t2, t), fixed(1 / 3))
+    centre = fixed(np.exp(-1 / 8))
+    y = saturate(centre + mul(centre, t + shift_right(higher + t2, 1)), bits)
     for bit in range(integer_bits + 2):
-        y = np.where((near - x) & quarter << bit, times(y, q0(np.exp(-(2**bit) / 4))), y)
-    return np.where(x == 0, ONE, y)
+        y = np.where((near - x) & quarter << bit, mul(y, fixed(np.exp(-(2**bit) / 4))), y)
+    return np.where(x == 0, fixed(1) - 1, y)
 
 
-def two_over_one_plus(x: Array) -> Array:
+def two_over_one_plus(x: Array, bits: int = 32) -> Array:
     """2 / (1 + x) in Q2, for x in Q0 and in [0, 1], by three of Newton's steps."""
-    half = x + 2**31 >> 1
-    y = q0(12 / 17) + times(half, q0(-8 / 17))
+    mul, fixed = partial(times, bits=bits), partial(q0, bits=bits)
+    half = x + fixed(1) >> 1
+    y = fixed(12 / 17) + mul(half, fixed(-8 / 17))
     for _ in range(3):
-        y = y + saturate(4 * times(y, 2**29 - times(half, y)))
+        y = y + saturate(4 * mul(y, fixed(1 / 4) - mul(half, y)), bits)
     return y
 
 

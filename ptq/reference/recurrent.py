@@ -1,50 +1,18 @@
-"""LSTM, RNN and SVDF, with float or hybrid weights."""
+"""LSTM, RNN and SVDF, with float or hybrid weights, and the loop over time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy.special import expit
 
 from ptq.graph import Array
+from ptq.reference import integer_recurrent
 from ptq.reference.kernel import Node, Value, mixed, require
-from ptq.reference.weighted import dense
+from ptq.reference.slots import Slots
 
 Cell = Callable[[Array, Array | None], Array]
 """From one step's input and auxiliary input to its output."""
-
-
-class Slots:
-    """The inputs of a recurrent operator by position. Most are optional."""
-
-    def __init__(self, node: Node, inputs: Sequence[Value | None]) -> None:
-        require(not node.out.is_quantized, "it has no integer kernel; use the backend 'litert'")
-        self.node = node
-        self.values = {i: v for i, v in enumerate(inputs) if v is not None and v.stored.size}
-
-    def __contains__(self, position: int | None) -> bool:
-        return position in self.values
-
-    def __getitem__(self, position: int) -> Array:
-        require(position in self, f"it lacks input {position}")
-        return self.values[position].real
-
-    def __setitem__(self, position: int, state: Array) -> None:
-        tensor = self.node.op.inputs[position]
-        assert tensor is not None
-        self.values[position] = Value(state, tensor.form)
-        self.node.machine.memory[tensor] = state.reshape(tensor.shape)
-
-    def times(self, x: Array, position: int) -> Array:
-        weights = self.values[position]
-        return x * weights.real if weights.stored.ndim == 1 else dense(self.node, x, weights)
-
-    def activate(self, x: Array) -> Array:
-        return np.tanh(x) if self.node.activation == "TANH" else self.node.activate(x)
-
-    def clip(self, x: Array, option: str) -> Array:
-        limit = self.node.option(option, 0)
-        return x.clip(-limit, limit) if limit > 0 else x
 
 
 def _lstm_cell(
@@ -82,6 +50,8 @@ def _rnn_cell(slots: Slots, first: int, extras: int, x: Array, extra: Array | No
 
 
 def _scan(node: Node, cell: Cell, x: Array, extra: Array | None = None, step: int = 1) -> Array:
+    has_kernel = x.dtype.kind == "i" or not node.out.is_quantized
+    require(has_kernel, "it has no integer kernel; use the backend 'litert'")
     if x.ndim == 2:
         return cell(x, extra)
     time = 0 if node.option("time_major") else 1
@@ -101,6 +71,8 @@ def _both_ways(slots: Slots, forth: Cell, back: Cell, second: int, weights: int)
 @mixed("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 def lstm(node: Node, *inputs: Value | None) -> Array:
     slots = Slots(node, inputs)
+    if node.out.is_quantized and node.op.kind != "LSTM":
+        return _scan(node, partial(integer_recurrent.lstm_cell, slots), slots.value(0).stored)
     return _scan(node, partial(_lstm_cell, slots, 1, 18, 20, len(inputs)), slots[0])
 
 
@@ -128,6 +100,8 @@ def bidirectional_rnn(node: Node, *inputs: Value | None) -> list[Array]:
 @mixed("SVDF")
 def svdf(node: Node, *inputs: Value | None) -> Array:
     slots = Slots(node, inputs)
+    if node.out.is_quantized:
+        return integer_recurrent.svdf(slots)
     features, over_time = slots.times(slots[0], 1), slots[2]
     past = slots[4].reshape(len(features), *over_time.shape)
     slots[4] = history = np.concatenate([past[..., 1:], features[..., None]], -1)

@@ -37,8 +37,7 @@ def tanh(node: Node, x: Array) -> Array:
 @quantized("LOGISTIC")
 def quantized_logistic(node: Node, x: Value) -> Array:
     if x.form.dtype is DType.INT16:
-        y = _from_table(v := _table_input(x, exact_powers=[-12]), 9, beyond=32767 << 10)
-        return np.asarray(np.where(v >= 0, y + 512 >> 10, 2**25 - y + 511 >> 10))
+        return logistic_from_table(_table_input(x, exact_powers=[-12]))
     if node.rounding.prefers_tables:
         return tabulated(node, lambda x: logistic(node, x), x)
     y = saturate(2 * two_over_one_plus(_decay(x, 4)))
@@ -48,12 +47,22 @@ def quantized_logistic(node: Node, x: Value) -> Array:
 @quantized("TANH")
 def quantized_tanh(node: Node, x: Value) -> Array:
     if x.form.dtype is DType.INT16:
-        y = _from_table(v := _table_input(x, exact_powers=[-12, -11]), 8, beyond=65535 << 8)
-        return np.asarray(np.where(v >= 0, y - 2**23 + 128 >> 8, 2**23 - y + 127 >> 8))
+        return tanh_from_table(_table_input(x, exact_powers=[-12, -11]))
     if node.rounding.prefers_tables:
         return tabulated(node, lambda x: tanh(node, x), x)
     y = saturate(4 * (two_over_one_plus(_decay(x, 5)) - 2**29))
     return node.store(shift_right(np.sign(x.steps) * y, 24))
+
+
+def logistic_from_table(x: Array) -> Array:
+    """From steps of 1/12288 to steps of 2^-15."""
+    y = _from_table(x, 9, beyond=32767 << 10)
+    return np.asarray(np.where(x >= 0, y + 512 >> 10, 2**25 - y + 511 >> 10))
+
+
+def tanh_from_table(x: Array) -> Array:
+    y = _from_table(x, 8, beyond=65535 << 8)
+    return np.asarray(np.where(x >= 0, y - 2**23 + 128 >> 8, 2**23 - y + 127 >> 8))
 
 
 def _decay(x: Value, integer_bits: int) -> Array:

@@ -80,11 +80,12 @@ class Trial:
     def activation(self):
         return {"fused_activation_function": self.pick("NONE", "RELU", "RELU6", "RELU_N1_TO_1")}
 
-    def model(self, kind, inputs, forms, table=None, **fields):
+    def model(self, kind, inputs, forms, table=None, intermediates=(), **fields):
         """TFLite Micro needs the outputs' shapes, so the reference supplies them."""
         forms = forms if isinstance(forms, list) else [forms]
         outputs = [Tensor(f"y{i}", (), form) for i, form in enumerate(forms)]
         op = Operator(kind, inputs, outputs, table and Options(f"{table}Options", **fields))
+        op.intermediates = tuple(intermediates)
         graph = Subgraph("main", list(self.feed), outputs, [op])
         names = [{tensor.name: tensor for tensor in side} for side in (graph.inputs, outputs)]
         model = Model([graph], [Signature("main", graph, *names)])

@@ -1,0 +1,61 @@
+"""Where the operands of LSTM and SVDF stand, and the scales that their integer kernels fix."""
+
+from typing import NamedTuple
+
+from ptq.graph import Operator, Tensor
+
+SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+
+class Gate(NamedTuple):
+    """The positions of one gate's operands."""
+
+    weights: int
+    recurrent: int
+    peephole: int | None
+    bias: int
+    norm: int
+
+
+GATES = (
+    Gate(1, 5, 9, 12, 20),
+    Gate(2, 6, 10, 13, 21),
+    Gate(3, 7, None, 14, 22),
+    Gate(4, 8, 11, 15, 23),
+)
+"""Input, forget, cell and output. Intermediates 0 to 3 have this order too."""
+PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = range(16, 20)
+FEATURE_WEIGHTS, TIME_WEIGHTS, SVDF_BIAS, MEMORY = range(1, 5)
+
+GATE_STEP = 2.0**-12
+"""Of what enters a gate's sigmoid or tanh."""
+PRODUCT_STEP = 2.0**-30
+"""Of the product of two of their results."""
+NORMALIZED_STEP = 2.0**-10
+"""Of a gate's values after layer normalization, and before its weights."""
+CELL_POWERS = range(-15, -8)
+"""The scale of the cell state is 2 to one of these."""
+
+
+def gates_of(op: Operator) -> list[Gate]:
+    return [gate for gate in GATES if op.input(gate.weights)]
+
+
+def states_of(op: Operator) -> list[Tensor | None]:
+    return [op.input(at) for at in ((MEMORY,) if op.kind == "SVDF" else (HIDDEN, CELL))]
+
+
+def lstm_variant(op: Operator) -> str | None:
+    """The first thing in which it differs from the plain LSTM."""
+    forget = GATES[1]
+    found = {
+        "no input gate (CIFG)": not op.input(GATES[0].weights),
+        "peepholes": op.input(forget.peephole),
+        "a projection": op.input(PROJECTION),
+        "layer normalization": op.input(forget.norm),
+    }
+    return next(filter(found.get, found), None)
+
+
+def activation_of(op: Operator) -> str:
+    return str(op.option("fused_activation_function", "NONE"))
