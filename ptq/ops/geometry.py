@@ -1,0 +1,91 @@
+"""Which positions a window, a slice or a reduction reads. A damaged operator reads none."""
+
+from typing import NamedTuple
+
+from ptq.graph import Operator, Tensor
+from ptq.ops.table import Role, spec_of
+
+
+class Side(NamedTuple):
+    """A convolution or a pool, along the height or the width of its image."""
+
+    size: int
+    result: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+    """Before and after the input; for a transposed convolution, what is cut off its result."""
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+def first_data(op: Operator) -> Tensor | None:
+    return op.input(spec_of(op).position(Role.DATA) or 0)
+
+
+def integers(op: Operator, position: int) -> list[int]:
+    """The values of an operand, if they are known."""
+    tensor = op.input(position)
+    is_known = tensor and tensor.is_constant and tensor.dtype.is_integer and not tensor.sparsity
+    return tensor.stored().ravel().tolist() if tensor and is_known else []
+
+
+def kernel_of(op: Operator) -> list[int]:
+    weights = op.input(spec_of(op).position(Role.WEIGHTS))
+    if weights and op.option("stride_w"):
+        return list(weights.shape[1:3])
+    return [op.option("filter_height", 1), op.option("filter_width", 1)]
+
+
+def image_sizes(op: Operator) -> list[tuple[int, int]]:
+    """The heights of its input and its result, and then their widths."""
+    image = first_data(op)
+    if not (image and op.outputs and len(image.shape) == len(op.outputs[0].shape) == 4):
+        return []
+    return list(zip(image.shape[1:3], op.outputs[0].shape[1:3], strict=True))
+
+
+def sides_of(op: Operator) -> list[Side]:
+    sides = []
+    for axis, (size, result), taps in zip("hw", image_sizes(op), kernel_of(op), strict=False):
+        if (stride := op.option(f"stride_{axis}", 0)) < 1:
+            return []
+        side = Side(size, result, taps, stride, op.option(f"dilation_{axis}_factor", 1), (0, 0))
+        length = result if op.kind == "TRANSPOSE_CONV" else size
+        total = max(side.reach - 1 - (length - 1) % stride, 0) * (op.option("padding") == "SAME")
+        sides.append(side._replace(padding=(total // 2, total - total // 2)))
+    return sides if len(sides) == 2 else []
+
+
+def reduced_axes(op: Operator) -> list[int]:
+    """Counted from 0, in order."""
+    rank = len(op.operands[0].shape) if op.operands else 0
+    return sorted({axis % rank for axis in integers(op, 1)}) if rank else []
+
+
+def sliced_ranges(op: Operator) -> list[range]:
+    """What a STRIDED_SLICE keeps of each axis of its input."""
+
+    def has(mask: str, position: int) -> bool:
+        return bool(op.option(f"{mask}_mask", 0) >> position & 1)
+
+    begin, end, strides = (integers(op, position) for position in (1, 2, 3))
+    if op.kind != "STRIDED_SLICE" or not len(begin) == len(end) == len(strides) or 0 in strides:
+        return []
+    shape, spans, gap = op.operands[0].shape, list[slice](), len(begin)
+    for i, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
+        first = None if has("begin", i) else start
+        if has("ellipsis", i):
+            gap = len(spans)
+        elif has("new_axis", i):
+            continue
+        elif has("shrink_axis", i):
+            spans.append(slice(first, (first or 0) + 1 or None))
+        else:
+            stop += (first or 0) * op.option("offset", False)
+            spans.append(slice(first, None if has("end", i) else stop, step))
+    spans[gap:gap] = [slice(None)] * (len(shape) - len(spans))
+    return [range(size)[span] for size, span in zip(shape, spans, strict=False)] if begin else []
