@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -35,12 +36,21 @@ def complain(kind: str, message: str) -> None:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    display = _Display()
+    """Also the notes that are logged on the way."""
+    display, log, notes = _Display(), logging.getLogger("ptq"), _Notes()
+    log.setLevel(logging.INFO)
+    log.addHandler(notes)
     try:
         with listening(display.update):
             yield
     finally:
         display.clear()
+        log.removeHandler(notes)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain("Note", record.getMessage())
 
 
 class _Display:

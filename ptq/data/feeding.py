@@ -19,7 +19,7 @@ Feeds = dict[int, dict[str, Any]]
 
 class Feeder:
     def __init__(self, model: Model) -> None:
-        self.entries = model.entries
+        self.model, self.entries = model, model.entries
         # An entry without inputs, such as one that resets state, runs only where it is named.
         with_inputs = [i for i, entry in enumerate(self.entries) if entry.inputs]
         self._default = with_inputs or list(range(len(self.entries)))

@@ -1,12 +1,13 @@
-"""Turns a folder of images into samples, scaled as the user says."""
+"""Turns a folder of images into samples, scaled as the user or the model's metadata says."""
 
 from __future__ import annotations
 
+import logging
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,37 +15,59 @@ from ptq.data.feeding import Feeder
 from ptq.data.folders import listed
 from ptq.data.samples import Sample
 from ptq.data.values import ANY_SIZE, shape_text
-from ptq.errors import DataError
+from ptq.errors import DataError, suggestion
 from ptq.files import PathLike
-from ptq.graph import Array, Signature
+from ptq.graph import Array, DType, Signature, Tensor
+from ptq.graph.descriptions import ENTRY, Normalization, descriptions
 from ptq.progress import tracked
 from ptq.text import counted, printable
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Resize = Literal["stretch", "crop", "letterbox"]
+
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
+_SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
   on the command line   --mean 0 --std 255
   in a recipe           data: {images: FOLDER, mean: 0, std: 255}
   in Python             ptq.ImageFolder(FOLDER, mean=0, std=255)
 Mean 0 and std 255 give 0..1; 127.5 and 127.5 give -1..1; 0 and 1 leave 0..255."""
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _MODES = {1: "L", 3: "RGB"}
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ImageFolder:
     """The images in and below a folder, as `(pixel - mean) / std` for pixels from 0 to 255.
 
-    `mean` and `std` are one number each, or one for each channel in RGB order.
+    `mean` and `std` are one number each, or one for each of the model's channels. What is left out
+    comes from the model's TFLITE_METADATA.
     """
 
     path: PathLike
-    mean: float | Sequence[float]
-    std: float | Sequence[float]
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    _: KW_ONLY
+    resize: Resize = "stretch"
+    """`crop` keeps the centre, and `letterbox` puts the whole image between bars."""
+    fill: int = 0
+    """The grey of those bars, from 0 to 255."""
+    bgr: bool = False
+    """The model takes blue first."""
 
     def __post_init__(self) -> None:
-        _numbers(self.mean, "mean")
-        if not (_numbers(self.std, "std") > 0).all():
+        if self.mean is not None:
+            _numbers(self.mean, "mean")
+        if self.std is not None and not (_numbers(self.std, "std") > 0).all():
             raise DataError(f"the std of the images is {self.std}; give a positive one")
+        if self.resize not in (ways := get_args(Resize)):
+            raise DataError(f"unknown resize {self.resize!r}; {suggestion(self.resize, ways)}")
+        if self.fill not in range(256):
+            raise DataError(f"the fill is {self.fill!r}; give a pixel value from 0 to 255")
+        if self.fill and self.resize != "letterbox":
+            raise DataError("only letterboxing has bars to fill; set resize to letterbox too")
 
 
 class _Layout(NamedTuple):
@@ -73,8 +96,9 @@ def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
             f"images need a model with one input of 1 or 3 channels, and this one takes {shapes}; "
             "give its samples as an .npz file"
         )
-    mean, std = _numbers(folder.mean, "mean"), _numbers(folder.std, "std")
-    for layout in layouts.values():
+    scalings = {i: _scaling(folder, feeder, feeder.entries[i]) for i in layouts}
+    for i, layout in layouts.items():
+        mean, std = scalings[i]
         if not {mean.size, std.size} <= {1, layout.channels}:
             raise DataError(
                 f"the mean and std have {mean.size} and {std.size} values, but the input has "
@@ -82,9 +106,43 @@ def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
             )
     for number, path in enumerate(tracked("Reading images", paths)):
         for i, layout in layouts.items():
-            values = ((_pixels(path, layout) - mean) / std).transpose(layout.axes)
+            mean, std = scalings[i]
+            values = ((_pixels(path, layout, folder) - mean) / std).transpose(layout.axes)
             feeds = {i: dict.fromkeys(feeder.entries[i].inputs, values)}
             yield from feeder.samples(number, feeds, printable(f"sample {number} ({path})"))
+
+
+def _scaling(folder: ImageFolder, feeder: Feeder, entry: Signature) -> tuple[Array, Array]:
+    """The mean and the std: the user's, or else the metadata's."""
+    given = {"mean": folder.mean, "std": folder.std}
+    found = {name: _numbers(each, name) for name, each in given.items() if each is not None}
+    if missing := [name for name in given if name not in found]:
+        # The metadata speaks of the first subgraph, and the same images feed all signatures.
+        described, [tensor] = descriptions(feeder.model), entry.inputs.values()
+        inputs = [t for t in (tensor, *feeder.model.subgraphs[0].inputs) if t in described]
+        if not inputs or (said := described[inputs[0]].normalization) is None:
+            raise DataError(
+                f"{folder.path} holds images, whose scaling is never guessed, and the model has no "
+                f"{ENTRY} with a usable {' and '.join(missing)}; {_SCALING_HELP}"
+            )
+        if not found and (raw := _as_raw_pixels(tensor, said)):
+            _log.info(f"The input takes the images' raw pixels, as the model's {ENTRY} says.")
+            return raw
+        taken = {name: getattr(said, name).astype(np.float32) for name in missing}
+        figures = (f"{name} {','.join(f'{v:g}' for v in values)}" for name, values in taken.items())
+        _log.info(f"The images get {' and '.join(figures)}, from the model's {ENTRY}.")
+        found |= taken
+    return found["mean"], found["std"]
+
+
+def _as_raw_pixels(tensor: Tensor, said: Normalization) -> tuple[Array, Array] | None:
+    """The scaling with which a uint8 input stores each pixel as it is, as it does in an app."""
+    form = tensor.form
+    if form.dtype is DType.UINT8 and not form.is_quantized:
+        return _numbers(0, "mean"), _numbers(1, "std")
+    if said.stores_pixels(form):
+        return _numbers(form.zero, "mean"), _numbers(1 / form.step, "std")
+    return None
 
 
 def _numbers(given: float | Sequence[float], name: str) -> Array:
@@ -111,7 +169,7 @@ def _layout(entry: Signature) -> _Layout | None:
     return None
 
 
-def _pixels(path: Path, layout: _Layout) -> Array:
+def _pixels(path: Path, layout: _Layout, folder: ImageFolder) -> Array:
     """The image as [height, width, channels]. A dynamic side keeps the image's own size."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -129,4 +187,21 @@ def _pixels(path: Path, layout: _Layout) -> Array:
         raise DataError(printable(message)) from None
     width = image.width if layout.width == ANY_SIZE else layout.width
     height = image.height if layout.height == ANY_SIZE else layout.height
-    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
+    pixels = np.atleast_3d(np.asarray(_resized(image, width, height, folder)))
+    return pixels[..., ::-1] if folder.bgr else pixels
+
+
+def _resized(image: Image, width: int, height: int, folder: ImageFolder) -> Image:
+    from PIL import Image, ImageOps
+
+    bilinear = Image.Resampling.BILINEAR
+    if folder.resize == "crop":
+        return ImageOps.fit(image, (width, height), bilinear)
+    if folder.resize == "stretch":
+        return image.resize((width, height), bilinear)
+    # ImageOps.pad fails where a side would shrink to nothing.
+    factor = min(width / image.width, height / image.height)
+    inner = max(1, round(factor * image.width)), max(1, round(factor * image.height))
+    boxed = Image.new("L", (width, height), int(folder.fill)).convert(image.mode)
+    boxed.paste(image.resize(inner, bilinear), ((width - inner[0]) // 2, (height - inner[1]) // 2))
+    return boxed

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from ptq.data.arrays import ARRAY_SUFFIXES, FileArray, open_arrays
 from ptq.data.feeding import Feeder
 from ptq.data.folders import listed
-from ptq.data.images import IMAGE_SUFFIXES, SCALING_HELP, ImageFolder, image_files, image_samples
+from ptq.data.images import IMAGE_SUFFIXES, ImageFolder, image_files, image_samples
 from ptq.data.samples import Sample, Samples
 from ptq.data.scripts import names_code, script_function, script_path
 from ptq.data.values import as_array
@@ -67,7 +67,9 @@ def data_files(data: Data | None) -> list[Path]:
         return []
     if isinstance(data, str) and names_code(data):
         return [script_path(data)]
-    return listed(Path(data), ARRAY_SUFFIXES) if _is_folder(data) else [Path(data)]
+    if not _is_folder(data):
+        return [Path(data)]
+    return (image_files if _holds_images(Path(data)) else _array_files)(Path(data))
 
 
 def _is_folder(path: PathLike) -> bool:
@@ -97,13 +99,21 @@ def _path(path: Path, feeder: Feeder) -> Iterator[Sample]:
     return _stacked(open_arrays(path), feeder, str(path))
 
 
+def _array_files(folder: Path) -> list[Path]:
+    return listed(folder, ARRAY_SUFFIXES)
+
+
+def _holds_images(folder: Path) -> bool:
+    """A folder of images may hold a file of labels, and one of arrays a subfolder of images."""
+    count = len(_array_files(folder))
+    return len(listed(folder, IMAGE_SUFFIXES) if count > 1 else image_files(folder)) > count
+
+
 def _folder(folder: Path, feeder: Feeder) -> Iterator[Sample]:
-    paths = listed(folder, ARRAY_SUFFIXES)
-    # A folder of images may hold a file of labels, and one of arrays a subfolder of images.
-    images = listed(folder, IMAGE_SUFFIXES) if len(paths) > 1 else image_files(folder)
-    if len(images) > len(paths):
-        raise DataError(f"{folder} holds images, whose scaling is never guessed; {SCALING_HELP}")
-    if not paths:
+    if _holds_images(folder):
+        yield from image_samples(ImageFolder(folder), feeder)
+        return
+    if not (paths := _array_files(folder)):
         raise DataError(f"{folder} holds no samples; put .npy files, .npz files or images there")
     for number, path in enumerate(tracked(_STAGE, paths)):
         what = printable(f"sample {number} ({path})")

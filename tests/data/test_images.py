@@ -71,7 +71,7 @@ def test_scaling_is_never_guessed(folder):
     [
         (0, 0, (1, 4, 6, 3), "positive"),
         (np.nan, 1, (1, 4, 6, 3), "mean of the images is nan"),
-        (None, 1, (1, 4, 6, 3), "mean of the images is None"),
+        (None, 1, (1, 4, 6, 3), "no TFLITE_METADATA with a usable mean;"),
         (0, [1, 2], (1, 4, 6, 3), "one number, or three"),
         ([1, 2, 3], 1, (1, 4, 6, 1), "has 1 channel"),
         (0, 1, (1, 10), r"this one takes \[1, 10\]"),
