@@ -1,0 +1,57 @@
+"""Keeps TFLITE_METADATA true, and says what the libraries that read it make of a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ptq.graph import DType, Model, Tensor
+from ptq.graph.descriptions import ENTRY, Description, descriptions, restate_limits
+
+_LIBRARIES = "MediaPipe and the Task Library"
+
+
+def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[str]]:
+    """Returns notes and warnings on the inputs and outputs that have become integers."""
+    old, new = before.subgraphs[0], result.subgraphs[0]
+    pairs = zip(old.inputs + old.outputs, new.inputs + new.outputs, strict=True)
+    changed = [now for was, now in pairs if was.is_float and now.form.is_quantized]
+    if not changed or ENTRY not in dict(result.metadata):
+        return [], []
+    if not (described := descriptions(result)):
+        return [], [
+            f"{ENTRY} is damaged or describes no tensor, so it is kept as it is, and the integer "
+            "inputs and outputs may not fit it; write it anew, or use `io: float32`"
+        ]
+    restate_limits(result, {t: t.dtype.limits for t in changed if t in described})
+    notes, warnings = [], list(_of_types(changed, new.outputs))
+    for tensor in changed:
+        said = described.get(tensor)
+        if said and said.is_image and tensor in new.inputs and tensor.dtype is DType.UINT8:
+            if why := misread(tensor, said):
+                warnings.append(why)
+            else:
+                notes.append(f"{tensor} takes raw pixels, by the {said.normalization} in {ENTRY}.")
+    return notes, warnings
+
+
+def misread(tensor: Tensor, said: Description) -> str | None:
+    """Why a quantized uint8 image input would not give the float model's results in an app."""
+    normalization, fix = said.normalization, "for those libraries, keep the input float32"
+    if normalization is None:
+        why = f"{ENTRY} gives no usable mean and std to set its scale by"
+    elif normalization.stores_pixels(tensor.form):
+        return None
+    elif (form := normalization.form) is None:
+        why = f"no scale and zero point can express the {normalization} in {ENTRY}"
+    else:
+        why = f"its scale and zero point are not those of the {normalization} in {ENTRY}"
+        fix = f"it needs {form.step:.6g} and {form.zero}, which ptq gives unless `ranges` names it"
+    return f"{_LIBRARIES} will misread images: they copy raw pixels into {tensor}, and {why}; {fix}"
+
+
+def _of_types(changed: list[Tensor], outputs: list[Tensor]) -> Iterator[str]:
+    if refused := [tensor for tensor in changed if tensor.dtype is not DType.UINT8]:
+        yield (
+            f"the model has {ENTRY}, but {_LIBRARIES}, which read that, refuse {refused[0].dtype} "
+            f"tensors such as {refused[0]}; for them, use `io: uint8` or `io: float32`"
+        )
