@@ -12,6 +12,7 @@ from ptq.calibration import (
 )
 from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Options, Subgraph, Tensor
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
+from ptq.ops.geometry import Side, reduced_axes, sides_of, sliced_ranges
 from ptq.ops.limits import Status
 from ptq.ops.masks import before_softmax
 from ptq.ops.patches import Patches
@@ -62,6 +63,7 @@ __all__ = [
     "Rounding",
     "Scale",
     "SharedWeights",
+    "Side",
     "Status",
     "Subgraph",
     "Tensor",
@@ -71,6 +73,9 @@ __all__ = [
     "Weights",
     "before_softmax",
     "bias_of",
+    "reduced_axes",
+    "sides_of",
+    "sliced_ranges",
     "spec_of",
     "weights_of",
     "with_room",
