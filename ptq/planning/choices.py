@@ -34,6 +34,8 @@ class Choice:
     got: Precision = FLOAT_PRECISION
     reasons: list[str] = field(default_factory=list)
     """Why it does not get what was asked."""
+    is_for_speed: bool = False
+    """What was asked would run, but slowly."""
     is_kept: bool = False
     """It already has its precision in the given file, and stays as it is."""
     stays_sparse: bool = False
