@@ -9,8 +9,11 @@ from itertools import chain
 from ptq.calibration import Measure, Measurements, Request
 from ptq.errors import CheckError, listing
 from ptq.graph import DType, Model, Tensor
+from ptq.graph.calls import CALLS
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
+from ptq.planning.calls import Calls, Crossing
+from ptq.planning.carried import accumulators, float_variables, loop_conditions, read_in_float
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.exactness import Exactness
 from ptq.planning.hazards import Hazard, Hazards
@@ -22,6 +25,7 @@ from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
+from ptq.planning.ties import Ties
 from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import violations
@@ -44,36 +48,47 @@ class Pipeline:
         self.choices = self.chooser.choose(job.settings_in(self.model) | self.float_layers)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
-        self._manager = AlgorithmManager(self.model, target, job.inputs, job.outputs)
+        self._ties = Ties(self.model, recipe.state)
+        self._manager = AlgorithmManager(self._ties, target, job.inputs, job.outputs)
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         self.ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
-        self._kv_caches = KVCaches(DType(recipe.kv_cache), self._manager.ties, self.ranges)
+        self._kv_caches = KVCaches(DType(recipe.kv_cache), self._ties, self.ranges)
         self._masks: dict[Tensor, float] = {}
+        self._calls = Calls(self.choices, self.chooser, self._ties, self.ranges)
+        self._crossings: list[Crossing] = []
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
-        enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
+        settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
+        enforce(settled, self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
+        self._warnings += self._calls.leave_unreached()
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
         choices, target, manager = self.choices, self._job.target, self._manager
         if manager.inputs or any(choice.is_static for choice in choices.values()):
             self._masks = find_masks(self.model.operators, self.ranges)
-            outputs = {t for entry in self.model.entries for t in entry.outputs.values()}
-            exactness = Exactness(choices, target, self.ranges, manager.ties, outputs)
+            outputs = {tensor for graph in self.model.subgraphs for tensor in graph.outputs}
+            exactness = Exactness(choices, target, self.ranges, self._ties, outputs)
             reason = "it holds outliers that `prepare` took out of a layer"
             hazards = chain(
                 [Hazard(self._prepared.keep_float, reason, ignores_rules=True)],
+                accumulators(self._ties),
+                loop_conditions(self._ties),
                 exactness,
                 Hazards(choices, target, self.ranges, self._masks),
             )
             narrow = {tensor for tensor, dtype in manager.outputs.items() if dtype.bits == 8}
-            self._warnings = avoid(hazards, choices, self.chooser, narrow)
+            self._warnings += avoid(hazards, choices, self.chooser, narrow)
             self._warnings += exactness.rounded_inputs(manager.inputs)
             if not self._job.recipe.strict:
+                avoid(float_variables(self._ties, choices), choices, self.chooser, narrow)
                 avoid([exactness.idle_moves(manager.inputs)], choices, self.chooser, narrow)
-            unite_variables(choices, self.chooser, manager.ties)
+            unite_variables(choices, self.chooser, self._ties)
+            if self._ties.slots:
+                exact = () if self._job.recipe.strict else read_in_float(self._ties, choices)
+                self._crossings = self._calls.settle({*exact, *self._masks})
         enforce(choices.values(), self._job.recipe.strict, target)
 
     def quantize(self) -> tuple[Model, Report]:
@@ -81,7 +96,9 @@ class Pipeline:
         self.calibrate()
         self.review()
         context = self._context()
-        plan = self._manager.plan(self.choices.values(), self.ranges, self._masks, context)
+        plan = self._manager.plan(
+            self.choices.values(), self.ranges, self._masks, context, self._crossings
+        )
         self._kv_caches.add_to(plan)
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
@@ -107,7 +124,7 @@ class Pipeline:
 
     @cached_property
     def _alone(self) -> AlgorithmManager:
-        return AlgorithmManager(self.model, self._job.target, DType.FLOAT32, DType.FLOAT32)
+        return AlgorithmManager(Ties(self.model), self._job.target, DType.FLOAT32, DType.FLOAT32)
 
     def _context(self) -> Context:
         return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)

@@ -15,15 +15,13 @@ from ptq.calibration.workers import Workers
 from ptq.data import Samples
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
-from ptq.graph import Model, Tensor, save_model
+from ptq.graph import Model, Signature, Tensor, save_model
+from ptq.graph.calls import traceable
 from ptq.isolation import OutOfMemory, RuntimeFailure
 from ptq.ops.patches import Patches
 from ptq.runtime import ActivationCache, fed_states
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
-
-WARM_RUNS = 4
-"""A model with state tensors runs each sample this often, so that a warm state is seen too."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Measurements:
 
     def __init__(self, model: Model, stage: Stage, store: Store) -> None:
         self._stage, self._store = stage, store
-        called = {entry.subgraph for entry in model.entries}
+        called = {entry.subgraph for entry in model.entries} | traceable(model)
         self._places = {
             tensor: (number, index)
             for number, graph in enumerate(model.subgraphs)
@@ -64,7 +62,7 @@ class Measurements:
         }
 
     def key(self, request: Request[Measure]) -> Key | None:
-        """None for a tensor that cannot be watched: one inside a loop, a branch or a composite."""
+        """None for a tensor that cannot be watched, in a subgraph that is not `traceable`."""
         place = self._places.get(request.tensor)
         return place and Key(
             self._stage.of(*place), kind_name(request.kind), *place, request.patches
@@ -92,6 +90,8 @@ class Calibrator:
     is_partial: bool = False
     """Signatures may go without samples, since other statistics will be merged in."""
     workers: Workers = field(default_factory=Workers)
+    _unreached: set[Key] = field(default_factory=set)
+    """In called subgraphs that no sample runs."""
 
     def covers(self, stage: Stage) -> bool:
         """False if saved statistics come from a model that never passed through this stage."""
@@ -101,13 +101,20 @@ class Calibrator:
     def measure(
         self, model: Model, stage: Stage, requests: Iterable[Request[Measure]]
     ) -> Measurements:
+        """A tensor of a called subgraph that never ran is left without its measures."""
         measurements = Measurements(model, stage, self.store)
         missing: dict[Key, Request[Measure]] = {}
         for request in requests:
             key = measurements.key(request)
-            if key and key not in self.store and (key not in missing or not request.is_optional):
+            is_new = key and key not in self.store and key not in self._unreached
+            if key and is_new and (key not in missing or not request.is_optional):
                 missing[key] = request
-        required = [request for request in missing.values() if not request.is_optional]
+        entries = _entries(model)
+        required = [
+            request
+            for key, request in missing.items()
+            if not request.is_optional and (key.subgraph in entries or not self.is_saved)
+        ]
         if required and self.is_saved:
             raise DataError(
                 f"the statistics lack the {required[0].kind.__name__.lower()} of "
@@ -120,27 +127,26 @@ class Calibrator:
             )
         if missing and self.samples is not None and not self.is_saved:
             self._collect(model, missing, self.samples)
+            self._unreached |= {k for k in missing if k.subgraph not in entries} - self.store.keys()
         return measurements
 
     def _collect(
         self, model: Model, missing: dict[Key, Request[Measure]], samples: Samples
     ) -> None:
         fed = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
+        unfed = {number: entry for number, entry in _entries(model).items() if number not in fed}
         for key, request in missing.items():
             require_importable(request.kind)
-            if key.subgraph not in fed and not (request.is_optional or self.is_partial):
-                entry = next(
-                    e for e in model.entries if e.subgraph is model.subgraphs[key.subgraph]
-                )
+            if (entry := unfed.get(key.subgraph)) and not (request.is_optional or self.is_partial):
                 raise DataError(
                     f"no sample feeds the signature {entry.key!r}; add samples with its inputs "
                     f"{list(entry.inputs)}, or keep its operators out of static mode"
                 )
         workers = Workers(1) if _is_streaming(model) else self.workers
         cache = activations(model, samples, is_exact=all(r.kind.IS_EXACT for r in missing.values()))
-        sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph in fed}
+        sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph not in unfed}
         with running_the_float_model():
-            for one in sweeps(model, sizes, fed_states(model, samples)):
+            for one in sweeps(model, sizes, fed, fed_states(model, samples)):
                 scratch = Scratch()
                 save_model(one.model, path := scratch.path / "segments.tflite")
                 for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):
@@ -149,12 +155,20 @@ class Calibrator:
                 cache.discard(one.spent)
 
 
+def _entries(model: Model) -> dict[int, Signature]:
+    """By the number of their subgraph."""
+    return {model.subgraphs.index(entry.subgraph): entry for entry in reversed(model.entries)}
+
+
 def activations(model: Model, samples: Samples, *, is_exact: bool) -> ActivationCache:
-    """An empty cache. For sums that are not exact, its order does not depend on the user's."""
-    if not (is_exact or _is_streaming(model)):
+    """An empty cache. For sums that are not exact, its order does not depend on the user's.
+
+    Users may clear state tensors before each sample or never, so both are seen.
+    """
+    streams = any(tensor.is_variable for graph in model.subgraphs for tensor in graph.tensors)
+    if not (is_exact or streams or _is_streaming(model)):
         samples = samples.in_canonical_order(model)
-    has_state = any(t.is_variable for entry in model.entries for t in entry.subgraph.tensors)
-    return ActivationCache.of(model, samples, WARM_RUNS if has_state else 1)
+    return ActivationCache.of(model, samples, streams=streams)
 
 
 def _is_streaming(model: Model) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from ptq.calibration.kinds import BUILT_IN, blaming, import_kind
 from ptq.calibration.measures import Measure, Range
 from ptq.calibration.store import Key
 from ptq.errors import DataError
-from ptq.graph import Array, read_model
+from ptq.graph import Array, Subgraph, Tensor, read_model
 from ptq.graph.segments import activation_name
 from ptq.ops.patches import Patches
 from ptq.runtime import Call, Runner
@@ -29,21 +30,38 @@ def observe(
     from ptq.runtime.litert import default_kernels
 
     model = read_model(segments)
-    runner = Runner(default_kernels(model, threads, lends=True))
     outputs = {int(entry.key or 0): entry.outputs for entry in model.entries}
-    observers: dict[str, _Observer] = {}
+    callees = {graph.name: graph for graph in model.subgraphs[len(outputs) :]}
+    observers: dict[Tensor, _Observer] = {}
     for key in keys:
-        observers.setdefault(activation_name(key.subgraph, key.tensor), _Observer()).watch(key)
-    for call in map(runner.run, calls):
-        given = outputs[call.subgraph]
-        for name in filter(given.__contains__, observers):
-            observers[name].add(call.values[name])
-            if observers[name].saw_nan:
+        if key.subgraph in outputs:
+            tensor = outputs[key.subgraph][activation_name(key.subgraph, key.tensor)]
+        else:
+            tensor = callees[str(key.subgraph)].tensors[key.tensor]
+        observers.setdefault(tensor, _Observer()).watch(key)
+
+    def see(values: Iterable[tuple[Tensor, Array]]) -> None:
+        for tensor, found in values:
+            observers[tensor].add(found)
+            if observers[tensor].saw_nan:
                 raise DataError(
                     f"the float model itself gives NaN on sample {call.number}, first in "
-                    f"{given[name]}; check the scaling of the data"
+                    f"{tensor}; check the scaling of the data"
                 )
-        yield call.only(filter(given.__contains__, stored))
+
+    if all(key.subgraph in outputs for key in keys):
+        runner = Runner(default_kernels(model, threads, lends=True))
+    else:
+        from ptq.runtime.tracer import Tracer
+
+        def after_run(_: Subgraph, values: Mapping[Tensor, Array]) -> None:
+            see((tensor, found) for tensor, found in values.items() if tensor in observers)
+
+        runner = Runner(Tracer(model, observers, partial(default_kernels, threads=1), after_run))
+    for call in calls:
+        done, given = runner.run(call), outputs[call.subgraph]
+        see((tensor, done.values[name]) for name, tensor in given.items() if tensor in observers)
+        yield done.only(filter(given.__contains__, stored))
     while observers:
         yield from observers.popitem()[1].finished()
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ptq.calibration.store import Key
 from ptq.graph import Model, Tensor
-from ptq.graph.segments import as_model
+from ptq.graph.calls import callees_of
+from ptq.graph.segments import Cuts, as_model
 from ptq.graph.states import State
 from ptq.graph.walk import Walk
 
@@ -28,9 +29,32 @@ class Sweep(NamedTuple):
 
 
 def sweeps(
-    model: Model, sizes: Mapping[Key, int], states: Collection[State] = ()
+    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State] = ()
 ) -> Iterator[Sweep]:
-    """`sizes` has the bytes of each measure that is wanted."""
+    """`sizes` has the bytes of each measure that is wanted; samples feed the subgraphs `fed`."""
+    yield from _of_entries(model, {k: n for k, n in sizes.items() if k.subgraph in fed}, states)
+    if inner := {key: size for key, size in sizes.items() if key.subgraph not in fed}:
+        yield from _of_callees(model, inner, fed, states)
+
+
+def _of_callees(
+    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State]
+) -> Iterator[Sweep]:
+    """Whole runs. Each called subgraph bears its old number as its name."""
+    cuts = [Cuts(model, number, states) for number in sorted(fed)]
+    segments = [each.segment(0, each.places[-1], ()) for each in cuts]
+    whole = as_model(*segments)
+    callees = callees_of(model, (op for segment in segments for op in segment.operators))
+    for number, graph in zip(callees, whole.subgraphs[len(segments) :], strict=True):
+        graph.name = str(number)
+    reached = {key: size for key, size in sizes.items() if key.subgraph in callees}
+    for keys in _groups(model, reached, dict.fromkeys(reached, -1)):
+        yield Sweep(whole, keys, [], [])
+
+
+def _of_entries(
+    model: Model, sizes: Mapping[Key, int], states: Collection[State]
+) -> Iterator[Sweep]:
     walk = Walk(model, {key.subgraph for key in sizes}, states)
     tensors = {key: model.subgraphs[key.subgraph].tensors[key.tensor] for key in sizes}
     positions = {key: walk.cuts[key.subgraph].position(tensors[key]) for key in sizes}

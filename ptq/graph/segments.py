@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
+from ptq.graph.calls import callees_of, renumber_callees
 from ptq.graph.dtypes import DType
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
-from ptq.graph.options import CALLEE_FIELDS, Options
 from ptq.graph.states import State
 
 _NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
@@ -154,10 +154,7 @@ def as_model(*segments: Segment, make: Callable[[Model], Model] = Model.copy) ->
     signatures = [Signature(str(s.subgraph), _subgraph(s), s.inputs, s.outputs) for s in segments]
     graphs = [entry.subgraph for entry in signatures] + [source.subgraphs[i] for i in callees]
     model = make(Model(graphs, signatures))
-    numbers = {old: new for new, old in enumerate(callees, len(segments))}
-    for op in model.operators:
-        if op.options and op.options.callees:
-            op.options = _calling(op.options, numbers)
+    renumber_callees(model, {old: new for new, old in enumerate(callees, len(segments))})
     return model
 
 
@@ -176,26 +173,6 @@ def _subgraph(segment: Segment) -> Subgraph:
     used = [*graph.inputs, *used, *graph.outputs]
     graph.tensors = list(dict.fromkeys(used + [t.block_scales for t in used if t.block_scales]))
     return graph
-
-
-def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
-    """The subgraphs that operators run, directly or not."""
-    found: set[int] = set()
-    waiting = list(operators)
-    for op in waiting:
-        for callee in set(op.options.callees if op.options else ()) - found:
-            found.add(callee)
-            waiting += model.subgraphs[callee].operators
-    return sorted(found)
-
-
-def _calling(options: Options, numbers: Mapping[int, int]) -> Options:
-    fields = {
-        key: tuple(numbers[old] for old in value) if isinstance(value, tuple) else numbers[value]
-        for key, value in options.items()
-        if key.endswith(CALLEE_FIELDS) and value is not None
-    }
-    return options.replace(**fields)
 
 
 def _uses_resources(model: Model, op: Operator) -> bool:

@@ -39,7 +39,7 @@ def precision_of(op: Operator) -> Precision:
     weights: list[Tensor] = []
     operands: list[Tensor] = []
     for _, role, tensor in spec_of(op).with_roles(op):
-        if not is_stored(tensor):
+        if not is_stored(tensor) or (role is Role.DATA and not op.outputs):
             data += [] if role is Role.BIAS else [tensor]
         elif role in WEIGHT_ROLES:
             (operands if role is Role.OPERAND else weights).append(tensor)

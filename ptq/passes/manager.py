@@ -14,6 +14,7 @@ from ptq.calibration.statistics import fingerprint
 from ptq.graph import Model, Operator
 from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
+from ptq.passes.calls import InlineComposites, SinkConstants
 from ptq.passes.constants import ExpandConstants
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
@@ -50,7 +51,8 @@ class PassManager:
         named = [(n, registry.load(registry.PASSES, n)) for n in (*steps, *rules.target.prepare)]
         prepared, target = self._start, rules.target.name
         pins_shared = self._calibrator.store.pins_shared
-        for name, step in [*named, ("expand_constants", ExpandConstants())]:
+        first = [("inline_composites", InlineComposites()), ("sink_constants", SinkConstants())]
+        for name, step in [*first, *named, ("expand_constants", ExpandConstants())]:
             known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
             valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
             if (result := next(valid, None)) is None:
@@ -84,7 +86,7 @@ class PassManager:
         made = (each for each in buffers if each and each not in known)
         if step.keeps_activations:
             # What it adds may follow from the samples.
-            digest = f":{fingerprint(*made)[:16]}" if requests else ""
+            digest = f":{fingerprint(*made)[:16]}" if requests and step.is_optional else ""
             stage = Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
             new = (t for g, n in zip(model.subgraphs, counts, strict=False) for t in g.tensors[n:])
             is_new = is_new and any(t.is_float and not t.is_constant for t in new)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ptq.graph import DType, Model, Operator
+from ptq.graph.calls import traceable
 from ptq.ops import (
     FLOAT_PRECISION,
     Precision,
@@ -55,8 +56,8 @@ class Choice:
 class Chooser:
     def __init__(self, model: Model, target: Target, constants: Constants) -> None:
         self.target, self._constants = target, constants
-        entries = {entry.subgraph for entry in model.entries}
-        self._called = {op for g in model.subgraphs if g not in entries for op in g.operators}
+        seen = {entry.subgraph for entry in model.entries} | traceable(model)
+        self._hidden = {op for g in model.subgraphs if g not in seen for op in g.operators}
 
     def choose(self, settings: dict[Operator, Settings]) -> dict[Operator, Choice]:
         """A choice for each operator that has to do with floats."""
@@ -99,8 +100,8 @@ class Chooser:
         """Why ptq cannot give an operator a precision, or the target would not run it."""
         op = choice.op
         if precision.mode != "float":
-            if precision.mode == "static" and op in self._called and _has_activations(op):
-                return "values inside a loop, a branch or a composite cannot be calibrated"
+            if precision.mode == "static" and op in self._hidden and _has_activations(op):
+                return "the values inside its subgraph cannot be watched, and so not calibrated"
             if why := unquantizable(op, choice.weights, precision):
                 return why
         if why := self.target.check(op, precision).refusal:

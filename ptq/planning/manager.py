@@ -9,11 +9,13 @@ from functools import cache, partial
 from ptq.calibration import Measure, Range, Request
 from ptq.data import Samples
 from ptq.errors import DataError
-from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
+from ptq.graph import FLOAT, DType, Form, Operator, Tensor
+from ptq.graph.calls import CALLS
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
 from ptq.ops.masks import HUGE
 from ptq.planning.algorithm import Context, Layer, Operand, algorithm_name, algorithm_of
 from ptq.planning.bias import completed
+from ptq.planning.calls import Crossing
 from ptq.planning.choices import Choice
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Limits, Ranges
@@ -26,13 +28,15 @@ from ptq.targets import Target
 
 
 class AlgorithmManager:
-    def __init__(self, model: Model, target: Target, inputs: DType, outputs: DType) -> None:
-        self._model, self._target = model, target
-        self.ties = Ties(model)
+    def __init__(self, ties: Ties, target: Target, inputs: DType, outputs: DType) -> None:
+        self.ties, self._model, self._target = ties, ties.model, target
         self._algorithm = cache(algorithm_of)
-        self._graphs = list(dict.fromkeys(entry.subgraph for entry in model.entries))
-        self.inputs = _boundary((t for graph in self._graphs for t in graph.inputs), inputs)
-        self.outputs = _boundary((t for graph in self._graphs for t in graph.outputs), outputs)
+        graphs = dict.fromkeys(entry.subgraph for entry in self._model.entries)
+        self.inputs = _boundary((t for graph in graphs for t in graph.inputs), inputs)
+        self.outputs = _boundary((t for graph in graphs for t in graph.outputs), outputs)
+        for output, _ in ties.fed_back:
+            self.outputs.pop(output, None)
+            self.outputs |= _boundary([output], inputs)
         self._samples: Samples | None = None
 
     def round_in_sequence(self, samples: Samples | None) -> None:
@@ -51,7 +55,7 @@ class AlgorithmManager:
         needed = {tensor for tensor in unknown - stated if not tensor.is_constant}
         if needed:
             # All of them, so that saved statistics serve any recipe that needs only ranges.
-            for graph in self._graphs:
+            for graph in self._model.subgraphs:
                 for tensor in [*graph.inputs, *(t for op in graph.operators for t in op.outputs)]:
                     if tensor.is_float and not tensor.is_constant:
                         yield Request(Range, tensor, is_optional=tensor not in needed)
@@ -66,6 +70,7 @@ class AlgorithmManager:
         ranges: Ranges,
         masks: Collection[Tensor],
         context: Context,
+        crossings: Collection[Crossing] = (),
     ) -> Plan:
         layers = self._layers(choices)
 
@@ -74,11 +79,11 @@ class AlgorithmManager:
             return self._algorithm(layer.settings).activation_range(tensor, layer, context)
 
         static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
-        outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
+        outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
         scales = Scales(static, self._target, self.ties, ranges, masks, calibrated, outputs)
         for tensor, dtype in (self.inputs | self.outputs).items():
             _refuse_mask(tensor, dtype, scales)
-        scales.solve(_signed(self.inputs), _signed(self.outputs))
+        scales.solve(_signed(self.inputs), _signed(self.outputs), crossings)
         groups: dict[object, list[tuple[Layer, Weights]]] = {}
         for op, layer in layers.items():
             reads, written = (scales.reads(op), scales.written(op)) if op in static else ({}, FLOAT)
@@ -89,12 +94,15 @@ class AlgorithmManager:
                     group.append((layer, weights))
                     context.sharers[weights] = group
         given = self._materialized(layers.values(), context)
-        return Plan(
+        plan = Plan(
             {op: completed(layer, given[layer]) for op, layer in layers.items()},
             _boundary_forms(self.inputs, scales),
             _boundary_forms(self.outputs, scales),
             {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
         )
+        for crossing in crossings:
+            crossing.add_to(plan, scales.of_crossing(crossing))
+        return plan
 
     def _materialized(self, layers: Collection[Layer], context: Context) -> dict[Layer, Params]:
         def materialize(layer: Layer, context: Context) -> Params:
@@ -118,6 +126,7 @@ class AlgorithmManager:
             )
             for choice in choices
             if choice.got.mode != "float" and not choice.is_kept
+            if not (choice.is_static and choice.op.kind in CALLS)
         }
 
 

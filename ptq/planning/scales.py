@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ptq.graph import DType, Form, Operator, Tensor
+from ptq.graph.calls import CALLS
 from ptq.ops import bias_of, data_inputs, data_outputs, spec_of
 from ptq.ops.domains import EVERYTHING, clamp_of, cut
 from ptq.ops.limits import MOST_QUANTIZED_STEPS
 from ptq.planning.algorithm import Layer
+from ptq.planning.calls import Crossing
 from ptq.planning.groups import Group
 from ptq.planning.ranges import Limits, Ranges, form_for, read_domains, union
 from ptq.planning.ties import Ties, UnionFind
@@ -41,11 +43,11 @@ class Scales:
     """An activation's range by the method of the layer's algorithm."""
     outputs: Collection[Tensor]
     _tied: UnionFind[Hashable] = field(default_factory=UnionFind)
-    """Its members are tensors in one type, operators that share a scale, and state."""
+    """Its members are tensors in one type, operators that share a scale, crossings and state."""
     _groups: dict[Hashable, Group] = field(default_factory=dict)
     _ends: dict[tuple[Tensor, DType], Hashable] = field(default_factory=dict)
 
-    def solve(self, inputs: Boundary, outputs: Boundary) -> None:
+    def solve(self, inputs: Boundary, outputs: Boundary, crossings: Collection[Crossing]) -> None:
         """The model's integer inputs and outputs come with their signed types."""
         shared = [op for op in self.layers if self.target.shares_scale(op)]
         for op in shared:
@@ -54,6 +56,8 @@ class Scales:
             for op in (static := [op for op in accesses if op in self.layers]):
                 self._unite(static[0], op)
         self._add_states(inputs, outputs)
+        for each in crossings:
+            self._add_carrier(each, each.dtype, each.copies, each.sources)
         joins = [op for op in shared if not self._only_moves(op)]
         for op in shared:
             if self._only_moves(op):
@@ -66,6 +70,10 @@ class Scales:
             )
             is_sole_use = is_carried or not tensor.readers
             self._try(state, self._member(tensor, dtype), is_sole_use=is_sole_use)
+        for each in crossings:
+            for tensor in (tensor for tensor in each.sources if not tensor.is_constant):
+                is_sole_use = all(op.kind in CALLS for op in tensor.readers)
+                self._try(each, self._member(tensor, each.dtype), is_sole_use=is_sole_use)
         for op in joins:
             self._set(op, self._group(op).tolerating(_SHARING_LOSS))
         for op in reversed(joins):
@@ -75,12 +83,15 @@ class Scales:
                     self._try(
                         op, self._member(tensor, self._dtype(op), op), is_sole_use=is_sole_use
                     )
-        if joins or self._ends:
+        if joins or crossings or self._ends:
             self._raise_steps()
 
     def of_end(self, tensor: Tensor, dtype: DType) -> Form:
         """Of an input or output of the model."""
         return self._group(self._ends.get((tensor, dtype)) or self._member(tensor, dtype)).form
+
+    def of_crossing(self, crossing: Crossing) -> Form:
+        return self._group(crossing).form
 
     def reads(self, op: Operator) -> dict[int, Form]:
         dtype, spec, layer = self._dtype(op), spec_of(op), self.layers[op]
@@ -219,13 +230,18 @@ class Scales:
             if len(types) != 1 or not all(t in inputs or t in outputs for t in tensors):
                 continue
             [dtype], state = types, ("state", number)
-            stated = [self.ranges.stated[t] for t in tensors if t in self.ranges.stated]
-            limits = stated or [self._limits(tensor, None) for tensor in tensors]
-            self._groups[state] = Group(dtype, union(*limits)).tolerating(_SHARING_LOSS)
-            for tensor in tensors:
-                self._ends[tensor, dtype] = state
-                if tensor in inputs:
-                    self._tied.unite(state, (tensor, dtype))
+            self._add_carrier(state, dtype, [t for t in tensors if t in inputs], tensors)
+            self._ends |= {(tensor, dtype): state for tensor in tensors}
+
+    def _add_carrier(
+        self, carrier: Hashable, dtype: DType, given: list[Tensor], taken: list[Tensor]
+    ) -> None:
+        """It takes the values of some tensors, and gives them to others without rescaling."""
+        stated = [self.ranges.stated[t] for t in given + taken if t in self.ranges.stated]
+        limits = stated or [self._limits(tensor, None) for tensor in given + taken]
+        self._groups[carrier] = Group(dtype, union(*limits)).tolerating(_SHARING_LOSS)
+        for tensor in given:
+            self._tied.unite(carrier, (tensor, dtype))
 
     def _raise_steps(self) -> None:
         rescaling = [op for op in self.layers if not self.target.shares_scale(op)]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import Generic, TypeVar
+from itertools import product
+from typing import Generic, TypeVar, cast
 
-from ptq.graph import Model, Operator, Subgraph, Tensor
+from ptq.graph import Model, Operator, Tensor
+from ptq.graph.calls import Slot, slots_of, variables_of
 from ptq.ops import Scale, data_inputs, data_outputs, spec_of
 
 Member = TypeVar("Member", bound=Hashable)
+Some = TypeVar("Some", bound=Hashable)
 
 
 class UnionFind(Generic[Member]):
@@ -28,44 +31,62 @@ class UnionFind(Generic[Member]):
     def unite(self, kept: Member, other: Member) -> None:
         self._parents[self.find(other)] = self.find(kept)
 
-    def groups(self, members: Iterable[Member]) -> list[list[Member]]:
-        found: dict[Member, list[Member]] = {}
+    def groups(self, members: Iterable[Some]) -> list[list[Some]]:
+        found: dict[Member, list[Some]] = {}
         for member in members:
-            found.setdefault(self.find(member), []).append(member)
+            found.setdefault(self.find(cast(Member, member)), []).append(member)
         return list(found.values())
 
 
 class Ties:
     """Where values pass unchanged: nothing there can rescale them, or undo their rounding."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, feedback: Mapping[str, str] | None = None) -> None:
+        """`feedback` names, for some inputs, the output that the caller hands back to them."""
+        self.model, self._feedback = model, feedback or {}
 
     @cached_property
     def variables(self) -> dict[object, list[Operator]]:
-        """The accesses of each variable. The key None holds those whose handle cannot be traced."""
-        found: dict[object, list[Operator]] = {}
-        for op in self._model.operators:
-            if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE") and op.operands:
-                source = op.operands[0].producer
-                name = source.options if source and source.kind == "VAR_HANDLE" else None
-                found.setdefault(name, []).append(op)
-        return found
+        return variables_of(self.model)
+
+    @cached_property
+    def slots(self) -> list[list[Slot]]:
+        """Those of floats, in groups that share a subgraph's input or output, and so a form."""
+        slots = [slot for slot in self._slots if any(tensor.is_float for tensor in slot.copies)]
+        ends = (
+            (number, end)
+            for number, slot in enumerate(slots)
+            for end in (*slot.copies, *(("result", tensor) for tensor in slot.results))
+        )
+        groups = UnionFind[Hashable](ends).groups(range(len(slots)))
+        return [[slots[number] for number in group] for group in groups]
+
+    @cached_property
+    def fed_back(self) -> list[tuple[Tensor, Tensor]]:
+        """The outputs that `feedback` names, each with an input that it becomes."""
+        entries = self.model.entries
+        return [
+            (giver.outputs[output], taker.inputs[name])
+            for name, output in self._feedback.items()
+            for giver, taker in product(entries, entries)
+            if output in giver.outputs and name in taker.inputs
+        ]
 
     @cached_property
     def states(self) -> list[list[Tensor]]:
         """Inputs and outputs that the caller copies from one call to the next, byte for byte.
 
-        They have one name, or an output is an input of its shape with some values replaced.
+        The recipe names them, they have one name, or an output is an input of its shape with some
+        values replaced.
         """
-        entries = self._model.entries
+        entries = self.model.entries
         ends = [
             ((name, len(tensor.shape)), tensor)
             for entry in entries
             for name, tensor in (*entry.inputs.items(), *entry.outputs.items())
             if tensor.is_float
         ]
-        tied: UnionFind[Hashable] = UnionFind(ends)
+        tied: UnionFind[Hashable] = UnionFind([*ends, *self.fed_back])
         inputs = {tensor for entry in entries for tensor in entry.inputs.values()}
         outputs = {tensor for entry in entries for tensor in entry.outputs.values()}
         for output in outputs:
@@ -73,11 +94,7 @@ class Ties:
             if len(moved) == 1:
                 tied.unite(output, moved[0])
         groups = tied.groups(dict.fromkeys(tensor for _, tensor in ends))
-        return [
-            [tensor for tensor in group if isinstance(tensor, Tensor)]
-            for group in groups
-            if inputs.intersection(group) and outputs.intersection(group)
-        ]
+        return [each for each in groups if inputs.intersection(each) and outputs.intersection(each)]
 
     def sources(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """These, and all tensors from which values are moved, stored or passed into them."""
@@ -92,8 +109,12 @@ class Ties:
         return found
 
     @cached_property
+    def _slots(self) -> list[Slot]:
+        return [slot for op in self.model.operators for slot in slots_of(op, self.model)]
+
+    @cached_property
     def _handed_over(self) -> dict[Tensor, list[Tensor]]:
-        pairs = [pair for op in self._model.operators for pair in _slots(op, self._model.subgraphs)]
+        pairs = [pair for slot in self._slots for pair in product(slot.sources, slot.copies)]
         for accesses in self.variables.values():
             written = [tensor for op in accesses for tensor in data_inputs(op).values()]
             pairs += [(t, read) for op in accesses for read in data_outputs(op) for t in written]
@@ -101,20 +122,3 @@ class Ties:
         for source, copy in pairs:
             found.setdefault(copy, []).append(source)
         return found
-
-
-def _slots(op: Operator, graphs: list[Subgraph]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each value that enters or leaves a called subgraph, and the tensor that it becomes."""
-    if op.kind not in ("IF", "WHILE", "STABLEHLO_COMPOSITE") or op.options is None:
-        return
-    given = op.operands[op.kind == "IF" :]
-    callees = [graphs[index] for index in op.options.callees if 0 <= index < len(graphs)]
-    if op.kind == "WHILE" and len(callees) == 2:
-        condition, body = callees
-        for sources in (given, body.outputs):
-            for copies in (condition.inputs, body.inputs, op.outputs):
-                yield from zip(sources, copies, strict=False)
-        return
-    for callee in callees:
-        yield from zip(given, callee.inputs, strict=False)
-        yield from zip(callee.outputs, op.outputs, strict=False)

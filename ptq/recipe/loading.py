@@ -51,7 +51,7 @@ def built_in(noun: str) -> dict[str, Path]:
 
 def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     """`overrides` are top-level keys; those that are not None count as a recipe that extends it."""
-    merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "io": IO()}
+    merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "state": {}, "io": IO()}
     problems: list[str] = []
     chain = list(lineage(source, "recipe", RecipeKeys, problems))
     given = {key: value for key, value in overrides.items() if value is not None}
@@ -63,6 +63,7 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
         keys["rules"] = merged["rules"] + recipe.rules
         keys["rule_labels"] = merged["rule_labels"] + tuple(f"{label}rules[{i}]" for i in places)
         keys["ranges"] = merged["ranges"] | recipe.ranges
+        keys["state"] = merged["state"] | recipe.state
         keys["io"] = IO(**merged["io"].given() | recipe.io.given())
         is_built_in = path in built_in("recipe").values()
         if is_built_in:

@@ -192,9 +192,11 @@ def stated_ranges(recipe: LoadedRecipe, model: Model) -> dict[Tensor, tuple[floa
 def _float_tensors(model: Model) -> dict[str, list[Tensor]]:
     """By their own names, and by those that signatures give them."""
     names: dict[str, list[Tensor]] = {}
-    for entry in model.entries:
-        inner = [(tensor.name, tensor) for tensor in entry.subgraph.tensors]
-        for name, tensor in [*entry.inputs.items(), *entry.outputs.items(), *inner]:
-            if tensor.is_float:
-                names.setdefault(name, []).append(tensor)
+    ends = [
+        end for entry in model.entries for end in (*entry.inputs.items(), *entry.outputs.items())
+    ]
+    inner = [(tensor.name, tensor) for graph in model.subgraphs for tensor in graph.tensors]
+    for name, tensor in ends + inner:
+        if tensor.is_float:
+            names.setdefault(name, []).append(tensor)
     return names

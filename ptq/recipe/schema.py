@@ -163,6 +163,8 @@ class RecipeKeys(Section):
     rules: tuple[Rule, ...] = ()
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(default_factory=dict)
     """By tensor or input name: [min, max], instead of the calibrated range."""
+    state: dict[str, str] = Field(default_factory=dict)
+    """By the name of an input, the output that the caller hands back to it in the next call."""
     kv_cache: Literal["float32", "float16", "int16", "int8"] = "float32"
     """The type in which a language model keeps its keys and values between calls."""
     strict: bool = False

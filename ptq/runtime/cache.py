@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import count
+from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 from ptq.data import Samples
@@ -33,9 +33,7 @@ class Call(NamedTuple):
     """The sample's place in the user's data."""
     subgraph: int
     slot: int
-    """The sample's place in the cache."""
-    step: int
-    """Counts the calls of one sample."""
+    """The call's place in the cache."""
     values: Mapping[str, Array]
     """Stored values, by the names that segments give to tensors."""
     carried: tuple[Carried, ...] = ()
@@ -47,7 +45,7 @@ class Call(NamedTuple):
     @property
     def is_first(self) -> bool:
         """All state is cleared before such a call."""
-        return self.step == 0 and not self.continues
+        return not self.continues
 
     def only(self, names: Iterable[str]) -> Call:
         return self._replace(values={name: self.values[name] for name in names})
@@ -56,6 +54,7 @@ class Call(NamedTuple):
 class _Row(NamedTuple):
     number: int
     subgraph: int
+    sample: int
     slot: int
     offset: int
     inputs: Mapping[str, tuple[str, Form]]
@@ -79,13 +78,12 @@ class ActivationCache:
 
     _samples: Samples
     _passages: tuple[tuple[_Row, ...], ...]
-    _steps: int
     _selected: Mapping[int, list[str]] = field(default_factory=dict)
     _scratch: Scratch = field(default_factory=Scratch)
 
     @classmethod
-    def of(cls, model: Model, samples: Samples, steps: int = 1) -> ActivationCache:
-        """Each sample makes `steps` calls in a row, with the same inputs."""
+    def of(cls, model: Model, samples: Samples, *, streams: bool = False) -> ActivationCache:
+        """With `streams`, all samples run a second time, as one passage."""
         feeds, states = [], fed_states(model, samples)
         for entry in model.entries:
             number = model.subgraphs.index(entry.subgraph)
@@ -99,17 +97,19 @@ class ActivationCache:
             inputs = {names[t]: (key, t.form) for key, t in entry.inputs.items() if key in given}
             feeds.append((number, inputs, carried))
 
-        def row(slot: int, offset: int) -> _Row:
-            one = samples[slot : slot + 1]
-            subgraph, inputs, carried = feeds[one.entries.pop()]
-            return _Row(one.numbers[0], subgraph, slot, offset, inputs, carried)
-
         slots = count()
-        passages = tuple(
-            tuple(row(next(slots), offset) for offset in range(len(passage)))
-            for passage in samples.passages(model)
+
+        def row(place: int, offset: int) -> _Row:
+            one = samples[place : place + 1]
+            subgraph, inputs, carried = feeds[one.entries.pop()]
+            return _Row(one.numbers[0], subgraph, place, next(slots), offset, inputs, carried)
+
+        ends = accumulate(map(len, samples.passages(model)), initial=0)
+        spans = [*pairwise(ends), *[(0, len(samples))] * streams]
+        passages = (
+            tuple(row(at, at - start) for at in range(start, stop)) for start, stop in spans
         )
-        return cls(samples, passages, steps)
+        return cls(samples, tuple(passages))
 
     def feeding(self, segments: Model) -> ActivationCache:
         """The samples that a model of segments can run. Iterating gives their calls."""
@@ -134,19 +134,18 @@ class ActivationCache:
                     names = [name for name in self._selected[row.subgraph] if name not in states]
                     wanted[row.subgraph] = names
                 fed = self._fed(row, [name for name in names if name in row.inputs])
-                for step in range(self._steps):
-                    values = fed | {n: stored(n)[row.slot, step] for n in names if n not in fed}
-                    place = row.number, row.subgraph, row.slot, step
-                    yield Call(*place, values, row.carried, row.offset, row is not rows[0])
+                values = fed | {n: stored(n)[row.slot] for n in names if n not in fed}
+                place = row.number, row.subgraph, row.slot
+                yield Call(*place, values, row.carried, row.offset, row is not rows[0])
 
     def _fed(self, row: _Row, names: list[str]) -> dict[str, Array]:
         if not names:
             return {}
-        [sample] = self._samples[row.slot : row.slot + 1]
+        [sample] = self._samples[row.sample : row.sample + 1]
         return {n: row.inputs[n][1].encode(sample.inputs[row.inputs[n][0]]) for n in names}
 
-    def _load(self, passage: int, name: str) -> dict[tuple[int, int], Array]:
-        """By slot and step. A passage has one file, since one for each token would be slow."""
+    def _load(self, passage: int, name: str) -> dict[int, Array]:
+        """By slot. A passage has one file, since one for each token would be slow."""
         with (self._scratch.path / name / str(passage)).open("rb") as file:
             return dict(pickle.load(file) for _ in iter(file.peek, b""))
 
@@ -158,8 +157,7 @@ class ActivationCache:
                 path = folder / str(calls[0].slot - calls[0].offset)
                 with path.open("wb" if calls[0].is_first else "ab") as file:
                     for call in (call for call in calls if name in call.values):
-                        record = (call.slot, call.step), call.values[name]
-                        pickle.dump(record, file, pickle.HIGHEST_PROTOCOL)
+                        pickle.dump((call.slot, call.values[name]), file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
             raise Error(
                 f"cannot keep activations in {self._scratch.path}: {error.strerror or error}; "

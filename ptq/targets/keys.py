@@ -124,7 +124,6 @@ class TargetKeys(Section):
     """Targets that users of this one often really have. Summaries note what they would refuse."""
     onnx: OnnxKeys = Field(default_factory=OnnxKeys)
     prepare: OneOrMore[PassName] = (
-        "inline_composites",
         "lower_masks",
         "lower_arithmetic",
         "group_depthwise",

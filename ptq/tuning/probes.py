@@ -15,7 +15,8 @@ from ptq.data import Samples
 from ptq.errors import CheckError
 from ptq.files import Scratch
 from ptq.graph import Model, Operator, save_model
-from ptq.graph.segments import Cuts, Segment, as_model, callees_of, sharing_state
+from ptq.graph.calls import callees_of
+from ptq.graph.segments import Cuts, Segment, as_model, sharing_state
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.pipeline import Pipeline
 from ptq.planning.choices import Choice

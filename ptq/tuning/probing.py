@@ -57,7 +57,7 @@ class _OpenChain:
         self._stateless: dict[Path, Runner] = {}
         runners = list(map(self._runner, self._paths))
         # No call is a sample's first, so that state carries over as in a stream.
-        calls = (_through(runners, call._replace(step=1)) for call in chain.samples)
+        calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
         self._calls = [call._replace(values=dict(call.values)) for call in calls]
 
     def compared(self, stretch: Stretch) -> Iterator[tuple[int, _Values, _Values]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ptq.graph import DType, Model, Operator, Tensor
+from ptq.graph.calls import CALLS
 from ptq.ops import FLOAT_PRECISION, Precision, Scale, data_inputs, data_outputs, spec_of
 from ptq.pipeline import Pipeline
 from ptq.planning.algorithm import Config, algorithm_of
@@ -52,7 +53,12 @@ class Space:
         self.pipeline.calibrate()
         self.pipeline.review()
         self.model, in_float = self.pipeline.model, self.pipeline.float_layers
-        first = {op: choice for op, choice in self.pipeline.choices.items() if op not in in_float}
+        first = {
+            op: choice
+            for op, choice in self.pipeline.choices.items()
+            # What crosses into a subgraph follows the operators around it.
+            if op not in in_float and (choice.weights or op.kind not in CALLS)
+        }
         self._settings = cache(self._after_rule)
         # What a pass adds bears the number of the operator that it serves, and follows its rule.
         kinds = {op.number: op.kind for op in source.model.operators}
@@ -155,4 +161,4 @@ def _groups(choices: dict[Operator, Choice], model: Model) -> Sequence[list[Oper
     for accesses in Ties(model).variables.values():
         for op in accesses:
             tied.unite(accesses[0], op)
-    return [[op for op in group if isinstance(op, Operator)] for group in tied.groups(choices)]
+    return tied.groups(choices)

@@ -101,6 +101,7 @@ class Start:
             "extends": recipe.name if is_built_in else None,
             "target": target if target in built_in("target") else str(Path(target).resolve()),
             "io": recipe.io.model_dump(exclude_none=True),
+            "state": recipe.state,
             "kv_cache": None if recipe.kv_cache == "float32" else recipe.kv_cache,
             "strict": recipe.strict,
             "data": _absolute(recipe.data),

@@ -32,7 +32,7 @@ def test_no_cache_is_stored_and_little_runs_twice(monkeypatch):
         for op in graph.operators
     ]
     monkeypatch.setattr(sweeps, "SWEEP_BYTES", 300_000)
-    found = list(sweeps.sweeps(model, dict.fromkeys(keys, 0), states))
+    found = list(sweeps.sweeps(model, dict.fromkeys(keys, 0), range(len(model.entries)), states))
     caches = {f"{s.subgraph}.{model.subgraphs[s.subgraph].tensors.index(s.output)}" for s in states}
     assert len(found) > 3
     assert not any(caches.intersection(one.stored) for one in found)

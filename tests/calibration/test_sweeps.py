@@ -50,7 +50,7 @@ def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, dept
     graph = model.subgraphs[0]
     places = [graph.tensors.index(op.outputs[0]) for op in graph.operators]
     monkeypatch.setattr(sweeps, "SWEEP_BYTES", 10_000)
-    found = list(sweeps.sweeps(model, {Key("", "Range", 0, i, None): 0 for i in places}))
+    found = list(sweeps.sweeps(model, {Key("", "Range", 0, i, None): 0 for i in places}, [0]))
     assert len(found) >= depth // 2
     assert sum(len(one.model.operators) for one in found) == len(model.operators)
     cached = set()
@@ -62,7 +62,7 @@ def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, dept
 def test_a_pass_stops_at_the_last_tensor_that_it_watches():
     model, _ = built(residual)
     second = model.subgraphs[0].tensors.index(model.operators[1].outputs[0])
-    [one] = sweeps.sweeps(model, {Key("", "Range", 0, second, None): 0})
+    [one] = sweeps.sweeps(model, {Key("", "Range", 0, second, None): 0}, [0])
     assert len(one.model.operators) == 2
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.graph import model_bytes, read_model
+from ptq.graph.calls import CALLS
 from ptq.ops import CONVERSIONS, OPERATORS, precision_of
 from tests.builder import Net
 from tests.judges import worst_snr
@@ -29,7 +30,8 @@ MODES = [("weight_only", None), ("dynamic", None), ("static", "int8"), ("static"
 
 
 def rules_for(kind):
-    for mode, activations in MODES:
+    # In static mode, the weights of a call move into its subgraph: see tests/state.
+    for mode, activations in MODES[: 2 if kind in CALLS else None]:
         rule = {"mode": mode} | ({"activations": {"dtype": activations}} if activations else {})
         if not OPERATORS[kind].takes_weights:
             yield from [rule] if activations else []

@@ -33,13 +33,6 @@ def test_operator_gets_the_nearest_thing_and_a_reason(case, recipe, got, why):
     assert why in op.reasons[0]
 
 
-def test_weights_handed_to_a_loop_shrink_and_its_activations_are_reported():
-    net = Net()
-    result = quantized(model_bytes(CASES["WHILE"](net)), "int8-static", net.data)
-    assert result.report.bytes_after < result.report.bytes_before / 2
-    assert "inside a loop" in reasons(result)["FULLY_CONNECTED"]
-
-
 def test_rows_that_do_not_fill_blocks_get_one_scale_each():
     net = Net()
     model = net.bytes(y=net.dense(net.input(1, 37), 33))
