@@ -83,7 +83,11 @@ class Uniform(Algorithm):
 def _quantized(shared: SharedWeights) -> tuple[Form, Buffer | None]:
     """The form of the weights, and their bytes unless they are rounded to the nearest."""
     layer, memo, methods = shared.layer, shared.context.memo, _methods(shared.layer.settings)
-    readers = tuple(weights for _, weights in shared.readers)
+    # Not by objects, so that it serves each graph in which a layer has these weights and inputs.
+    readers = tuple(
+        (w.op.number, w.op.kind, w.position, w.tensor.buffer, w.tensor.shape, w.patches)
+        for _, w in shared.readers
+    )
     key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
     target = cache(lambda: aimed(shared))
     if (form := memo.get(key)) is None:

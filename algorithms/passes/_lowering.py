@@ -25,6 +25,11 @@ from ptq.plugin import (
 _LISTED = 8
 
 
+def listed(ops: Iterable[Operator]) -> str:
+    names = list(dict.fromkeys(f"#{op.number} {op.kind}" for op in ops))
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+
+
 @dataclass
 class Replacement:
     """Operators in the making. The last one gives the result of the one that they replace."""
@@ -90,15 +95,14 @@ class Lowering(Pass):
         return any(self._best(op, context) for op in model.operators)
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        replaced: dict[str, None] = {}
+        replaced = []
         for editor in map(Editor, model.subgraphs):
             for op in list(editor.graph.operators):
                 if ops := self._best(op, context):
                     ops[-1].outputs = op.outputs[:]
                     editor.replace(op, *ops)
-                    replaced[f"#{op.number} {op.kind}"] = None
-        rest = f" and {len(replaced) - _LISTED} more" * (len(replaced) > _LISTED)
-        return Rewrite(self.note.format(", ".join(list(replaced)[:_LISTED]) + rest))
+                    replaced.append(op)
+        return Rewrite(self.note.format(listed(replaced)))
 
     def _best(self, op: Operator, context: PassContext) -> list[Operator] | None:
         if op.kind not in self.kinds:

@@ -64,9 +64,8 @@ class Measurements:
     def key(self, request: Request[Measure]) -> Key | None:
         """None for a tensor that cannot be watched, in a subgraph that is not `traceable`."""
         place = self._places.get(request.tensor)
-        return place and Key(
-            self._stage.of(*place), kind_name(request.kind), *place, request.patches
-        )
+        patches = request.patches and request.patches.simplest()
+        return place and Key(self._stage.of(*place), kind_name(request.kind), *place, patches)
 
     def get(self, request: Request[Kind]) -> Kind | None:
         key = self.key(request)

@@ -37,7 +37,7 @@ def write_store(store: Store, archive: zipfile.ZipFile) -> list[Entry]:
 
 
 def read_store(entries: list[Entry], archive: zipfile.ZipFile) -> Store:
-    store = Store()
+    store, spellings = Store(), dict[Key, Key]()
     for number, entry in enumerate(entries):
         fields = {name: _decoded(value, archive) for name, value in entry.pop("numbers").items()}
         fields |= {name: _read_array(f"{number}/{name}", archive) for name in entry.pop("arrays")}
@@ -45,7 +45,11 @@ def read_store(entries: list[Entry], archive: zipfile.ZipFile) -> Store:
             parts: list[Any] = [tuple(part) if isinstance(part, list) else part for part in patches]
             entry["patches"] = Patches(*parts)
         kind = BUILT_IN.get(entry["kind"])
-        store.absorb(Key(**entry), kind(**fields) if kind else Unbuilt([fields]))
+        # Older files can hold one measure under several geometries.
+        given = Key(**entry)
+        key = given._replace(patches=given.patches and given.patches.simplest())
+        if spellings.setdefault(key, given) == given:
+            store.absorb(key, kind(**fields) if kind else Unbuilt([fields]))
     return store
 
 

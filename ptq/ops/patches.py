@@ -39,6 +39,11 @@ class Patches(NamedTuple):
         """How many inputs one output reads."""
         return self.depth * self.kernel[0] * self.kernel[1]
 
+    def simplest(self) -> Patches:
+        """A 1x1 convolution reads what a matrix product does, so the two share their measures."""
+        is_plain = self.kernel == self.stride == (1, 1) and self.groups == 1 and not self.upsamples
+        return Patches(self.depth, channels_first=self.channels_first) if is_plain else self
+
     def of(self, x: Array) -> Array:
         """[groups, positions, width], in the order of the weights' matrix."""
         [rows] = self.pieces(x, sys.maxsize)

@@ -4,6 +4,10 @@ from collections.abc import Callable
 
 from ptq.graph import Operator
 
+_FEW_VALUES = 1024
+_FEW_WEIGHTS = 4096
+_FEW_CHANNELS = 8
+
 
 def _filter_shape(op: Operator) -> tuple[int, ...]:
     filters = op.input(1)
@@ -20,8 +24,25 @@ def _is_single_step(op: Operator) -> bool:
     return len(shape) == 3 and shape[0 if op.option("time_major") else 1] == 1
 
 
+def _is_large(op: Operator) -> bool:
+    data = op.operands[:1] + op.outputs
+    return any(tensor.size > _FEW_VALUES or -1 in tensor.open_shape[1:] for tensor in data)
+
+
+def _is_thin(op: Operator) -> bool:
+    """A layer that does few multiplications for each value, or each pixel, that it reads."""
+    if (weights := op.input(1)) is None or len(weights.shape) < 2:
+        return False
+    is_matrix = weights.size == weights.shape[0] * weights.shape[-1]
+    return weights.size <= _FEW_WEIGHTS if is_matrix else weights.shape[-1] < _FEW_CHANNELS
+
+
 TRAITS: dict[str, Callable[[Operator], bool]] = {
     "pointwise": lambda op: _filter_shape(op)[1:3] == (1, 1),
     "grouped": _is_grouped,
     "single_step": _is_single_step,
+    "large": _is_large,
+    "thin": _is_thin,
+    "odd_depth": lambda op: any(sum(t.shape[-1:]) % 2 for t in op.operands[1:2]),
+    "second_zero_point": lambda op: any(t.form.zero_point.any() for t in op.operands[1:2]),
 }

@@ -38,6 +38,8 @@ class Rules(Protocol):
 
     def asked(self, op: Operator) -> Precision: ...
 
+    def is_named(self, op: Operator) -> bool: ...
+
     def runs_as_asked(self, op: Operator) -> bool: ...
 
     def status(self, op: Operator) -> Status: ...
@@ -69,6 +71,10 @@ class PassContext:
     def asked(self, op: Operator) -> Precision:
         """What the rules ask of an operator, or of a new one that has its `number`."""
         return self._ask(lambda rules: rules.asked(op))
+
+    def is_named(self, op: Operator) -> bool:
+        """Whether a rule singles it out to say how it computes. Speed is no reason to differ."""
+        return self._ask(lambda rules: rules.is_named(op))
 
     def runs_as_asked(self, op: Operator) -> bool:
         """Whether the target runs it in that mode and with those activations."""

@@ -105,4 +105,5 @@ class PassManager:
             stage,
             (*before.notes, *filter(None, [rewrite.note])),
             [op for op in model.operators if op in keep_float],
+            before.memo if step.keeps_activations else {},
         )

@@ -62,6 +62,9 @@ class Job:
     def asked(self, op: Operator) -> Precision:
         return asked_of(op, self._by_number[op.number], float_weights(op))
 
+    def is_named(self, op: Operator) -> bool:
+        return self._by_number[op.number].is_named
+
     def runs_as_asked(self, op: Operator) -> bool:
         return any(self.target.check(op, each).runs for each in self._nearest(op))
 

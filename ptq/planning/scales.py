@@ -62,6 +62,7 @@ class Scales:
         for op in shared:
             if self._only_moves(op):
                 self._tie_move(op)
+        self._center_inputs()
         self._raise_steps()
         for (tensor, dtype), state in self._ends.items():
             # Values that came in as state have its steps already.
@@ -103,7 +104,11 @@ class Scales:
             at: self._group(self._member(t, DType.INT8 if at == spec.always_int8 else dtype, op))
             for at, t in data_inputs(op).items()
         }
-        return {at: _at_least(group.form, least) for at, group in forms.items()}
+        centered = self.target.symmetric_input(op, layer.precision)
+        return {
+            at: _at_least(_centered(group.form) if at == centered else group.form, least)
+            for at, group in forms.items()
+        }
 
     def written(self, op: Operator) -> Form:
         if self.target.shares_scale(op):
@@ -243,6 +248,15 @@ class Scales:
         for tensor in given:
             self._tied.unite(carrier, (tensor, dtype))
 
+    def _center_inputs(self) -> None:
+        """Where a form is dictated, `reads` has a conversion do this instead."""
+        for op, layer in self.layers.items():
+            position = self.target.symmetric_input(op, layer.precision)
+            if position is not None and (tensor := data_inputs(op).get(position)):
+                group = self._group(member := self._member(tensor, self._dtype(op), op))
+                if (centered := replace(group, symmetric=True)).is_served_by(centered.form):
+                    self._set(member, centered)
+
     def _raise_steps(self) -> None:
         rescaling = [op for op in self.layers if not self.target.shares_scale(op)]
         for _ in range(_ROUNDS):
@@ -271,6 +285,10 @@ class Scales:
             if bias := bias_of(op):
                 least = constants.range(bias).peak / 2**30
         return max(multiplier.of(steps), least) / multiplier.safe
+
+
+def _centered(form: Form) -> Form:
+    return form_for(form.span, form.dtype, symmetric=True) if form.zero else form
 
 
 def _at_least(form: Form, step: float) -> Form:

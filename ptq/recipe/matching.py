@@ -26,6 +26,13 @@ class Settings:
     names_mode: bool = False
     label: str = ""
     """Where the last of the rules stands."""
+    has_own_methods: bool = False
+    """A rule singled the operator out to give it an algorithm, or settings for activations."""
+
+    @property
+    def is_named(self) -> bool:
+        """It computes as its rules ask, even if that is slow."""
+        return self.is_pinned or self.has_own_methods
 
     def after(self, rule: Rule, label: str) -> "Settings":
         weights, activations = self.weights, self.activations
@@ -47,6 +54,8 @@ class Settings:
             is_pinned=rule.select is not None if sets_type else self.is_pinned,
             names_mode=names_mode,
             label=label,
+            has_own_methods=self.has_own_methods
+            or (rule.select is not None and bool(rule.activations or rule.algorithm)),
         )
 
 

@@ -72,6 +72,11 @@ class LiteRT:
 
         return _Outputs(signature.outputs, fetch)
 
+    def repeater(self, entry: int) -> Callable[[], object]:
+        """The last call of an entry again, without copying inputs or outputs: for timing."""
+        graph = self.model.subgraphs.index(self._entries[entry].subgraph)
+        return partial(self._interpreter._interpreter.Invoke, graph)
+
     def reset(self) -> None:
         if self._has_state and self._shapes:
             self._interpreter.reset_all_variables()

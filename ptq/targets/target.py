@@ -69,6 +69,11 @@ class Target(TargetKeys):
         """Whether all its data must have one scale and zero point."""
         return spec_of(op).scale is Scale.SAME or op.kind in self.same_scale
 
+    def symmetric_input(self, op: Operator, precision: Precision) -> int | None:
+        """The position of an input with which the operator is slow unless its zero point is 0."""
+        entries = (entry for entry, _ in self._known(op.kind, precision).bounds)
+        return 1 if any("second_zero_point" in entry.traits for entry in entries) else None
+
     def missing_kernel(self, kind: str, precision: Precision | None) -> str | None:
         """Why no operator of a type runs in a precision. One without real values has none."""
         return self._known(kind, precision).refusal

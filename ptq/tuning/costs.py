@@ -24,6 +24,9 @@ def work(op: Operator) -> int:
 def slowdown(op: Operator, precision: Precision, target: Target | None) -> float:
     """Wide activations cost time and memory, but hardly any bytes. So that they are used only where
     they help, a model that has them throughout counts as larger by this share."""
+    # Passes find most narrow layers a fast kernel, and the rest are only a little slower.
+    if precision.mode == "static" and precision.weights:
+        precision = precision._replace(weights=DType.INT8)
     if target and target.check(op, precision).status is Status.SLOW:
         return _SLOW_KERNEL
     if precision.mode == "dynamic":
