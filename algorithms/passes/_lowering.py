@@ -87,6 +87,10 @@ class Lowering(Pass):
         """What a way has to beat."""
         return context.status(op)
 
+    def way_status(self, op: Operator, context: PassContext) -> Status:
+        """How well an operator of a way runs."""
+        return context.status(op)
+
     def is_wanted(self, op: Operator, status: Status, context: PassContext) -> bool:
         """Whether to look for a better way, given how the target runs the operator as asked."""
         return status is not Status.FAST
@@ -109,6 +113,6 @@ class Lowering(Pass):
             return None
         best, status = None, self.status(op, context)
         for way in self.ways(op, context) if self.is_wanted(op, status, context) else ():
-            if (worst := max(map(context.status, way.ops))) < status:
+            if (worst := max(self.way_status(each, context) for each in way.ops)) < status:
                 best, status = way.ops, worst
         return best
