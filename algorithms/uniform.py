@@ -58,7 +58,7 @@ class Uniform(Algorithm):
             yield from (r for r in requests if r.kind not in later or r.tensor is not weights.input)
         if layer.precision.mode == "static":
             for tensor in layer.op.operands + layer.op.outputs:
-                if tensor.is_float and not tensor.is_constant:
+                if tensor.is_float and not (tensor.is_constant or tensor.is_variable):
                     yield from methods.activation_range.requests(tensor, layer)
 
     def activation_range(

@@ -5,6 +5,8 @@ unread: [names, signatures, metadata, zero_points]
 same_scale: RELU6
 needs_int64_bias: [DEPTHWISE_CONV_2D, TRANSPOSE_CONV]
 int16_tables: []
+recurrent:
+  {lstm_variants: false, lstm_intermediates: false, svdf_needs_relu: false, svdf_needs_bias: true, svdf_int8_state: true}
 slow: []
 kernels:
   - {mode: dynamic, runs: false, why: TFLite Micro has no kernels for integer weights with float activations}

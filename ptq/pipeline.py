@@ -9,7 +9,11 @@ from itertools import chain
 from ptq.calibration import Measure, Measurements, Request
 from ptq.errors import CheckError, listing
 from ptq.graph import DType, Model, Tensor
+<<<<<<< HEAD
 from ptq.graph.calls import CALLS
+=======
+from ptq.ops import spec_of
+>>>>>>> f751356 (wip)
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
 from ptq.planning.calls import Calls, Crossing
@@ -59,8 +63,14 @@ class Pipeline:
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
+<<<<<<< HEAD
         settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
         enforce(settled, self._job.recipe.strict, self._job.target)
+=======
+        if self._cache.calibrator.is_saved:
+            self._give_way_to_statistics()
+        enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
+>>>>>>> f751356 (wip)
         self.calibrate_for(self.choices.values())
         self._warnings += self._calls.leave_unreached()
 
@@ -121,6 +131,15 @@ class Pipeline:
     def calibrate_for(self, choices: Iterable[Choice]) -> None:
         requests = self._manager.requests(choices, self.ranges.stated)
         self.measure(chain(requests, self._kv_caches.requests()))
+
+    def _give_way_to_statistics(self) -> None:
+        """Older ones know nothing of recurrent layers, which then computed in float."""
+        for choice in self.choices.values():
+            if choice.is_static and spec_of(choice.op).recurrent:
+                requests = self._alone.requests([choice], self.ranges.stated)
+                if not all(r.is_optional or self.ranges.measurements.get(r) for r in requests):
+                    why = "the statistics lack its ranges; run `ptq calibrate` again"
+                    self.chooser.settle(choice, why)
 
     @cached_property
     def _alone(self) -> AlgorithmManager:

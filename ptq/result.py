@@ -72,7 +72,7 @@ class Result:
         *,
         labels: PathLike | Array | None = None,
         layers: bool = False,
-        backend: str = "litert",
+        backend: str | None = None,
     ) -> Validation:
         """Compares the result with the float model, as `ptq validate` does."""
         from ptq.validation import validate

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ptq.calibration.cells import Cells, sequence_of
 from ptq.calibration.kinds import BUILT_IN, blaming, import_kind
 from ptq.calibration.measures import Measure, Range
 from ptq.calibration.store import Key
@@ -34,6 +35,7 @@ def observe(
     callees = {graph.name: graph for graph in model.subgraphs[len(outputs) :]}
     observers: dict[Tensor, _Observer] = {}
     for key in keys:
+<<<<<<< HEAD
         if key.subgraph in outputs:
             tensor = outputs[key.subgraph][activation_name(key.subgraph, key.tensor)]
         else:
@@ -44,6 +46,20 @@ def observe(
         for tensor, found in values:
             observers[tensor].add(found)
             if observers[tensor].saw_nan:
+=======
+        observers.setdefault(activation_name(key.subgraph, key.tensor), _Observer()).watch(key)
+    cells = {
+        name: Cells(model, given, name)
+        for given in outputs.values()
+        for name in filter(given.__contains__, observers)
+        if sequence_of(given[name])
+    }
+    for call in map(runner.run, calls):
+        given = outputs[call.subgraph]
+        for name in filter(given.__contains__, observers):
+            observers[name].add(cells[name].of(call.values) if name in cells else call.values[name])
+            if observers[name].saw_nan:
+>>>>>>> f751356 (wip)
                 raise DataError(
                     f"the float model itself gives NaN on sample {call.number}, first in "
                     f"{tensor}; check the scaling of the data"

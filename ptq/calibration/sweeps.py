@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from ptq.calibration.cells import sequence_of
 from ptq.calibration.store import Key
 from ptq.graph import Model, Tensor
 from ptq.graph.calls import callees_of
@@ -70,7 +71,8 @@ def _of_entries(
         del waiting[: len(keys)]
         watched: dict[int, list[Tensor]] = {}
         for key in keys:
-            watched.setdefault(key.subgraph, []).append(tensors[key])
+            needed = filter(None, [tensors[key], sequence_of(tensors[key])])
+            watched.setdefault(key.subgraph, []).extend(needed)
         step = walk.step(watched, {key.subgraph: positions[key] for key in reversed(waiting)})
         yield Sweep(as_model(*step.segments), keys, step.stored, step.spent)
 

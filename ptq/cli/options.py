@@ -38,9 +38,9 @@ jobs = click.option(
 )
 backend = click.option(
     "--backend",
-    default="litert",
     metavar="NAME",
-    help="litert (the default), litert-ref, tflite-micro, numpy or numpy-micro.",
+    help="litert, litert-ref, tflite-micro, numpy or numpy-micro. "
+    "[default: litert, unless only TFLite Micro has the model's kernels]",
 )
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 

@@ -17,7 +17,7 @@ from ptq.cli.terminal import show
     is_flag=True,
     help="Also save every integer tensor as it is stored, as golden vectors for kernels.",
 )
-def run(model: Path, data: Any, output: Path, backend: str, intermediates: bool) -> None:
+def run(model: Path, data: Any, output: Path, backend: str | None, intermediates: bool) -> None:
     """Run a model and save its outputs.
 
     The file has one key per output name, with real values and the samples on axis 0.

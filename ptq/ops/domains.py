@@ -12,13 +12,17 @@ _FUSED = {"RELU": (0, inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _SINGULAR_INPUTS = {"DIV": 1, "FLOOR_DIV": 1, "LOG": 0, "RSQRT": 0, "POW": 0}
 
 
+def fused_bounds(op: Operator) -> Domain:
+    return _FUSED.get(op.option("fused_activation_function"), EVERYTHING)
+
+
 def clamp_of(op: Operator) -> Domain:
     """The bounds at which an operator cuts its input off, exactly."""
     spec = spec_of(op)
     if not spec.keeps:
         return spec.domain if spec.is_clamp else EVERYTHING
     # Clamping before a maximum or a minimum gives what clamping after it does.
-    low, high = _FUSED.get(op.option("fused_activation_function"), EVERYTHING)
+    low, high = fused_bounds(op)
     for bound in (t.real() for t in data_inputs(op).values() if t.is_constant and t.size):
         low, high = (float(bound.min()), high) if spec.keeps > 0 else (low, float(bound.max()))
     return low, high

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops.dimensions import summed_values
 from ptq.ops.precision import Mode, Precision
+from ptq.ops.recurrent import GATES, PROJECTION, SEQUENCE_LSTM, activation_of
 from ptq.ops.table import OPERATORS, bias_of
 
 ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 0.9 * 2**39}
@@ -49,6 +50,10 @@ _WITH_MATRIX = tuple(kind for kind, spec in OPERATORS.items() if spec.hybrid)
 
 def _matrix(op: Operator) -> Tensor:
     return op.input(1) or op.operands[1]
+
+
+def _shape(op: Operator, position: int) -> tuple[int, ...]:
+    return tensor.shape if (tensor := op.input(position)) else ()
 
 
 def _in_blocks(is_broken: Callable[[tuple[int, ...], int], object], why: str) -> Limit:
@@ -114,6 +119,30 @@ LIMITS = (
         ),
         "it adds up so many {precision.activations} values that a 32-bit sum can overflow",
         Status.RISKY,
+    ),
+    Limit(
+        (SEQUENCE_LSTM,),
+        "static",
+        lambda op, _: activation_of(op) != "TANH",
+        "its integer kernels have no activation but TANH",
+    ),
+    Limit(
+        (SEQUENCE_LSTM,),
+        "static",
+        lambda op, _: len(_shape(op, GATES[1].recurrent)) != 2,
+        "its integer kernels read no diagonal recurrent weights",
+    ),
+    Limit(
+        (SEQUENCE_LSTM,),
+        "static",
+        lambda op, _: op.input(GATES[1].peephole) and len({*_shape(op, PROJECTION)}) > 1,
+        "its integer kernel misreads peepholes beside a projection that changes the width",
+    ),
+    Limit(
+        ("SVDF",),
+        "static",
+        lambda op, _: activation_of(op) in ("TANH", "SIGN_BIT"),
+        "its integer kernels have no activation but a clamp",
     ),
 )
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ptq.graph import Operator, Tensor
+from ptq.graph import DType, Operator, Tensor
 
 SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
@@ -59,3 +59,16 @@ def lstm_variant(op: Operator) -> str | None:
 
 def activation_of(op: Operator) -> str:
     return str(op.option("fused_activation_function", "NONE"))
+
+
+def is_beyond_litert(op: Operator) -> bool:
+    """It has a form that LiteRT cannot load or misreads, and TFLite Micro runs."""
+    if op.kind == SEQUENCE_LSTM:
+        return any(
+            t.dtype is DType.INT16 or (t.form.is_quantized and not op.intermediates)
+            for t in op.outputs
+        )
+    memory = op.input(MEMORY) if op.kind == "SVDF" else None
+    if memory is None or not memory.form.is_quantized:
+        return False
+    return memory.dtype is DType.INT8 or activation_of(op) != "RELU"

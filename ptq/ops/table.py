@@ -78,6 +78,8 @@ class OpSpec:
     """That holds exactly, and not only as far as its own rounded result can tell."""
     always_int8: int | None = None
     """An input that the int16 kernel still reads as int8."""
+    recurrent: tuple[int, ...] = ()
+    """For an integer kernel with state: the inputs that it needs. recurrent.py names them."""
 
     def role(self, position: int) -> Role:
         if position < len(self._roles):
@@ -109,7 +111,8 @@ class OpSpec:
     @cached_property
     def linear_input(self) -> int | None:
         """The input that the weights multiply, if the operator is one linear map of it."""
-        return (self.position(Role.DATA) or 0) if self.int8 and self.scale is Scale.FREE else None
+        is_linear = self.int8 and self.scale is Scale.FREE and not self.recurrent
+        return (self.position(Role.DATA) or 0) if is_linear else None
 
     @cached_property
     def takes_weights(self) -> bool:
@@ -118,7 +121,8 @@ class OpSpec:
     @cached_property
     def required(self) -> list[int]:
         """The inputs that no operator with an integer kernel may lack."""
-        return [i for i, role in enumerate(self._roles) if role not in (Role.BIAS, Role.OTHER)]
+        reals = [i for i, role in enumerate(self._roles) if role not in (Role.BIAS, Role.OTHER)]
+        return list(self.recurrent) or reals
 
     @cached_property
     def _positions(self) -> dict[Role, int]:
@@ -181,12 +185,14 @@ OPERATORS: dict[str, OpSpec] = {
     "STABLEHLO_GATHER": OpSpec("t-"),
     # Recurrent
     "LSTM": OpSpec(_LSTM, hybrid=3),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(_LSTM, hybrid=2),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(
+        _LSTM, 1, 5, hybrid=2, recurrent=(0, 2, 3, 4, 6, 7, 8, 13, 14, 15, 18, 19)
+    ),
     "BIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(_BOTH_WAYS_LSTM, hybrid=2),
     "RNN": OpSpec("dww", hybrid=2),
     "UNIDIRECTIONAL_SEQUENCE_RNN": OpSpec("dww", hybrid=2),
     "BIDIRECTIONAL_SEQUENCE_RNN": OpSpec("dww--ww---ww", hybrid=2),
-    "SVDF": OpSpec("dww", hybrid=2),
+    "SVDF": OpSpec("dww", 3, hybrid=2, recurrent=(0, 1, 2, 4)),
     # Calls of subgraphs
     "IF": OpSpec("-c*"),
     "WHILE": OpSpec("c*"),

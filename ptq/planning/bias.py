@@ -9,7 +9,7 @@ import numpy as np
 
 from ptq.errors import RecipeError
 from ptq.graph import DType, Form, Tensor
-from ptq.ops import Role, Weights
+from ptq.ops import Role, Weights, spec_of
 from ptq.ops.limits import ACCUMULATOR_LIMITS, LEAST_MULTIPLIER
 from ptq.planning.algorithm import Layer, Operand, TensorTransformationParams, Transformation
 
@@ -39,6 +39,8 @@ def completed(
 
 def with_room(form: Form, layer: Layer, weights: Weights) -> Form:
     """The weights' form, with scales raised where bias and sums would not fit the accumulator."""
+    if spec_of(layer.op).recurrent:
+        return form  # Its room is made when the layer is completed.
     data, output = _form_of(layer), _form_of(layer, is_output=True)
     limit = ACCUMULATOR_LIMITS[layer.bias_type]
     input_span = 255 if data.dtype is DType.INT8 else 32768

@@ -13,12 +13,14 @@ from ptq.graph import FLOAT, DType, Form, Operator, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of
 from ptq.ops.masks import HUGE
+from ptq.ops.recurrent import SEQUENCE_LSTM
 from ptq.planning.algorithm import Context, Layer, Operand, algorithm_name, algorithm_of
 from ptq.planning.bias import completed
 from ptq.planning.calls import Crossing
 from ptq.planning.choices import Choice
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Limits, Ranges
+from ptq.planning.recurrent import RecurrentLayer, cell_requests
 from ptq.planning.scales import Boundary, Scales
 from ptq.planning.sequence import Params, can_be_sequential, in_sequence
 from ptq.planning.ties import Ties
@@ -60,6 +62,8 @@ class AlgorithmManager:
                     if tensor.is_float and not tensor.is_constant:
                         yield Request(Range, tensor, is_optional=tensor not in needed)
         for layer in layers:
+            if layer.precision.mode == "static" and spec_of(layer.op).recurrent:
+                yield from cell_requests(layer.op)
             for request in self._algorithm(layer.settings).calibrate(layer):
                 if request.patches or request.tensor not in stated:
                     yield request
@@ -79,7 +83,13 @@ class AlgorithmManager:
             return self._algorithm(layer.settings).activation_range(tensor, layer, context)
 
         static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
+<<<<<<< HEAD
         outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
+=======
+        outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
+        # An LSTM reads its own output again, whatever its readers would discard of it.
+        outputs.update(op.outputs[0] for op in static if op.kind == SEQUENCE_LSTM)
+>>>>>>> f751356 (wip)
         scales = Scales(static, self._target, self.ties, ranges, masks, calibrated, outputs)
         for tensor, dtype in (self.inputs | self.outputs).items():
             _refuse_mask(tensor, dtype, scales)
@@ -94,11 +104,22 @@ class AlgorithmManager:
                     group.append((layer, weights))
                     context.sharers[weights] = group
         given = self._materialized(layers.values(), context)
+<<<<<<< HEAD
         plan = Plan(
             {op: completed(layer, given[layer]) for op, layer in layers.items()},
+=======
+        context.notes[:] = dict.fromkeys(context.notes)  # A layer may have many matrices.
+        params = {op: completed(layer, given[layer]) for op, layer in layers.items()}
+        cells = {
+            op: RecurrentLayer(op, params[op], context) for op in static if spec_of(op).recurrent
+        }
+        return Plan(
+            params | {op: cell.params for op, cell in cells.items()},
+>>>>>>> f751356 (wip)
             _boundary_forms(self.inputs, scales),
             _boundary_forms(self.outputs, scales),
             {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
+            {op: cell.intermediates for op, cell in cells.items()},
         )
         for crossing in crossings:
             crossing.add_to(plan, scales.of_crossing(crossing))

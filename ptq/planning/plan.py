@@ -16,3 +16,5 @@ class Plan:
     outputs: dict[Tensor, Form] = field(default_factory=dict)
     sparse: Collection[Tensor] = ()
     """Weights that keep the sparse layout which they came in."""
+    intermediates: dict[Operator, list[Tensor]] = field(default_factory=dict)
+    """In place of the operator's own. Integer kernels read scales from them."""

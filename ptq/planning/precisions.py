@@ -16,6 +16,7 @@ from ptq.ops import (
     spec_of,
     weights_of,
 )
+from ptq.ops.recurrent import states_of
 from ptq.recipe import Settings
 
 _WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
@@ -85,11 +86,24 @@ def unquantizable(op: Operator, weights: list[Weights], precision: Precision) ->
             return "it reads sparse weights directly"
         if is_static and role is Role.BIAS and not tensor.is_constant:
             return "its bias is computed at run time"
+    if is_static and spec.recurrent and (why := _unquantizable_recurrent(op)):
+        return why
     if is_static and any(tensor.is_variable for tensor in data_inputs(op).values()):
         return "it reads a state tensor"
     if is_static and not weights and spec.position(Role.WEIGHTS) is not None:
         return "its weights are empty, or not float32"
     return None
+
+
+def _unquantizable_recurrent(op: Operator) -> str | None:
+    states = states_of(op)
+    if not all(t and t.is_variable and t.readers == [op] and not t.is_constant for t in states):
+        return "its state is not in variable tensors of its own"
+    if len({*states}) < len(states):
+        return "its two states are one tensor"
+    if not all(t.is_constant and t.size for t in op.operands[1:] if t not in states):
+        return "its biases or normalization weights are empty, or computed at run time"
+    return None if all(t.is_float for t in op.operands) else "some of its weights are not float32"
 
 
 def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:

@@ -1,13 +1,15 @@
 """The protocol that all backends follow, and their names."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Protocol
 
 from ptq.errors import Error, suggestion
-from ptq.graph import Array, Model
-from ptq.isolation import RuntimeFailure
+from ptq.graph import Array, Model, model_bytes, read_model
+from ptq.isolation import RuntimeFailure, isolated
+from ptq.ops.recurrent import is_beyond_litert
 from ptq.threads import CORES
 
 BACKENDS = {
@@ -37,6 +39,24 @@ def refusals() -> Iterator[None]:
         yield
     except (RuntimeError, ValueError) as error:
         raise RuntimeFailure(str(error)) from None
+
+
+def backend_for(model: Model) -> str:
+    """LiteRT, unless only TFLite Micro has the kernels; failing that too, its numpy twin."""
+    if not any(map(is_beyond_litert, model.operators)):
+        return "litert"
+    [entry, *others] = model.entries
+    is_fixed = all(-1 not in tensor.open_shape for tensor in entry.inputs.values())
+    if is_fixed and not others and entry.subgraph is model.subgraphs[0]:
+        with suppress(Error):  # The package is missing, or another operator.
+            list(isolated(_load, "tflite-micro", model.path or model_bytes(model)))
+            return "tflite-micro"
+    return "numpy-micro"
+
+
+def _load(name: str, model: Path | bytes) -> tuple[()]:
+    open_backend(name, read_model(model))
+    return ()
 
 
 def open_backend(name: str, model: Model, threads: int = CORES) -> Backend:

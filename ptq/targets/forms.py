@@ -25,7 +25,7 @@ def scale_problem(
     op: Operator, precision: Precision, shares_scale: bool, bias_types: list[DType]
 ) -> str | None:
     spec, dtype = spec_of(op), precision.activations
-    if not spec.is_static:
+    if not spec.is_static or spec.recurrent:
         return None  # Calls and recurrent operators: the target alone speaks of them.
     inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
     if dtype is None:

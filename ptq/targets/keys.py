@@ -21,6 +21,7 @@ from ptq.recipe.fields import (
 )
 from ptq.recipe.schema import NameOrPath
 from ptq.targets.onnx_keys import OnnxKeys
+from ptq.targets.recurrent import RecurrentKeys
 
 _Most = Annotated[StrictInt, Field(ge=0)] | None
 _Trait = Annotated[str, AfterValidator(lambda name: one_of(name, TRAITS, "trait"))]
@@ -141,6 +142,7 @@ class TargetKeys(Section):
     """Further operators whose input and output must share a scale here."""
     int16_tables: OneOrMore[OperatorName] = ()
     """Operators whose int16 kernel interpolates a table, which is too coarse near 0."""
+    recurrent: RecurrentKeys = Field(default_factory=RecurrentKeys)
     microcontroller: bool = False
     """TFLite Micro runs the model, so summaries give its flash and its arena."""
     compiler: str = ""

@@ -12,6 +12,7 @@ from ptq.graph import DType, Operator
 from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, weights_of
 from ptq.ops.limits import Limit, Status, limits_of
 from ptq.ops.precision import granularity_of, is_stored
+from ptq.ops.recurrent import SEQUENCE_LSTM
 from ptq.ops.table import OPERATORS, holds_reals
 from ptq.recipe.loading import DEFAULT_TARGET, lineage
 from ptq.targets.forms import bad_form, scale_problem
@@ -61,7 +62,10 @@ class Target(TargetKeys):
             verdict = min(verdict, self._judged(op, twin), key=lambda each: each.status)
         if verdict.runs and precision and op.kind in OPERATORS:
             biases = self._bias_types(op.kind, precision.activations)
-            if why := scale_problem(op, precision, self.shares_scale(op), biases):
+            why = scale_problem(op, precision, self.shares_scale(op), biases)
+            if precision.activations and spec_of(op).recurrent:
+                why = self.recurrent.form_problem(op, precision.activations)
+            if why:
                 return Verdict(Status.REFUSED, why)
         return verdict
 
@@ -89,7 +93,7 @@ class Target(TargetKeys):
 
     def _judged(self, op: Operator, precision: Precision | None) -> Verdict:
         refusal, limits, bounds = self._known(op.kind, precision)
-        worst = _FAST
+        refusal, worst = self.recurrent.refusal(op, precision, self.name) or refusal, _FAST
         for limit in limits:
             assert precision is not None
             if limit.status > worst.status and limit.is_broken(op, precision):
@@ -123,7 +127,7 @@ class Target(TargetKeys):
 
     def _bias_types(self, kind: str, activations: DType | None) -> list[DType]:
         """The usual one comes first."""
-        if activations is DType.INT16 and kind in self.needs_int64_bias:
+        if activations is DType.INT16 and kind in (*self.needs_int64_bias, SEQUENCE_LSTM):
             return [DType.INT64]
         return [self.bias_type(activations), DType.INT32]
 

@@ -75,7 +75,7 @@ class _Rewrite:
             self._produce(tensor, _integer_form(wanted.get((True, at))) or tensor.form)
             for at, tensor in enumerate(op.outputs)
         ]
-        inner = [self._read(tensor, tensor.form) for tensor in op.intermediates]
+        inner = [self._read(t, t.form) for t in self._plan.intermediates.get(op, op.intermediates)]
         self._emit(op.rewired(inputs, outputs, inner))
 
     def _emit(self, op: Operator) -> None:

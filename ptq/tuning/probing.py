@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ptq.graph import Array, read_model
 from ptq.graph.segments import has_state
-from ptq.runtime import ActivationCache, Call, Runner, open_backend
+from ptq.runtime import ActivationCache, Call, Runner, backend_for, open_backend
 from ptq.tuning.noise import Meter, Part, picked
 
 _Values = dict[str, Array]
@@ -62,7 +62,7 @@ class _OpenChain:
 
     def compared(self, stretch: Stretch) -> Iterator[tuple[int, _Values, _Values]]:
         """For each sample: its entry, the float outputs, and those with the twin."""
-        twin = Runner(open_backend("litert", read_model(stretch.twin), 1))
+        twin = Runner(open_backend(backend_for(model := read_model(stretch.twin)), model, 1))
         runners = [twin, *map(self._runner, self._paths[stretch.stop :])]
         for call in self._calls:
             entry, outputs = self._outputs[call.subgraph]

@@ -23,7 +23,7 @@ def validate(
     *,
     labels: PathLike | ArrayLike | None = None,
     layers: bool = False,
-    backend: str = "litert",
+    backend: str | None = None,
     min_snr: float | None = None,
     report: PathLike | None = None,
 ) -> Validation:
@@ -31,6 +31,7 @@ def validate(
     from ptq.bundle import is_bundle
     from ptq.data import data_files, load_labels, load_samples
     from ptq.graph import read_model
+    from ptq.runtime import backend_for
     from ptq.validation.comparison import compare
     from ptq.validation.summary import Validation
 
@@ -42,12 +43,13 @@ def validate(
 
         if layers or labels is not None or report is not None:
             raise Error("--labels, --layers and --report do not work on bundles; leave them out")
-        return validate_bundles(*paths, data, backend, min_snr)
+        return validate_bundles(*paths, data, backend or "litert", min_snr)
     inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
         check_output(report, inputs)
     samples = load_samples(data, original := read_model(float_path))
     classes = None if labels is None else load_labels(labels, samples)
+    backend = backend or backend_for(read_model(quantized_path))
     result = Validation(
         **dict(compare(*paths, samples, backend, classes)),
         backend=backend,

@@ -18,7 +18,7 @@ from ptq.graph import Array, read_model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import open_backend, run_real
+from ptq.runtime import backend_for, open_backend, run_real
 from ptq.threads import CORES
 from ptq.validation.metrics import OutputError
 from ptq.validation.outputs import OutputTally
@@ -64,7 +64,7 @@ def compare(
     float_path: Path,
     quantized_path: Path,
     samples: Samples,
-    backend: str = "litert",
+    backend: str | None = None,
     labels: Array | None = None,
 ) -> Comparison:
     """`samples` are the float model's, which runs on `litert`; `labels` go by sample number."""
@@ -81,6 +81,7 @@ def compare(
     scores = None if labels is None else Scores(labels)
     seconds = []
     wanted = _runs("float", ModelError, float_path, "litert", samples, unchanged)
+    backend = backend or backend_for(quantized)
     found = _runs("quantized", CheckError, quantized_path, backend, samples, pairings)
     with closing(wanted), closing(found):
         steps = tracked("Comparing", range(len(samples)))

@@ -22,7 +22,7 @@ from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.precision import is_stored
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import exposed, open_backend
+from ptq.runtime import backend_for, exposed, open_backend
 from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20
@@ -42,9 +42,12 @@ class Recording(Record):
         return "\n".join([title, table(["dtype", "shape", "key"], rows[:LISTED_KEYS]), *rest])
 
 
-def record(path: Path, data: Data, output: Path, backend: str, intermediates: bool) -> Recording:
+def record(
+    path: Path, data: Data, output: Path, backend: str | None, intermediates: bool
+) -> Recording:
     check_output(output, inputs := [path, *data_files(data)])
     samples = load_samples(data, model := read_model(path))
+    backend = backend or backend_for(model)
     scratch, columns = Scratch(), dict[str, _Column]()
     try:
         runs = isolated(_runs, path, backend, samples, intermediates)

@@ -238,6 +238,7 @@ _ROWS = {
         (1, 16),
         "SVDF",
         rank=2,
+        fused_activation_function="RELU",
     ),
     "IF": _if,
     "WHILE": _while,

@@ -83,10 +83,16 @@ def test_operator_follows_float_in_every_precision(key):
     assert not poor
     if key not in STAYS_FLOAT:
         assert ("static", "int8") in modes or not spec.int8 or key in FLOAT_IN_INT8
-        assert ("static", "int16") in modes or not spec.int16 or key in COPIES_INT8
+        assert ("static", "int16") in modes or not spec.int16 or key in NOT_IN_INT16
         assert ("dynamic", None) in modes or not spec.hybrid or key == "BATCH_MATMUL"
 
 
 STAYS_FLOAT = {"DIV", "EQUAL", "NOT_EQUAL"}
 FLOAT_IN_INT8 = {"REDUCE_PROD", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
-COPIES_INT8 = {"EMBEDDING_LOOKUP", "GATHER:table", "GATHER_ND:table"}
+# Lookups copy int8 rows, and LiteRT lacks the LSTM.
+NOT_IN_INT16 = {
+    "EMBEDDING_LOOKUP",
+    "GATHER:table",
+    "GATHER_ND:table",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+}
