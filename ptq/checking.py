@@ -52,6 +52,13 @@ def _repaired(result: Result, source: Cache, job: Job, samples: Samples) -> Resu
         return result
     if found is None:
         return result
-    better = Result(source.model, found.model, found.report, result._inputs, lambda: found.recipe)
+    better = Result(
+        source.model,
+        found.model,
+        found.report,
+        result._inputs,
+        lambda: found.recipe,
+        job.recipe.state,
+    )
     better._check(samples)
     return better

@@ -26,7 +26,7 @@ from ptq.planning.kv_caches import KVCaches
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
 from ptq.planning.plan import Plan
-from ptq.planning.ranges import Ranges
+from ptq.planning.ranges import Ranges, all_ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.storage import keep_sparse, store_tables_once
 from ptq.planning.ties import Ties
@@ -73,6 +73,12 @@ class Pipeline:
 >>>>>>> f751356 (wip)
         self.calibrate_for(self.choices.values())
         self._warnings += self._calls.leave_unreached()
+
+    def calibrate_alternatives(self) -> None:
+        """So that saved statistics also serve the rules and targets that skip a pass."""
+        if any(choice.is_static for choice in self.choices.values()):
+            for each in self._prepared.alternatives:
+                self._cache.calibrator.measure(each.model, each.stage, all_ranges(each.model))
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""

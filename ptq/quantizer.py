@@ -12,7 +12,7 @@ from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import checked
-from ptq.data import Data, ImageFolder, Samples, data_files, load_samples
+from ptq.data import Data, ImageFolder, Samples, data_files
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
@@ -24,6 +24,7 @@ from ptq.planning.job import Job
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.report import Report
 from ptq.result import Result
+from ptq.runtime import load_stream
 
 if TYPE_CHECKING:
     from ptq.graph import Array
@@ -95,10 +96,12 @@ class Quantizer:
             text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
             return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
         job = Job.checked(loaded, self._model)
-        samples = None if data is None else load_samples(data, self._model)
+        samples = None if data is None else load_stream(data, self._model, loaded.state)
         source = Cache(self._model, calibrator(samples))
         quantized, report = Pipeline(source, job).quantize()
-        result = Result(self._model, quantized, report, inputs, partial(_recipe_text, loaded))
+        result = Result(
+            self._model, quantized, report, inputs, partial(_recipe_text, loaded), loaded.state
+        )
         return checked(result, source, job, samples if check else None)
 
     def calibrate(
@@ -124,8 +127,10 @@ class Quantizer:
                 raise DataError(
                     "calibration needs samples; give them with --data (in Python, data=...)"
                 )
-            calibrator = make(samples := load_samples(data, self._model))
-            Pipeline(Cache(self._model, calibrator), job).calibrate()
+            calibrator = make(samples := load_stream(data, self._model, loaded.state))
+            pipeline = Pipeline(Cache(self._model, calibrator), job)
+            pipeline.calibrate()
+            pipeline.calibrate_alternatives()
         assert self._model.source is not None
         model, inputs = fingerprint(self._model.source), self._files(loaded, data)
         return Statistics(model, len(samples.numbers), calibrator.store, inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -12,7 +12,6 @@ from ptq.data import Data, Samples
 from ptq.errors import CheckError
 from ptq.files import PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
-from ptq.graph.segments import has_state
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
 
@@ -36,8 +35,9 @@ class Result:
         report: Report,
         inputs: Iterable[PathLike | None],
         recipe: Callable[[], str],
+        state: Mapping[str, str] | None = None,
     ) -> None:
-        self._recipe = recipe
+        self._recipe, self._state = recipe, state
         self.report = report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         self._original, self._inputs = original, list(inputs)
@@ -77,7 +77,9 @@ class Result:
         """Compares the result with the float model, as `ptq validate` does."""
         from ptq.validation import validate
 
-        return validate(*self._paths(), data, labels=labels, layers=layers, backend=backend)
+        return validate(
+            *self._paths(), data, labels=labels, layers=layers, backend=backend, state=self._state
+        )
 
     def _check(self, samples: Samples) -> Samples:
         """Returns the samples that it used."""
@@ -87,7 +89,9 @@ class Result:
         count = max(least, min(most, int(_CHECKED_BYTES / self.report.bytes_before)))
         numbers = samples.numbers
         spread = {numbers[i * len(numbers) // count] for i in range(count)}
-        samples = samples.numbered(numbers[:count] if has_state(self._original) else spread)
+        samples = samples.numbered(
+            numbers[:count] if samples.are_a_stream(self._original) else spread
+        )
         try:
             comparison = compare(*self._paths(), samples)
         except CheckError as error:

@@ -42,6 +42,13 @@ backend = click.option(
     help="litert, litert-ref, tflite-micro, numpy or numpy-micro. "
     "[default: litert, unless only TFLite Micro has the model's kernels]",
 )
+state = click.option(
+    "--state",
+    multiple=True,
+    metavar="INPUT=OUTPUT",
+    callback=lambda _context, _option, pairs: dict(pair.partition("=")[::2] for pair in pairs),
+    help="Hand this output back to that input from sample to sample, starting with zeros.",
+)
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 
 

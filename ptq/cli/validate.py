@@ -15,6 +15,7 @@ from ptq.cli.terminal import show
 @click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest a rule.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit with 1 if an output is below this.")
 @options.backend
+@options.state
 @click.option("--report", type=options.FILE, help="Write an HTML page; implies --layers.")
 @options.as_json
 def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from ptq.files import Scratch
 from ptq.graph import Array, Model
+from ptq.graph.segments import has_state
 
 
 class Sample(NamedTuple):
@@ -39,6 +40,8 @@ class Samples:
 
     _scratch: Scratch
     _records: tuple[_Record, ...]
+    feedback: Mapping[str, str] = field(default_factory=dict)
+    """Inputs that a model gets from its own last output of that name, after the first sample."""
 
     @classmethod
     def spool(cls, samples: Iterable[Sample]) -> Samples:
@@ -77,6 +80,10 @@ class Samples:
         """Only the samples with these numbers."""
         wanted = set(numbers)
         return replace(self, _records=tuple(r for r in self._records if r.number in wanted))
+
+    def are_a_stream(self, model: Model) -> bool:
+        """Whether each leaves something behind for the next, so that their order counts."""
+        return bool(self.feedback) or has_state(model)
 
     def state_names(self, model: Model) -> set[str]:
         """The inputs that samples leave out."""

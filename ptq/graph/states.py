@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from ptq.errors import suggestion
 from ptq.graph.model import Model, Signature, Tensor
 
 
@@ -27,6 +28,20 @@ def states_of(model: Model, names: Collection[str]) -> list[State]:
             if read or written:
                 found.append(State(name, number, read, written or _successor(read, entry)))
     return found
+
+
+def feedback_problems(model: Model, state: Mapping[str, str]) -> Iterator[str]:
+    """`state` names, for some inputs, the output that the caller hands back to them."""
+    inputs = [end for entry in model.entries for end in entry.inputs.items()]
+    outputs = [end for entry in model.entries for end in entry.outputs.items()]
+    for pair in state.items():
+        tensors = []
+        for name, side, ends in zip(pair, ("input", "output"), (inputs, outputs), strict=True):
+            tensors += (named := [tensor for key, tensor in ends if key == name])
+            if not named:
+                yield f"state: the model has no {side} {name!r}; {suggestion(name, dict(ends))}"
+        if len(kinds := dict.fromkeys(f"{t.dtype} {list(t.shape)}" for t in tensors)) > 1:
+            yield f"state: {pair[1]!r} cannot become {pair[0]!r}: they are {' and '.join(kinds)}"
 
 
 def _successor(state: Tensor | None, entry: Signature) -> Tensor | None:

@@ -28,6 +28,8 @@ class Prepared:
     keep_float: Sequence[Operator] = ()
     memo: dict[Any, Any] = field(default_factory=dict)
     """For what algorithms work out on this graph."""
+    alternatives: tuple[Prepared, ...] = ()
+    """The model before each pass that other rules, or another target, would do without."""
 
     @property
     def float_layers(self) -> list[Operator]:
@@ -106,4 +108,7 @@ class PassManager:
             (*before.notes, *filter(None, [rewrite.note])),
             [op for op in model.operators if op in keep_float],
             before.memo if step.keeps_activations else {},
+            alternatives=(*before.alternatives, before)
+            if step.is_optional or step.keeps_activations
+            else (),
         )

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Model, Operator
+from ptq.graph.states import feedback_problems
 from ptq.ops import Precision
 from ptq.ops.limits import Status
 from ptq.planning.algorithm import Config, algorithm_name, algorithm_of
@@ -35,6 +36,7 @@ class Job:
     def checked(cls, recipe: LoadedRecipe, model: Model) -> Job:
         matches = match_rules(recipe, model)
         problems = [*recipe.problems, *matches.problems, *_refusals(matches)]
+        problems += feedback_problems(model, recipe.state)
         try:
             target = load_target(recipe.target)
         except RecipeError as error:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from ptq.calibration import Measure, Range, Request
+from ptq.calibration import Measure, Request
 from ptq.data import Samples
 from ptq.errors import DataError
 from ptq.graph import FLOAT, DType, Form, Operator, Tensor
@@ -21,6 +21,7 @@ from ptq.planning.choices import Choice
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Limits, Ranges
 from ptq.planning.recurrent import RecurrentLayer, cell_requests
+from ptq.planning.ranges import Limits, Ranges, all_ranges
 from ptq.planning.scales import Boundary, Scales
 from ptq.planning.sequence import Params, can_be_sequential, in_sequence
 from ptq.planning.ties import Ties
@@ -57,10 +58,7 @@ class AlgorithmManager:
         needed = {tensor for tensor in unknown - stated if not tensor.is_constant}
         if needed:
             # All of them, so that saved statistics serve any recipe that needs only ranges.
-            for graph in self._model.subgraphs:
-                for tensor in [*graph.inputs, *(t for op in graph.operators for t in op.outputs)]:
-                    if tensor.is_float and not tensor.is_constant:
-                        yield Request(Range, tensor, is_optional=tensor not in needed)
+            yield from all_ranges(self._model, needed)
         for layer in layers:
             if layer.precision.mode == "static" and spec_of(layer.op).recurrent:
                 yield from cell_requests(layer.op)
@@ -83,13 +81,10 @@ class AlgorithmManager:
             return self._algorithm(layer.settings).activation_range(tensor, layer, context)
 
         static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
-<<<<<<< HEAD
         outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
-=======
         outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
         # An LSTM reads its own output again, whatever its readers would discard of it.
         outputs.update(op.outputs[0] for op in static if op.kind == SEQUENCE_LSTM)
->>>>>>> f751356 (wip)
         scales = Scales(static, self._target, self.ties, ranges, masks, calibrated, outputs)
         for tensor, dtype in (self.inputs | self.outputs).items():
             _refuse_mask(tensor, dtype, scales)
@@ -104,10 +99,8 @@ class AlgorithmManager:
                     group.append((layer, weights))
                     context.sharers[weights] = group
         given = self._materialized(layers.values(), context)
-<<<<<<< HEAD
         plan = Plan(
             {op: completed(layer, given[layer]) for op, layer in layers.items()},
-=======
         context.notes[:] = dict.fromkeys(context.notes)  # A layer may have many matrices.
         params = {op: completed(layer, given[layer]) for op, layer in layers.items()}
         cells = {
@@ -115,7 +108,6 @@ class AlgorithmManager:
         }
         return Plan(
             params | {op: cell.params for op, cell in cells.items()},
->>>>>>> f751356 (wip)
             _boundary_forms(self.inputs, scales),
             _boundary_forms(self.outputs, scales),
             {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ptq.calibration import Measurements, Range, Request
-from ptq.graph import DType, Form, Operator, Tensor
+from ptq.graph import DType, Form, Model, Operator, Tensor
 from ptq.ops import Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.domains import EVERYTHING, clamp_of, cut
 from ptq.ops.limits import LEAST_STEP
@@ -44,6 +44,13 @@ class Ranges:
         if seen is None or not math.isfinite(seen.peak):
             return math.inf
         return span / form_for(seen.limits, dtype).step
+
+
+def all_ranges(model: Model, needed: Collection[Tensor] = ()) -> Iterator[Request[Range]]:
+    for graph in model.subgraphs:
+        for tensor in [*graph.inputs, *(t for op in graph.operators for t in op.outputs)]:
+            if tensor.is_float and not tensor.is_constant:
+                yield Request(Range, tensor, is_optional=tensor not in needed)
 
 
 def read_domains(static: Collection[Operator], outputs: Collection[Tensor]) -> dict[Tensor, Limits]:

@@ -17,7 +17,6 @@ from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, ModelError
 from ptq.files import Scratch
 from ptq.graph import Array, Model, save_model
-from ptq.graph.segments import has_state
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.planning.cache import Cache
 from ptq.progress import announce, listening, tracked
@@ -68,7 +67,7 @@ class Judge:
         self.folds, self._drop, self._scratch = folds, drop, Scratch()
         model = folds[0][0].model
         self.count = sum(len(samples.numbers) for _, samples in folds)
-        if len(folds) == 1 and not has_state(model):
+        if len(folds) == 1 and not folds[0][1].are_a_stream(model):
             [(cache, samples)] = folds
             halves = (samples.numbers[::2], samples.numbers[1::2])
             folds = [(cache, samples.numbered(half)) for half in halves if half]

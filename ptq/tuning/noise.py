@@ -19,7 +19,7 @@ import numpy as np
 from ptq.data import Sample, Samples
 from ptq.graph import Array, Model, Operator, Signature, Tensor, read_model
 from ptq.ops.precision import unconverted
-from ptq.runtime import backend_for, exposed, open_backend, run_real
+from ptq.runtime import Feedback, backend_for, exposed, open_backend, run_real
 from ptq.validation.columns import Band
 
 LOGITS = "\nlogits"
@@ -104,8 +104,9 @@ def runs(path: Path, samples: Samples) -> Iterator[Sample]:
     """For a model `with_logits`: each sample, with its numeric outputs in place of its inputs."""
     backend = open_backend(backend_for(model := read_model(path)), model, 1)
     outputs = [judged_outputs(entry, number) for number, entry in enumerate(model.entries)]
+    loop = Feedback(samples)
     for sample in samples:
-        found = run_real(backend, sample.entry, sample.inputs)
+        loop.keep(found := run_real(backend, sample.entry, loop.inputs(sample)))
         yield sample._replace(inputs=picked(outputs[sample.entry], found))
 
 

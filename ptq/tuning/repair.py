@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ptq.data import Samples
 from ptq.graph import DType, Model
-from ptq.graph.segments import has_state
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
@@ -52,7 +51,9 @@ def repaired(source: Cache, job: Job, samples: Samples, before: Report) -> Repai
     space = Space(source, start, selected_numbers(recipe, model, recipe.built_in_rules), allows)
     if not any(unit.options[1:] for unit in space.units):
         return None
-    judge = Judge([(source, samples if has_state(model) else samples.in_canonical_order())])
+    judge = Judge(
+        [(source, samples if samples.are_a_stream(model) else samples.in_canonical_order())]
+    )
     negligible = min(10 ** (-recipe.min_snr / 10) / 20, _HARMLESS)
     search = Search(source, start, space, judge, Effort(5e8, (4, 32), negligible), is_repair=True)
     _forbid_outliers(search, space)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.graph import DType
-from ptq.graph.segments import has_state
 from ptq.planning.choices import Choice
 from ptq.tuning.costs import work
 from ptq.tuning.judge import Judge, Verdict
@@ -46,7 +45,7 @@ class Sensitivity:
         samples, per_run = judge.folds[0][1], max(sum(map(work, space.model.operators)), 1)
         count = int(np.clip(effort.work / per_run, *effort.samples))
         numbers = samples.numbers
-        if not has_state(space.model):
+        if not samples.are_a_stream(space.model):
             # A few samples often hold all the error, and it is theirs that has to be explained.
             numbers = sorted(numbers, key=lambda number: -start.by_sample[number])
         numbers, total = numbers[:count], sum(start.by_sample.values())

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from ptq.calibration import Calibrator
-from ptq.data import Data, Samples, data_files, load_labels, load_samples
+from ptq.data import Data, Samples, data_files, load_labels
 from ptq.errors import Error
 from ptq.files import PathLike
 from ptq.graph import Array, Model
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.result import Result
+from ptq.runtime import load_stream
 from ptq.text import counted
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge
@@ -33,9 +34,14 @@ class Tuned(Result):
     """`Quantizer.tune` makes it: a `Result`, with its recipe and the points that were tried."""
 
     def __init__(
-        self, original: Model, quantized: Model, tuning: Tuning, inputs: Iterable[PathLike | None]
+        self,
+        original: Model,
+        quantized: Model,
+        tuning: Tuning,
+        inputs: Iterable[PathLike | None],
+        state: Mapping[str, str],
     ) -> None:
-        super().__init__(original, quantized, tuning.report, inputs, lambda: tuning.recipe)
+        super().__init__(original, quantized, tuning.report, inputs, lambda: tuning.recipe, state)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
 
@@ -56,7 +62,7 @@ def tune(
     metric: Metric | None,
 ) -> Tuned:
     Job.checked(start.recipe, model)
-    samples = load_samples(data, model)
+    samples = load_stream(data, model, start.recipe.state)
     judge = Judge.cross_validating(model, samples, _drop(goal, samples, labels, metric))
     source = Cache(model, Calibrator(samples))
     space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, model))
@@ -93,7 +99,13 @@ def tune(
         recipe=start.text(space.changes(best.selection), comments),
         report=report,
     )
-    result = Tuned(model, quantized, tuning, [model.path, *input_files(start, data, labels)])
+    result = Tuned(
+        model,
+        quantized,
+        tuning,
+        [model.path, *input_files(start, data, labels)],
+        start.recipe.state,
+    )
     result._check(samples.numbered(samples.numbers[:_CHECKED_SAMPLES]))
     result._warn_if_poor()
     return result

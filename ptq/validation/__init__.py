@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,12 +27,13 @@ def validate(
     backend: str | None = None,
     min_snr: float | None = None,
     report: PathLike | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Validation:
     """Compares two files. `report` implies `layers`; the result's `check` enforces `min_snr`."""
     from ptq.bundle import is_bundle
-    from ptq.data import data_files, load_labels, load_samples
+    from ptq.data import data_files, load_labels
     from ptq.graph import read_model
-    from ptq.runtime import backend_for
+    from ptq.runtime import backend_for, load_stream
     from ptq.validation.comparison import compare
     from ptq.validation.summary import Validation
 
@@ -47,7 +49,7 @@ def validate(
     inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
         check_output(report, inputs)
-    samples = load_samples(data, original := read_model(float_path))
+    samples = load_stream(data, original := read_model(float_path), state or {})
     classes = None if labels is None else load_labels(labels, samples)
     backend = backend or backend_for(read_model(quantized_path))
     result = Validation(

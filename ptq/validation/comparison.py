@@ -18,7 +18,7 @@ from ptq.graph import Array, read_model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import backend_for, open_backend, run_real
+from ptq.runtime import Feedback, backend_for, open_backend, run_real
 from ptq.threads import CORES
 from ptq.validation.metrics import OutputError
 from ptq.validation.outputs import OutputTally
@@ -120,13 +120,15 @@ def _timed_runs(
     path: Path, backend: str, samples: Samples, pairings: Mapping[int, Pairing]
 ) -> Iterator[_Run]:
     runner = open_backend(backend, model := read_model(path), THREADS)
+    loop = Feedback(samples)
     for sample in samples:
         pairing = pairings[sample.entry]
-        feed = pairing.feed(model, sample.inputs)
+        feed = pairing.feed(model, loop.inputs(sample))
         start = perf_counter()
         outputs = run_real(runner, pairing.entry, feed)
         seconds = perf_counter() - start
-        yield _Run({old: outputs[new] for old, new in pairing.outputs.items()}, seconds)
+        loop.keep(outputs := {old: outputs[new] for old, new in pairing.outputs.items()})
+        yield _Run(outputs, seconds)
 
 
 def _refuse_nan(run: _Run, sample: Sample) -> None:

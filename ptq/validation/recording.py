@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from ptq.data import Data, Samples, data_files, load_samples
+from ptq.data import Data, Samples, data_files
 from ptq.errors import ModelError
 from ptq.files import Scratch, atomic_output, check_output
 from ptq.graph import Array, Model, Tensor, read_model
 from ptq.graph.buffers import PIECE_BYTES
+from ptq.graph.calls import callees_of, traceable
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.precision import is_stored
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import backend_for, exposed, open_backend
+from ptq.runtime import Probe, backend_for, load_stream
 from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20
@@ -43,14 +44,21 @@ class Recording(Record):
 
 
 def record(
-    path: Path, data: Data, output: Path, backend: str | None, intermediates: bool
+    path: Path,
+    data: Data,
+    output: Path,
+    *,
+    backend: str | None,
+    intermediates: bool,
+    state: Mapping[str, str],
+    reset: bool,
 ) -> Recording:
     check_output(output, inputs := [path, *data_files(data)])
-    samples = load_samples(data, model := read_model(path))
-    backend = backend or backend_for(model)
+    model = read_model(path)
+    samples = load_stream(data, model, state, backend := backend or backend_for(model))
     scratch, columns = Scratch(), dict[str, _Column]()
     try:
-        runs = isolated(_runs, path, backend, samples, intermediates)
+        runs = isolated(_runs, path, backend, samples, intermediates, reset)
         for _, (number, arrays) in zip(tracked("Running", range(len(samples))), runs, strict=True):
             for key, values in arrays.items():
                 if key not in columns:
@@ -67,8 +75,6 @@ def record(
             f"the shape of {uneven[0]!r} differs between samples; "
             "such a tensor has one key for each, which ends in /sample0, /sample1 and so on"
         )
-    if intermediates and any(op.options and op.options.callees for op in model.operators):
-        warnings.append("tensors inside of branches, loops and composites are not saved")
     layouts = {
         name: (dtype.name, list(shape))
         for key, column in columns.items()
@@ -78,7 +84,7 @@ def record(
 
 
 def _runs(
-    path: Path, backend: str, samples: Samples, intermediates: bool
+    path: Path, backend: str, samples: Samples, intermediates: bool, reset: bool
 ) -> Iterator[tuple[int, dict[str, Array]]]:
     model, keys = read_model(path), _Keys()
     entries = sorted(samples.entries)
@@ -87,24 +93,40 @@ def _runs(
     if intermediates:
         integers = {i: _integers(model.entries[i].inputs) for i in entries}
         stored_inputs = keys.by_name(model, "input/", integers)
-        # The keys also name the added outputs, so they must differ from the model's own.
-        keys.taken.update(name for entry in model.entries for name in entry.outputs)
         results = {
             f"op{op.number}/{i}": t for op in model.operators for i, t in enumerate(op.outputs)
         }
         inner = {keys.new(key): tensor for key, tensor in _integers(results).items()}
-    runner = open_backend(backend, exposed(model, inner) if inner else model)
+    probe, loops = Probe(model, list(inner.values()), backend), traceable(model)
     for sample in samples:
-        entry = runner.model.entries[sample.entry]
+        entry = model.entries[sample.entry]
         feed = entry.encoded(sample.inputs)
-        runner.reset()
-        found = runner.run(sample.entry, feed)
+        if reset:
+            probe.backend.reset()
+        found, runs = probe.run(sample.entry, feed)
         arrays = {
             key: entry.outputs[name].form.decode(found[name])
             for name, key in outputs[sample.entry].items()
         }
         arrays |= {key: feed[name] for name, key in stored_inputs.get(sample.entry, {}).items()}
-        yield sample.number, arrays | {key: found[key] for key in inner if key in entry.outputs}
+        own = set(entry.subgraph.tensors)
+        called = {model.subgraphs[n] for n in callees_of(model, entry.subgraph.operators)}
+        repeated = {tensor for graph in called & loops for tensor in graph.tensors}
+        for key, tensor in inner.items():
+            if tensor in own:
+                arrays[key] = runs[-1].values[tensor]
+            elif tensor in repeated:
+                arrays[key] = _joined(
+                    tensor, [values[tensor] for _, values in runs if tensor in values]
+                )
+        yield sample.number, arrays
+
+
+def _joined(tensor: Tensor, runs: list[Array]) -> Array:
+    """The runs of a called subgraph lie on a new axis, or in one row if their shapes differ."""
+    if len({values.shape for values in runs}) > 1:
+        return np.concatenate(runs, axis=None)
+    return np.stack(runs)[None] if runs else np.zeros((1, 0, *tensor.shape), tensor.dtype.numpy)
 
 
 def _integers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ptq.data import Samples
+from ptq.data import Sample, Samples
 from ptq.errors import CheckError
 from ptq.graph import Array, Model, Operator, Subgraph, Tensor, read_model
+from ptq.graph.calls import CALLS, called_by, inline_composites, traceable
 from ptq.inspection.sizes import operator_bytes
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops import CONVERSIONS, precision_of
 from ptq.ops.precision import is_stored
 from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
-from ptq.runtime import exposed, open_backend
+from ptq.runtime import Feedback, Probe
 from ptq.validation.layers.attribution import Attribution, Fetch
 from ptq.validation.layers.findings import Finding, findings
 from ptq.validation.layers.histograms import Histograms
-from ptq.validation.layers.matching import match_graphs
+from ptq.validation.layers.matching import Match, match_graphs, match_inputs
 from ptq.validation.layers.records import Layer, Layers
 from ptq.validation.layers.remedies import advise
 from ptq.validation.metrics import decibels
-from ptq.validation.pairing import pair_entry
+from ptq.validation.pairing import Pairing, pair_entry
 
 VALUE_BUDGET = 30_000_000
 """Samples are taken until their activations hold about this many values, within these bounds."""
@@ -50,76 +53,117 @@ def analyze_layers(
 
 
 def _affordable(samples: Samples, model: Model) -> Samples:
-    """Some samples of each entry, drawn at random because data is often sorted by class."""
+    """Some samples of each entry: the first of a stream, else at random, as data may be sorted."""
     values = sum(t.size for op in model.operators for t in op.outputs if not is_stored(t))
     count = int(np.clip(VALUE_BUDGET // (values + 1), FEWEST_SAMPLES, MOST_SAMPLES))
     numbers: dict[int, list[int]] = {entry: [] for entry in samples.entries}
     for sample in samples:
         numbers[sample.entry].append(sample.number)
-    drawn = (np.random.default_rng(0).permutation(own)[:count] for own in numbers.values())
-    return samples.numbered(int(number) for own in drawn for number in own)
+    order = list if samples.are_a_stream(model) else np.random.default_rng(0).permutation
+    return samples.numbered(
+        int(number) for own in numbers.values() for number in order(own)[:count]
+    )
 
 
-class _Probe:
-    """A running model whose every activation can be read."""
+class _Stream:
+    """A running model whose every activation can be read, in every run of its subgraph."""
 
-    def __init__(self, model: Model, backend: str) -> None:
-        taken = {name for entry in model.entries for name in entry.outputs}
-        prefix = "#" * (1 + max(map(len, taken), default=0))
+    def __init__(
+        self, model: Model, backend: str, samples: Samples, pairings: Mapping[int, Pairing]
+    ) -> None:
         results = [t for op in model.operators for t in op.outputs if _is_readable(t)]
-        self._keys = {tensor: f"{prefix}{i}" for i, tensor in enumerate(results)}
-        tensors = {key: tensor for tensor, key in self._keys.items()}
+        states = [t for g in model.subgraphs for t in g.tensors if t.is_variable and t.is_float]
+        watched = results + states * (backend == "litert")
         # Idle threads of a runtime spin, which slows down the numpy work in between.
-        self._runner = open_backend(backend, exposed(model, tensors), threads=1)
+        self._probe = Probe(model, watched, backend, threads=1)
+        self._model, self._pairings, self._loop = model, pairings, Feedback(samples)
+        self._states: dict[Tensor, Array] = {}
 
-    def run(self, entry: int, inputs: Mapping[str, Array]) -> Fetch:
-        signature = self._runner.model.entries[entry]
-        feed = signature.encoded(inputs)
-        self._runner.reset()
-        found = self._runner.run(entry, feed)
-        fed = {tensor: feed[name] for name, tensor in signature.inputs.items()}
+    def run(self, sample: Sample) -> dict[Subgraph, list[Fetch]]:
+        pairing = self._pairings[sample.entry]
+        entry = self._model.entries[pairing.entry]
+        feed = entry.encoded(pairing.feed(self._model, self._loop.inputs(sample)))
+        found, runs = self._probe.run(pairing.entry, feed)
+        names = ((old, pairing.outputs.get(old)) for old in self._loop.outputs)
+        self._loop.keep({o: entry.outputs[n].form.decode(found[n]) for o, n in names if n})
+        fetches: dict[Subgraph, list[Fetch]] = {}
+        for graph, values in runs:
+            fetches.setdefault(graph, []).append(partial(_real, values, self._states))
+            self._states = self._states | {t: values[t] for t in values if t.is_variable}
+        return fetches
 
-        def fetch(tensor: Tensor) -> Array:
-            if tensor in self._keys:
-                return tensor.form.decode(np.asarray(found[self._keys[tensor]]))
-            # What is neither a result nor an input is state, which starts at zero.
-            return tensor.form.decode(fed[tensor]) if tensor in fed else np.zeros(tensor.shape, "f")
 
-        return fetch
+def _real(values: Mapping[Tensor, Array], states: Mapping[Tensor, Array], tensor: Tensor) -> Array:
+    """A state tensor has the values that it had before the run."""
+    found = (states if tensor.is_variable else values).get(tensor)
+    return np.zeros(tensor.shape, "f") if found is None else tensor.form.decode(np.asarray(found))
 
 
 def _is_readable(tensor: Tensor) -> bool:
     return not is_stored(tensor) and tensor.dtype.bits >= 8
 
 
+def _inlined(path: Path) -> Model:
+    """Quantization may have done so with any of its composites."""
+    model = read_model(path)
+    return replace(model, path=None) if inline_composites(model, lambda _: True) else model
+
+
+def _matches(
+    original: Model, quantized: Model, pairings: Mapping[int, Pairing]
+) -> Iterator[tuple[Subgraph, Subgraph, Match]]:
+    """Of the entries, and of the subgraphs that their matched operators call."""
+    waiting = []
+    for entry, pairing in pairings.items():
+        old, new = original.entries[entry], quantized.entries[pairing.entry]
+        inputs = {new.inputs[b]: old.inputs[a] for a, b in pairing.inputs.items()}
+        waiting.append((old.subgraph, new.subgraph, inputs))
+    left = traceable(original)
+    is_traced = bool(left)
+    for ours, theirs, inputs in waiting:
+        match = match_graphs(ours, theirs, inputs)
+        for op, twin in list(match.operators.items()):
+            if op.kind == twin.kind in CALLS and left.issuperset(called_by(twin, original)):
+                callees = list(
+                    zip(called_by(twin, original), called_by(op, quantized), strict=True)
+                )
+                waiting += [(a, b, match_inputs(a, b)) for a, b in callees]
+                left.difference_update(a for a, _ in callees)
+            if op.kind in CALLS and is_traced:
+                del match.operators[op]  # The operators inside answer for it.
+        yield ours, theirs, match
+
+
 def _work(
     float_path: Path, quantized_path: Path, samples: Samples, backend: str
 ) -> Iterator[Layers | None]:
     """Yields None after each sample, and then the result."""
-    original, quantized = read_model(float_path), read_model(quantized_path)
+    original, quantized = _inlined(float_path), _inlined(quantized_path)
     pairings = {entry: pair_entry(original, quantized, entry) for entry in sorted(samples.entries)}
-    graphs: dict[Subgraph, Attribution] = {}
-    for entry, pairing in pairings.items():
-        ours, theirs = original.entries[entry], quantized.entries[pairing.entry]
-        inputs = {theirs.inputs[new]: ours.inputs[old] for old, new in pairing.inputs.items()}
-        match = match_graphs(ours.subgraph, theirs.subgraph, inputs)
-        rounding = MICRO if backend.endswith("micro") else LITERT
-        graphs[ours.subgraph] = Attribution(quantized, theirs.subgraph, match, rounding)
-    by_entry = {entry: graphs[original.entries[entry].subgraph] for entry in pairings}
-
-    exact, computed = _Probe(original, "litert"), _Probe(quantized, backend)
-    for _, entry, values in samples:
-        pairing = pairings[entry]
-        by_entry[entry].add(
-            exact.run(entry, values), computed.run(pairing.entry, pairing.feed(quantized, values))
-        )
+    unchanged = {entry: pair_entry(original, original, entry) for entry in pairings}
+    rounding = MICRO if backend.endswith("micro") else LITERT
+    graphs = {
+        ours: Attribution(quantized, theirs, match, rounding)
+        for ours, theirs, match in _matches(original, quantized, pairings)
+    }
+    exact = _Stream(original, "litert", samples, unchanged)
+    computed = _Stream(quantized, backend, samples, pairings)
+    for sample in samples:
+        wanted, found = exact.run(sample), computed.run(sample)
+        for ours, graph in graphs.items():
+            # The two may take different branches, or loop more or less often.
+            for pair in zip(wanted.get(ours, ()), found.get(graph.graph, ()), strict=False):
+                graph.add(*pair)
         yield None
 
-    owners = {f.op: (f, graph) for graph in graphs.values() for f in findings(graph)}
+    owners = {f.op: (f, graph) for graph in graphs.values() if graph.runs for f in findings(graph)}
     ranked = sorted((f for f, _ in owners.values()), key=lambda finding: -finding.own)
     histograms = Histograms(owners[finding.op] for finding in ranked)
-    for _, entry, values in samples:
-        histograms.add(by_entry[entry], exact.run(entry, values))
+    exact = _Stream(original, "litert", samples, unchanged)
+    for wanted in map(exact.run, samples):
+        for ours, graph in graphs.items():
+            for fetch in wanted.get(ours, ()):
+                histograms.add(graph, fetch)
     advice = advise(ranked, [graph.match for graph in graphs.values()], original)
     sizes = operator_bytes(original) | operator_bytes(quantized)
     yield Layers(

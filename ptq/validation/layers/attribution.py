@@ -75,7 +75,10 @@ class Attribution:
     def __init__(self, model: Model, graph: Subgraph, match: Match, rounding: Rounding) -> None:
         self._model, self._rounding = model, rounding
         self.graph, self.match, self.gains = graph, match, find_gains(graph, match)
-        self.tallies = {op: Tally() for op in match.operators if data_outputs(op)}
+        self.tallies = {
+            op: Tally() for op in match.operators if data_outputs(op) and op.kind != "READ_VARIABLE"
+        }
+        self.runs = 0
         self.usages = {
             tensor: Usage(tensor.form)
             for op in self.tallies
@@ -96,6 +99,7 @@ class Attribution:
             original = self.match.original(tensor)
             return self.rescaled(tensor, exact(original)) if original else computed(tensor)
 
+        self.runs += 1
         with np.errstate(all="ignore"):
             for tensor, usage in self.usages.items():
                 usage.add(self.meaningful(tensor, ideal(tensor)))

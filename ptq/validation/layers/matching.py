@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from ptq.graph import Array, Operator, Subgraph, Tensor
+from ptq.graph.calls import CALLS
 from ptq.graph.sparsity import densified
 from ptq.ops import CONVERSIONS
 from ptq.ops.precision import is_stored, unconverted
@@ -39,10 +40,32 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
         if twin := _twin(op, match, unmatched):
             unmatched.take(twin)
             match.operators[op] = twin
-            match.tensors.update(zip(op.outputs, _after_fusion(op, twin), strict=True))
+            if op.kind in CALLS:
+                match.tensors |= _same_ends(twin.outputs, op.outputs)
+            else:
+                match.tensors.update(zip(op.outputs, _after_fusion(op, twin), strict=True))
+            pairs = zip(op.inputs, twin.inputs, strict=False)
+            match.tensors.update((a, b) for a, b in pairs if a and b and a.is_variable)
         elif _is_rescaling(op) and (source := match.original(activations(op)[0])):
             match.tensors[op.outputs[0]] = source
     return match
+
+
+def match_inputs(original: Subgraph, quantized: Subgraph) -> dict[Tensor, Tensor]:
+    """Of two subgraphs that are called."""
+    return _same_ends(original.inputs, quantized.inputs)
+
+
+def _same_ends(original: list[Tensor], quantized: list[Tensor]) -> dict[Tensor, Tensor]:
+    """By position, unless constants have moved into the subgraph and left some out."""
+    if len(original) == len(quantized):
+        return dict(zip(quantized, original, strict=True))
+    rest = iter(original)
+    twins = (
+        next((a for a in rest if b.name.startswith(a.name) and a.shape == b.shape), None)
+        for b in quantized
+    )
+    return {b: a for b, a in zip(quantized, twins, strict=True) if a}
 
 
 def activations(op: Operator) -> list[Tensor]:
@@ -146,7 +169,7 @@ def _is_rescaling(op: Operator) -> bool:
 
 
 def _kind(op: Operator) -> object:
-    return op.kind, op.custom_code, _sizes(op)
+    return op.kind, op.custom_code, () if op.kind in CALLS else _sizes(op)
 
 
 def _sizes(op: Operator) -> tuple[int, ...]:
