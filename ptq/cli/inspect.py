@@ -13,7 +13,7 @@ from ptq.text import counted
 @options.target
 @options.as_json
 def inspect(model: Path, target: str | None, as_json: bool) -> None:
-    """List a model's signatures, tensors and operators.
+    """List a model's signatures, tensors and operators, its flash and its RAM.
 
     With --target, also list what will not run there, and exit with 1 if anything will not.
     """

@@ -14,7 +14,7 @@ from ptq.graph import layouts
 from ptq.graph.archive import placed_at
 from ptq.graph.buffers import PIECE_BYTES, Buffer, Piece, Stored, results
 from ptq.graph.dtypes import Array
-from ptq.graph.flat import Builder
+from ptq.graph.flat import Builder, Parser
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import Options, standalone
 from ptq.graph.reader import OPERATOR_NAMES, UNKNOWN_OPERATOR
@@ -29,8 +29,9 @@ _CODES = {name: code for code, name in OPERATOR_NAMES.items()}
 class ModelFile:
     """A model as a file. Its size is known before any buffer is made."""
 
-    def __init__(self, model: Model) -> None:
-        self._layout = _Layout(model, None)
+    def __init__(self, model: Model, *, short_zero_points: bool = False) -> None:
+        """Only TFLite Micro reads short zero points: one in place of several that are alike."""
+        self._layout = _Layout(model, None, short_zero_points)
         if self._layout.end > INLINE_LIMIT:
             # Outside buffers are found from the start of the file, so measure the tables first.
             self._layout = _Layout(model, len(_Layout(model, Builder.ALIGNMENT).tables))
@@ -62,6 +63,13 @@ def model_size(model: Model) -> int:
     return ModelFile(model).size
 
 
+def has_outside_buffers(content: bytes) -> bool:
+    """Whether a file has the form that large models need, which TFLite Micro misreads."""
+    parser = Parser(content)
+    buffers = parser.positions(parser.table(parser.root(), layouts.MODEL)["buffers"])
+    return any(parser.table(at, layouts.BUFFER)["offset"] > 1 for at in buffers)
+
+
 @lru_cache(64)
 def _header(nbytes: int, length: int) -> Piece[Array]:
     raw = np.frombuffer((length % (1 << 32)).to_bytes(4, "little").rjust(nbytes, b"\0"), np.uint8)
@@ -71,9 +79,9 @@ def _header(nbytes: int, length: int) -> Piece[Array]:
 class _Layout(Builder):
     """The tables of a model, and the place of each buffer after them."""
 
-    def __init__(self, model: Model, outside_from: int | None) -> None:
+    def __init__(self, model: Model, outside_from: int | None, short: bool = False) -> None:
         super().__init__()
-        self._outside_from = outside_from
+        self._outside_from, self._short_zero_points = outside_from, short
         self._buffers: dict[Buffer, int] = {}
         self._codes: dict[tuple[str, str | None, int], int] = {}
         self._shared: dict[Hashable, int] = {}
@@ -170,7 +178,7 @@ class _Layout(Builder):
             shape=self._once(shape, self.ints) if is_stored else self.ints(shape),
             type=form.dtype.code,
             buffer=self._index(tensor.buffer) if is_stored else 0,
-            name=self.text(tensor.name),
+            name=self.text(tensor.name) if tensor.name else self._once("", self.text),
             quantization=self._quantization(tensor, index) if form.is_quantized else 0,
             is_variable=tensor.is_variable,
             sparsity=self._generated(tensor.sparsity) if tensor.sparsity else 0,
@@ -195,6 +203,8 @@ class _Layout(Builder):
             )
         # Zero points take twice the room of scales and are mostly alike, so tensors share them.
         zero_points = form.zero_point.tobytes() * (form.scale.size // form.zero_point.size)
+        if self._short_zero_points and np.ptp(form.zero_point) == 0:
+            zero_points = form.zero_point[:1].tobytes()
         return self.table(
             layouts.QUANTIZATION,
             scale=self.array(form.scale),

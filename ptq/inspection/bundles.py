@@ -30,8 +30,8 @@ class BundleInspection(Inspection):
         return "\n\n".join(self._parts())
 
     def _parts(self) -> Iterator[str]:
-        yield from (f"Section {s.name}\n\n{s.model}" for s in self.sections if s.model)
-        yield f"Section {self.section}\n\n{super().__str__()}"
+        models = [(s.name, s.model) for s in self.sections if s.model] + [(self.section, self)]
+        yield from (f"Section {name}\n\n{model.in_bundle()}" for name, model in models)
         rows = [(each.type, each.name, byte_size(each.bytes)) for each in self.sections]
         heading = f"A bundle of {counted(len(rows), 'section')}"
         yield f"{heading}\n{table(['type', 'name', '>size'], rows)}"

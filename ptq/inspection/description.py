@@ -1,7 +1,11 @@
 """Describes any model, and what of it a target will not run."""
 
-from pathlib import Path
+from __future__ import annotations
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ptq.firmware.footprint import footprint_of
 from ptq.graph import DType, Model, Operator, Tensor, read_model
 from ptq.inspection.records import (
     Inspection,
@@ -16,6 +20,9 @@ from ptq.inspection.sizes import operator_bytes
 from ptq.ops import CONVERSIONS, precision_of
 from ptq.ops.limits import Status
 
+if TYPE_CHECKING:
+    from ptq.targets import Target
+
 _NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
 
 
@@ -23,9 +30,10 @@ def inspect_model(path: Path, target: str | None = None) -> Inspection:
     return describe(read_model(path), target)
 
 
-def describe(model: Model, target: str | None) -> Inspection:
+def describe(model: Model, name_or_path: str | None) -> Inspection:
     assert model.source is not None
-    target_name, problems = (None, []) if target is None else _problems(model, target)
+    target = None if name_or_path is None else _loaded(name_or_path)
+    problems = _problems(model, target) if target else []
     storage = {dtype: _storage(dtype) for dtype in DType}
     tensors = {
         tensor: _tensor(number, index, tensor, storage[tensor.dtype])
@@ -34,6 +42,7 @@ def describe(model: Model, target: str | None) -> Inspection:
     }
     sizes = operator_bytes(model)
     return Inspection(
+        **dict(footprint_of(model, target.compiler if target else "")),
         bytes=model.source.nbytes,
         signatures=[
             SignatureRecord(
@@ -60,7 +69,7 @@ def describe(model: Model, target: str | None) -> Inspection:
             for op in graph.operators
         ],
         tensors=list(tensors.values()),
-        target=target_name,
+        target=target.name if target else None,
         problems=[problem for status, problem in problems if status is Status.REFUSED],
         risks=[problem for status, problem in problems if status is Status.RISKY],
         slow=[problem for status, problem in problems if status is Status.SLOW],
@@ -95,11 +104,17 @@ def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> Tens
     )
 
 
-def _problems(model: Model, name_or_path: str) -> tuple[str, list[tuple[Status, Problem]]]:
-    from ptq.targets import findings, load_target
+def _loaded(name_or_path: str) -> Target:
+    from ptq.targets import load_target
 
-    target = load_target(name_or_path)
-    return target.name, [
+    return load_target(name_or_path)
+
+
+def _problems(model: Model, target: Target) -> list[tuple[Status, Problem]]:
+    from ptq.firmware.stripping import misread_zero_points
+    from ptq.targets import findings
+
+    return [
         (
             status,
             Problem(
@@ -109,5 +124,5 @@ def _problems(model: Model, name_or_path: str) -> tuple[str, list[tuple[Status, 
                 problem=problem,
             ),
         )
-        for op, problem, status in findings(model, target)
+        for op, problem, status in [*misread_zero_points(model, target), *findings(model, target)]
     ]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer
 
+from ptq.firmware.footprint import Footprint
 from ptq.record import Record
 from ptq.text import byte_size, counted, printable, shortened, table
 
@@ -96,7 +97,7 @@ class Problem(Record):
         return printable(where + self.problem)
 
 
-class Inspection(Record):
+class Inspection(Footprint):
     bytes: int
     signatures: list[SignatureRecord]
     operators: list[OperatorRecord]
@@ -109,9 +110,14 @@ class Inspection(Record):
     slow: list[Problem]
 
     def __str__(self) -> str:
-        return "\n\n".join(self._sections())
+        footprint = "\n".join(self.lines(self.bytes))
+        return "\n\n".join([*self._contents(), footprint, *self._verdicts()])
 
-    def _sections(self) -> Iterator[str]:
+    def in_bundle(self) -> str:
+        """No microcontroller runs a bundle, so this leaves out the footprint."""
+        return "\n\n".join([*self._contents(), *self._verdicts()])
+
+    def _contents(self) -> Iterator[str]:
         yield from map(str, self.signatures)
         has_calls = any(tensor.subgraph for tensor in self.tensors)
 
@@ -142,6 +148,8 @@ class Inspection(Record):
         totals = f"{byte_size(self.bytes)}, {counted(len(self.operators), 'operator')}"
         kinds = Counter(op.precision for op in self.operators).most_common()
         yield "\n  ".join([totals, *(f"{count} {precision}" for precision, count in kinds)])
+
+    def _verdicts(self) -> Iterator[str]:
         if self.target is not None:
             verdict = "Will not run on {}:" if self.problems else "Runs on {}."
             yield "\n  - ".join([verdict.format(printable(self.target)), *map(str, self.problems)])

@@ -60,7 +60,7 @@ def test_long_names_are_shortened_in_text_and_whole_in_json(tmp_path):
     text = inspect(tmp_path, model).stdout
     assert max(map(len, text.splitlines())) <= 110
     ends = ["  model/first/Relu;...", "/scope/second/Relu;...", "/scope/end"]
-    rows = [line for line in text.splitlines() if "FULLY_CONNECTED" in line]
+    rows = [line for line in text.splitlines() if "  FULLY_CONNECTED" in line]
     assert all(row.endswith(end) for row, end in zip(rows, ends, strict=True))
     assert fused not in inspect(tmp_path, model, "--target", "ethos-u").stdout
     found = strict_json(inspect(tmp_path, model, "--json").stdout)

@@ -1,0 +1,1 @@
+"""What a firmware needs: the arena, a stripped model, and C++ source."""
