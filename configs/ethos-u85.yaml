@@ -6,12 +6,8 @@ unread: [names, signatures, metadata, zero_points]
 io: [int8, int16, uint8]
 needs_int64_bias: []
 slow: []
-<<<<<<< HEAD
-prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup]
-=======
 recurrent: {lstm_variants: false}
-prepare: [inline_composites, lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup]
->>>>>>> f751356 (wip)
+prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup]
 kernels:
   - {mode: static, ops: UNIDIRECTIONAL_SEQUENCE_LSTM, weights: int8, granularity: tensor}
   - {mode: static, weights: [int4, int2], runs: false, why: Vela reads no weights of fewer than 8 bits}

@@ -9,11 +9,8 @@ from itertools import chain
 from ptq.calibration import Measure, Measurements, Request
 from ptq.errors import CheckError, listing
 from ptq.graph import DType, Model, Tensor
-<<<<<<< HEAD
 from ptq.graph.calls import CALLS
-=======
 from ptq.ops import spec_of
->>>>>>> f751356 (wip)
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
 from ptq.planning.calls import Calls, Crossing
@@ -63,14 +60,10 @@ class Pipeline:
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
-<<<<<<< HEAD
-        settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
-        enforce(settled, self._job.recipe.strict, self._job.target)
-=======
         if self._cache.calibrator.is_saved:
             self._give_way_to_statistics()
-        enforce(self.choices.values(), self._job.recipe.strict, self._job.target)
->>>>>>> f751356 (wip)
+        settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
+        enforce(settled, self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
         self._warnings += self._calls.leave_unreached()
 

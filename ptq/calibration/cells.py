@@ -21,23 +21,22 @@ def sequence_of(tensor: Tensor) -> Tensor | None:
 class Cells:
     """Runs the LSTM again, step by step: as a stream, and with the state cleared for each call."""
 
-    def __init__(self, model: Model, outputs: Mapping[str, Tensor], name: str) -> None:
-        """`outputs` are those of the signature that gives the cell state under this name."""
+    def __init__(self, model: Model, cell: Tensor) -> None:
         from ptq.reference.evaluator import Evaluator
 
-        fold_constants(model)
-        self._cell = outputs[name]
-        self._op, sequence = self._cell.readers[0], sequence_of(self._cell)
-        self._name = next(key for key, tensor in outputs.items() if tensor is sequence)
-        self._stream, self._single = Evaluator(model), Evaluator(model)
+        fold_constants(copy := model.copy())
+        self._sequence = sequence_of(cell)
+        self._op = copy.operators[model.operators.index(cell.readers[0])]
+        self._stream, self._single = Evaluator(copy), Evaluator(copy)
 
-    def of(self, values: Mapping[str, Array]) -> Array:
+    def of(self, values: Mapping[Tensor, Array]) -> Array:
         """From the values of one call, the states that it passes through."""
-        op, x, found = self._op, values[self._name], []
+        assert self._sequence is not None
+        op, x, found = self._op, values[self._sequence], []
         time = 0 if op.option("time_major") else 1
         self._single.reset()
         for evaluator in (self._stream, self._single):
             for step in range(x.shape[time]):
                 evaluator.apply(op, {op.operands[0]: x.take([step], time)})
-                found.append(evaluator.memory[self._cell])
+                found.append(evaluator.memory[op.inputs[CELL]])
         return np.array(found, np.float32)

@@ -14,7 +14,7 @@ from ptq.calibration.kinds import BUILT_IN, blaming, import_kind
 from ptq.calibration.measures import Measure, Range
 from ptq.calibration.store import Key
 from ptq.errors import DataError
-from ptq.graph import Array, Subgraph, Tensor, read_model
+from ptq.graph import Array, Tensor, read_model
 from ptq.graph.segments import activation_name
 from ptq.ops.patches import Patches
 from ptq.runtime import Call, Runner
@@ -35,31 +35,18 @@ def observe(
     callees = {graph.name: graph for graph in model.subgraphs[len(outputs) :]}
     observers: dict[Tensor, _Observer] = {}
     for key in keys:
-<<<<<<< HEAD
         if key.subgraph in outputs:
             tensor = outputs[key.subgraph][activation_name(key.subgraph, key.tensor)]
         else:
             tensor = callees[str(key.subgraph)].tensors[key.tensor]
         observers.setdefault(tensor, _Observer()).watch(key)
 
-    def see(values: Iterable[tuple[Tensor, Array]]) -> None:
-        for tensor, found in values:
-            observers[tensor].add(found)
+    cells = {tensor: Cells(model, tensor) for tensor in observers if sequence_of(tensor)}
+
+    def see(values: Mapping[Tensor, Array]) -> None:
+        for tensor in filter(observers.__contains__, values):
+            observers[tensor].add(cells[tensor].of(values) if tensor in cells else values[tensor])
             if observers[tensor].saw_nan:
-=======
-        observers.setdefault(activation_name(key.subgraph, key.tensor), _Observer()).watch(key)
-    cells = {
-        name: Cells(model, given, name)
-        for given in outputs.values()
-        for name in filter(given.__contains__, observers)
-        if sequence_of(given[name])
-    }
-    for call in map(runner.run, calls):
-        given = outputs[call.subgraph]
-        for name in filter(given.__contains__, observers):
-            observers[name].add(cells[name].of(call.values) if name in cells else call.values[name])
-            if observers[name].saw_nan:
->>>>>>> f751356 (wip)
                 raise DataError(
                     f"the float model itself gives NaN on sample {call.number}, first in "
                     f"{tensor}; check the scaling of the data"
@@ -70,13 +57,12 @@ def observe(
     else:
         from ptq.runtime.tracer import Tracer
 
-        def after_run(_: Subgraph, values: Mapping[Tensor, Array]) -> None:
-            see((tensor, found) for tensor, found in values.items() if tensor in observers)
-
-        runner = Runner(Tracer(model, observers, partial(default_kernels, threads=1), after_run))
+        watched = {*observers, *filter(None, map(sequence_of, cells))}
+        opened = partial(default_kernels, threads=1)
+        runner = Runner(Tracer(model, watched, opened, lambda _, values: see(values)))
     for call in calls:
         done, given = runner.run(call), outputs[call.subgraph]
-        see((tensor, done.values[name]) for name, tensor in given.items() if tensor in observers)
+        see({tensor: done.values[name] for name, tensor in given.items()})
         yield done.only(filter(given.__contains__, stored))
     while observers:
         yield from observers.popitem()[1].finished()

@@ -56,15 +56,10 @@ class Choice:
 class Chooser:
     def __init__(self, model: Model, target: Target, constants: Constants) -> None:
         self.target, self._constants = target, constants
-<<<<<<< HEAD
         seen = {entry.subgraph for entry in model.entries} | traceable(model)
         self._hidden = {op for g in model.subgraphs if g not in seen for op in g.operators}
-=======
-        entries = {entry.subgraph for entry in model.entries}
-        self._called = {op for g in model.subgraphs if g not in entries for op in g.operators}
         ends = (t for graph in model.subgraphs for t in graph.inputs + graph.outputs)
         self._exposed_states = {tensor for tensor in ends if tensor.is_variable}
->>>>>>> f751356 (wip)
 
     def choose(self, settings: dict[Operator, Settings]) -> dict[Operator, Choice]:
         """A choice for each operator that has to do with floats."""
@@ -107,15 +102,10 @@ class Chooser:
         """Why ptq cannot give an operator a precision, or the target would not run it."""
         op = choice.op
         if precision.mode != "float":
-<<<<<<< HEAD
             if precision.mode == "static" and op in self._hidden and _has_activations(op):
                 return "the values inside its subgraph cannot be watched, and so not calibrated"
-=======
-            if precision.mode == "static" and op in self._called and _has_activations(op):
-                return "values inside a loop, a branch or a composite cannot be calibrated"
             if precision.mode == "static" and not self._exposed_states.isdisjoint(op.operands):
                 return "its state is also an input or output of the model"
->>>>>>> f751356 (wip)
             if why := unquantizable(op, choice.weights, precision):
                 return why
         if why := self.target.check(op, precision).refusal:

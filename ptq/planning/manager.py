@@ -19,9 +19,8 @@ from ptq.planning.bias import completed
 from ptq.planning.calls import Crossing
 from ptq.planning.choices import Choice
 from ptq.planning.plan import Plan
-from ptq.planning.ranges import Limits, Ranges
-from ptq.planning.recurrent import RecurrentLayer, cell_requests
 from ptq.planning.ranges import Limits, Ranges, all_ranges
+from ptq.planning.recurrent import RecurrentLayer, cell_requests
 from ptq.planning.scales import Boundary, Scales
 from ptq.planning.sequence import Params, can_be_sequential, in_sequence
 from ptq.planning.ties import Ties
@@ -99,14 +98,12 @@ class AlgorithmManager:
                     group.append((layer, weights))
                     context.sharers[weights] = group
         given = self._materialized(layers.values(), context)
-        plan = Plan(
-            {op: completed(layer, given[layer]) for op, layer in layers.items()},
         context.notes[:] = dict.fromkeys(context.notes)  # A layer may have many matrices.
         params = {op: completed(layer, given[layer]) for op, layer in layers.items()}
         cells = {
             op: RecurrentLayer(op, params[op], context) for op in static if spec_of(op).recurrent
         }
-        return Plan(
+        plan = Plan(
             params | {op: cell.params for op, cell in cells.items()},
             _boundary_forms(self.inputs, scales),
             _boundary_forms(self.outputs, scales),
