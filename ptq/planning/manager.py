@@ -81,7 +81,6 @@ class AlgorithmManager:
 
         static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
         outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
-        outputs = {tensor for graph in self._graphs for tensor in graph.outputs}
         # An LSTM reads its own output again, whatever its readers would discard of it.
         outputs.update(op.outputs[0] for op in static if op.kind == SEQUENCE_LSTM)
         scales = Scales(static, self._target, self.ties, ranges, masks, calibrated, outputs)
