@@ -18,10 +18,12 @@ from ptq.planning.carried import accumulators, float_variables, loop_conditions,
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.exactness import Exactness
 from ptq.planning.hazards import Hazard, Hazards
+from ptq.planning.ids import Ids
 from ptq.planning.job import Job
 from ptq.planning.kv_caches import KVCaches
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
+from ptq.planning.pixels import clipped_pixels, pixel_ranges
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges, all_ranges
 from ptq.planning.review import avoid, enforce, unite_variables
@@ -31,6 +33,7 @@ from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import violations
 from ptq.transform import refresh_metadata, transform
+from ptq.transform.apps import refresh_descriptions
 
 
 class Pipeline:
@@ -52,7 +55,10 @@ class Pipeline:
         self._ties = Ties(self.model, recipe.state)
         self._manager = AlgorithmManager(self._ties, target, job.inputs, job.outputs)
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
-        self.ranges = Ranges(stated_ranges(recipe, self.model), measurements, cache.constants)
+        stated = pixel_ranges(self.model, job.inputs) | stated_ranges(recipe, self.model)
+        self.ranges = Ranges(stated, measurements, cache.constants)
+        self._ids = Ids(self.model, self._ties)
+        self._ids.claim(self._manager.inputs, self._manager.outputs, target, stated)
         self._kv_caches = KVCaches(DType(recipe.kv_cache), self._ties, self.ranges)
         self._masks: dict[Tensor, float] = {}
         self._calls = Calls(self.choices, self.chooser, self._ties, self.ranges)
@@ -86,6 +92,7 @@ class Pipeline:
                 accumulators(self._ties),
                 loop_conditions(self._ties),
                 exactness,
+                [self._ids.hazard()],
                 Hazards(choices, target, self.ranges, self._masks),
             )
             narrow = {tensor for tensor, dtype in manager.outputs.items() if dtype.bits == 8}
@@ -109,6 +116,7 @@ class Pipeline:
             self.choices.values(), self.ranges, self._masks, context, self._crossings
         )
         self._kv_caches.add_to(plan)
+        self._ids.add_to(plan)
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
         if refused := list(map(str, violations(result, self._job.target))):
@@ -117,7 +125,10 @@ class Pipeline:
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
         if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
             report.notes.append("sequential: left out, since it needs all samples as --data.")
-        report.warnings += warnings
+        notes, of_apps = refresh_descriptions(self.model, result)
+        report.notes += notes
+        report.warnings += warnings + of_apps
+        report.warnings += clipped_pixels(self.model, self.ranges)
         return result, report
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
@@ -159,7 +170,8 @@ class Pipeline:
             notes=[
                 *self._prepared.notes,
                 *self._kv_caches.notes(),
+                *self._ids.notes,
                 *slow_operators(self.choices, self._job.target),
             ],
-            warnings=[*self._job.warnings, *self._warnings],
+            warnings=[*self._job.warnings, *self._warnings, *self._ids.warnings],
         )

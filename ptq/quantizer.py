@@ -191,6 +191,6 @@ def _recipe_text(recipe: LoadedRecipe) -> str:
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:
     if isinstance(recipe.data, Images):
-        return ImageFolder(recipe.data.images, mean=recipe.data.mean, std=recipe.data.std)
+        return ImageFolder(recipe.data.images, **recipe.data.model_dump(exclude={"images"}))
     # As a Path, it can never name code to run.
     return None if recipe.data is None else Path(recipe.data)

@@ -65,14 +65,22 @@ def data(*, required: bool) -> Callable[[Command], Command]:
         )
         @click.option("--mean", type=_numbers, metavar="M[,M,M]", help=_MEAN_HELP)
         @click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean.")
+        @click.option(
+            "--resize",
+            type=click.Choice(["stretch", "crop", "letterbox"]),
+            help="How images get the input's size.  [default: stretch]",
+        )
+        @click.option("--fill", type=int, metavar="0..255", help="The grey of letterbox bars.")
+        @click.option("--bgr", is_flag=True, default=None, help="The model takes blue first.")
         @wraps(command)
-        def with_data(data: Any, mean: Any, std: Any, **others: Any) -> None:
-            if (mean, std) != (None, None):
-                if None in (data, mean, std):
-                    raise click.UsageError("--mean and --std go together, with --data FOLDER")
+        def with_data(data: Any, **others: Any) -> None:
+            flags = {key: others.pop(key) for key in ("mean", "std", "resize", "fill", "bgr")}
+            if given := {key: value for key, value in flags.items() if value is not None}:
+                if data is None:
+                    raise click.UsageError(f"--{next(iter(given))} goes with --data FOLDER")
                 from ptq.data import ImageFolder
 
-                data = ImageFolder(data, mean=mean, std=std)
+                data = ImageFolder(data, **given)
             command(data=data, **others)
 
         return with_data
@@ -80,7 +88,10 @@ def data(*, required: bool) -> Callable[[Command], Command]:
     return decorate
 
 
-_MEAN_HELP = "For a folder of images: the model gets (pixel - mean) / std, with pixels 0 to 255."
+_MEAN_HELP = (
+    "For a folder of images: the model gets (pixel - mean) / std, with pixels 0 to 255.  "
+    "[default: from the model's metadata]"
+)
 
 
 def _numbers(text: str) -> tuple[float, ...]:

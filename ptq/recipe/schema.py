@@ -141,8 +141,14 @@ class Images(Section):
     """A folder of images. The model gets (pixel - mean) / std, with pixels from 0 to 255."""
 
     images: NameOrPath
-    mean: OneOrMore[FiniteFloat]
-    std: OneOrMore[FiniteFloat]
+    mean: OneOrMore[FiniteFloat] | None = None
+    """This and `std` default to those in the model's TFLITE_METADATA."""
+    std: OneOrMore[FiniteFloat] | None = None
+    resize: Literal["stretch", "crop", "letterbox"] = "stretch"
+    fill: Annotated[int, Field(ge=0, le=255)] = 0
+    """The grey of the bars that `letterbox` adds."""
+    bgr: bool = False
+    """The model takes blue first."""
 
 
 class RecipeKeys(Section):

@@ -7,7 +7,6 @@ from ptq.graph.buffers import Stored
 from ptq.ops.versions import OLDEST_RUNTIME, first_runtime
 
 _RUNTIME = "min_runtime_version"
-_DESCRIPTIONS = "TFLITE_METADATA"
 _STALE = {
     "OfflineMemoryAllocation": "the tensors have changed, so plan the memory again",
     "model_control_dependencies": "its operator numbers have changed, and the order is kept",
@@ -31,14 +30,6 @@ def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
         model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
 
     warnings = []
-    boundary = [
-        t for entry in model.entries for t in entry.subgraph.inputs + entry.subgraph.outputs
-    ]
-    if _DESCRIPTIONS in entries and any(tensor.form.is_quantized for tensor in boundary):
-        warnings.append(
-            f"{_DESCRIPTIONS} describes float inputs and outputs, which are now integers; "
-            "update its normalization and value ranges, or use `io: float32`"
-        )
     if model.unknown_tables:
         warnings.append(
             f"the model has fields from a newer schema, in {', '.join(model.unknown_tables)}, and "
