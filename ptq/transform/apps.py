@@ -8,6 +8,7 @@ from ptq.graph import DType, Model, Tensor
 from ptq.graph.descriptions import ENTRY, Description, descriptions, restate_limits
 
 _LIBRARIES = "MediaPipe and the Task Library"
+_INPUTS_ONLY = "`io: {inputs: uint8}`"
 
 
 def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[str]]:
@@ -31,6 +32,8 @@ def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[
                 warnings.append(why)
             else:
                 notes.append(f"{tensor} takes raw pixels, by the {said.normalization} in {ENTRY}.")
+    if any(t in changed and t in described and described[t].is_image for t in new.outputs):
+        notes.append(f"MediaPipe's ImageSegmenter reads only float masks; for it, use {_INPUTS_ONLY}.")
     return notes, warnings
 
 
@@ -54,4 +57,9 @@ def _of_types(changed: list[Tensor], outputs: list[Tensor]) -> Iterator[str]:
         yield (
             f"the model has {ENTRY}, but {_LIBRARIES}, which read that, refuse {refused[0].dtype} "
             f"tensors such as {refused[0]}; for them, use `io: uint8` or `io: float32`"
+        )
+    elif any(t in changed for t in outputs) and (floats := [t for t in outputs if t.is_float]):
+        yield (
+            f"MediaPipe takes outputs that are all quantized or all float, and {floats[0]} stays "
+            f"float32; for it, use {_INPUTS_ONLY}"
         )

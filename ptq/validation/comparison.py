@@ -21,7 +21,7 @@ from ptq.record import Record
 from ptq.runtime import Feedback, backend_for, open_backend, run_real
 from ptq.threads import CORES
 from ptq.validation.metrics import OutputError
-from ptq.validation.outputs import OutputTally
+from ptq.validation.outputs import EntryTally
 from ptq.validation.pairing import Pairing, pair_entry
 
 THREADS = max(1, CORES // 2)
@@ -71,12 +71,8 @@ def compare(
     original, quantized = read_model(float_path), read_model(quantized_path)
     pairings = {entry: pair_entry(original, quantized, entry) for entry in sorted(samples.entries)}
     unchanged = {entry: pair_entry(original, original, entry) for entry in pairings}
-    tallies = {
-        (entry, name): OutputTally(original.entries[entry].key, name)
-        for entry in pairings
-        for name in original.entries[entry].outputs
-    }
-    if not tallies:
+    tallies = {entry: EntryTally(original, original.entries[entry]) for entry in pairings}
+    if not (outputs := [each for tally in tallies.values() for each in tally.outputs.values()]):
         raise ModelError(f"{float_path} has no outputs to compare; export it with its outputs")
     scores = None if labels is None else Scores(labels)
     seconds = []
@@ -88,15 +84,19 @@ def compare(
         for _, sample, want, got in zip(steps, samples, wanted, found, strict=True):
             _refuse_nan(want, sample)
             seconds.append((want.seconds, got.seconds))
+            tallies[sample.entry].add(want.outputs, got.outputs)
             for name, values in want.outputs.items():
-                tallies[sample.entry, name].add(values, got.outputs[name])
                 if scores:
                     scores.add(sample, name, values, got.outputs[name])
     before, after = (1000 * median(column) for column in zip(*seconds, strict=True))
+    accuracy = scores.accuracy() if scores else None
+    for each in outputs:
+        if accuracy and (each.name, each.kind) == (accuracy.output, "values"):
+            each.kind = "scores"  # The labels say so.
     return Comparison(
         samples=len(samples.numbers),
-        outputs=[tally.error() for tally in tallies.values()],
-        accuracy=scores.accuracy() if scores else None,
+        outputs=[tally.error() for tally in outputs],
+        accuracy=accuracy,
         latency_ms=Pair(original=before, quantized=after),
         warnings=[text for tally in tallies.values() for text in tally.warnings()],
     )

@@ -111,6 +111,7 @@ def compare_bundles(
         cosine=sums.cosine,
         max_error=sums.max_error,
         top1_agreement=predictions.top1_agreement,
+        kind="scores",
     )
     poor = f"with a KL of {predictions.kl:.2f}, expect poor text; try an accurate recipe or int8"
     return LanguageValidation(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,22 +15,27 @@ MAX_DB = 200.0
 """Stands for no error at all, as JSON has no infinity. Its negative stands for NaN results."""
 
 Values = NDArray[np.float64]
+Kind = Literal["scores", "ids", "detections", "values"]
+"""What an output is. `scores` rank classes along the last axis, and `ids` are also counts."""
 
 
 class OutputError(Record):
     signature: str | None
     name: str
+    kind: Kind = "values"
     snr_db: float
     small_columns_snr_db: float | None = None
     """Of the worst set of columns that are ten or more times smaller than the largest."""
     cosine: float
     max_error: float
     top1_agreement: float | None = None
-    """Percent of rows (the last axis) whose greatest value is where the float model has it."""
+    """For scores: percent of rows whose greatest value is where the float model has it."""
     top3_agreement: float | None = None
     """Percent of rows in which the float model's choice is among the three greatest values."""
     equal_values: float | None = None
-    """Percent, for outputs that are integers or booleans in the float model."""
+    """Percent, for outputs that are whole numbers or booleans in the float model."""
+    matched_detections: float | None = None
+    """Percent of both models' detections that have a partner in the other's list."""
 
     @property
     def least_snr_db(self) -> float:
@@ -49,7 +55,8 @@ class OutputError(Record):
         shares = {
             "top-1 agreement": self.top1_agreement,
             "top-3": self.top3_agreement,
-            "equal values": self.equal_values,
+            "equal values": self.equal_values if self.matched_detections is None else None,
+            "detections matched": self.matched_detections,
         }
         figures = [
             f"SNR {self.snr_db:.1f} dB{small}",

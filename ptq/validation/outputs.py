@@ -1,4 +1,4 @@
-"""Follows one output of both models through the samples."""
+"""Follows the outputs of both models through the samples."""
 
 from __future__ import annotations
 
@@ -6,18 +6,60 @@ from collections import Counter
 
 import numpy as np
 
-from ptq.graph import Array
+from collections.abc import Mapping
+from ptq.graph import Array, Model, Signature
+from ptq.validation.kinds import OutputKinds
 from ptq.text import counted
 from ptq.validation.columns import Columns
-from ptq.validation.metrics import MAX_DB, ErrorSums, OutputError, decibels, ranks
+from ptq.validation.metrics import MAX_DB, ErrorSums, Kind, OutputError, decibels, ranks
 
 FINE_DB = 15
 """From here on, an output's SNR looks good enough to hide collapsed columns."""
+FEW_MATCHED = 80
+"""Percent of the detections."""
+
+
+class EntryTally:
+    """All outputs of one signature, each judged by what it is."""
+
+    def __init__(self, model: Model, entry: Signature) -> None:
+        found = OutputKinds.of(model, entry)
+        self._lists = found.lists
+        self.outputs = {n: OutputTally(entry.key, n, kind) for n, kind in found.kinds.items()}
+
+    def add(self, want: Mapping[str, Array], got: Mapping[str, Array]) -> None:
+        left = dict(self.outputs)
+        for detections in self._lists:
+            if (aligned := detections.aligned(want, got)) is None:
+                continue
+            for name in detections.axes:
+                tally = left.pop(name)
+                tally.add_error(aligned.want[name], aligned.got[name])
+                tally.count("matched_detections", aligned.matched)
+                if tally.kind == "ids":
+                    tally.count("equal_values", aligned.matched)
+            if count := detections.count:
+                left[count].count("equal_values", want[count].ravel() == got[count].ravel())
+                left.pop(count).add_error(want[count], aligned.got[count])
+        for name, tally in left.items():
+            tally.add(want[name], got[name])
+
+    def warnings(self) -> list[str]:
+        found = [text for tally in self.outputs.values() for text in tally.warnings()]
+        for detections in self._lists:
+            name = detections.boxes[0] if detections.boxes else next(iter(detections.axes))
+            share = self.outputs[name].error().matched_detections
+            if share is not None and share < FEW_MATCHED:
+                found.append(
+                    f"only {share:.1f}% of the detections in {name!r} are found by both models; "
+                    "try an accurate recipe or wider types"
+                )
+        return found
 
 
 class OutputTally:
-    def __init__(self, signature: str | None, name: str) -> None:
-        self.signature, self.name = signature, name
+    def __init__(self, signature: str | None, name: str, kind: Kind = "scores") -> None:
+        self.signature, self.name, self.kind = signature, name, kind
         self._sums = ErrorSums()
         self._hits: Counter[str] = Counter()
         self._tries: Counter[str] = Counter()
@@ -28,15 +70,17 @@ class OutputTally:
         if want.shape != got.shape:
             self._samples[_RESIZED] += want.size != got.size
             want, got = _on_one_shape(want, got)
-        if want.dtype.kind not in "fc":
-            self._count("equal_values", want == got)
+        if self.kind == "ids" or want.dtype.kind not in "fc":
+            self.count("equal_values", want == got)
         elif want.dtype.kind == "f" and want.size and want.ndim and want.shape[-1] > 1:
             places = ranks(want, got)
-            self._count("top1_agreement", places < 1)
+            self.count("top1_agreement", places < 1)
             if want.shape[-1] > 3:
-                self._count("top3_agreement", places < 3)
-        if want.dtype.kind not in "fcbiu":
-            return
+                self.count("top3_agreement", places < 3)
+        if want.dtype.kind in "fcbiu":
+            self.add_error(want, got)
+
+    def add_error(self, want: Array, got: Array) -> None:
         want, got = _reals(want), _reals(got)
         if not (is_finite := np.isfinite(want) & np.isfinite(got)).all():
             self._samples[_BROKEN] += bool((~np.isfinite(got) & (want != got)).any())
@@ -47,16 +91,19 @@ class OutputTally:
 
     def error(self) -> OutputError:
         is_broken = self._samples[_BROKEN] > 0
+        shown = [key for key, tries in self._tries.items() if tries]
+        shown = [key for key in shown if self.kind == "scores" or not key.startswith("top")]
         return OutputError(
             signature=self.signature,
             name=self.name,
+            kind=self.kind,
             snr_db=-MAX_DB if is_broken else self._sums.snr_db,
             small_columns_snr_db=min(
                 (decibels(s, n) for _, s, n in self._columns.bands()), default=None
             ),
             cosine=0 if is_broken else self._sums.cosine,
             max_error=float(np.finfo(np.float32).max) if is_broken else self._sums.max_error,
-            **{key: 100 * self._hits[key] / tries for key, tries in self._tries.items() if tries},
+            **{key: 100 * self._hits[key] / self._tries[key] for key in shown},
         )
 
     def warnings(self) -> list[str]:
@@ -65,7 +112,7 @@ class OutputTally:
             found.append(text)
         return [f"the output {self.name!r} {text}" for text in found]
 
-    def _count(self, figure: str, hits: Array) -> None:
+    def count(self, figure: str, hits: Array) -> None:
         self._hits[figure] += int(np.sum(hits))
         self._tries[figure] += np.size(hits)
 

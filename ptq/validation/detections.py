@@ -1,0 +1,191 @@
+"""Matches two lists of detections by overlap, since the least change reorders such a list."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ptq.graph import Array
+
+LEAST_OVERLAP = 0.5
+"""Intersection over union, as PASCAL VOC asks."""
+_NEARLY = 0.8
+"""A box with this share of the overlap that suppresses it can go either way."""
+
+Outputs = Mapping[str, Array]
+
+
+class Aligned(NamedTuple):
+    want: dict[str, Array]
+    got: dict[str, Array]
+    """Each row belongs to the same row of `want`. Padding is 0 in both."""
+    matched: Array
+    """A flag for each detection of either list."""
+
+
+class _Table(NamedTuple):
+    """A row for each detection."""
+
+    values: Array
+    is_full: bool
+
+
+@dataclass(frozen=True)
+class Detections:
+    """The outputs, by name, that hold one list."""
+
+    axes: Mapping[str, int]
+    """For each, the axis that runs over the detections."""
+    ids: frozenset[str]
+    boxes: tuple[str, int] | None
+    """An output, and the first of its four columns."""
+    count: str | None = None
+    least_score: float | None = None
+    most_overlap: float = 1
+
+    def aligned(self, want: Outputs, got: Outputs) -> Aligned | None:
+        """Puts each detection beside its partner: one of the same class that overlaps it.
+
+        One without a partner is compared with a fainter copy of itself. It loses as much as its
+        score lies above the other list's cut-off, so those that come and go there cost little.
+        """
+        if (sides := self._rows(want, got)) is None:
+            return None
+        owners = np.repeat(list(sides[0]), [rows.shape[1] for rows in sides[0].values()])
+        in_box = self._box_columns(owners)
+        a, b = (self._table(rows, given) for rows, given in zip(sides, (want, got), strict=True))
+        is_id = _is_whole(a.values) & (_is_whole(b.values) | np.isin(owners, [*self.ids])) & ~in_box
+        overlaps = _overlaps(a.values[:, in_box], b.values[:, in_box])
+        # Apps truncate a class that comes as a float.
+        is_same = (a.values[:, None, is_id] == np.trunc(b.values[:, is_id])).all(-1)
+        ours, theirs = _pairs(overlaps := overlaps * is_same)
+        missed = np.setdiff1d(range(len(a.values)), ours)
+        added = np.setdiff1d(range(len(b.values)), theirs)
+
+        score = _score_column(a.values, ~is_id & ~in_box)
+        lost = self._weights(a.values[missed], b, score, overlaps[missed], len(ours))
+        found = self._weights(b.values[added], a, score, overlaps.T[added], len(ours))
+        size = max(len(rows) for side in sides for rows in side.values())
+        exact, rounded = np.zeros((2, size, len(owners)))
+        exact[: len(a.values)] = rounded[: len(a.values)] = a.values
+        rounded[ours] = b.values[theirs]
+        # An added one takes the row of a missed one, or of padding; the greater error counts.
+        errors, free = np.zeros_like(exact), np.setdiff1d(range(size), ours)[: len(added)]
+        errors[missed] = -lost[:, None] * a.values[missed]
+        extra = found[:, None] * b.values[added]
+        errors[free] = np.where(abs(extra) > abs(errors[free]), extra, errors[free])
+
+        result = Aligned(
+            {**want, **self._outputs(exact, owners, want)},
+            {**got, **self._outputs(rounded + errors, owners, want)},
+            np.arange(len(a.values) + len(b.values)) < 2 * len(ours),
+        )
+        if self.count:
+            result.got[self.count] = want[self.count] + (found.sum() - lost.sum())
+        return result
+
+    def _rows(self, want: Outputs, got: Outputs) -> list[dict[str, Array]] | None:
+        """Both sides as [detections, columns], unless they are not the lists that were expected."""
+        sides: list[dict[str, Array]] = [{}, {}]
+        for given, rows in zip((want, got), sides, strict=True):
+            if self.count and not _is_count(given.get(self.count)):
+                return None
+            for name, axis in self.axes.items():
+                if name not in given or given[name].ndim <= axis:
+                    return None
+                moved = np.moveaxis(given[name], axis, 0).astype(np.float64)
+                rows[name] = moved.reshape(len(moved), np.prod(moved.shape[1:], dtype=int))
+        fits = all(sides[0][name].shape[1] == sides[1][name].shape[1] for name in self.axes)
+        if not (fits and all(len({*map(len, side.values())}) == 1 for side in sides)):
+            return None
+        tables = map(self._table, sides, (want, got))
+        return sides if all(np.isfinite(table.values).all() for table in tables) else None
+
+    def _table(self, rows: dict[str, Array], given: Outputs) -> _Table:
+        values = np.hstack(list(rows.values()))
+        size = len(values)
+        if self.count:
+            values = values[: round(given[self.count].item())]
+        else:
+            # Padding is zeros, or the first candidate over and over.
+            is_padding = ~values.any(1) | (size > 1 and (values[-1] == values[-2]).all())
+            is_padding &= (values == values[-1:]).all(1)
+            values = values[~is_padding]
+        return _Table(values, len(values) == size)
+
+    def _box_columns(self, owners: Array) -> Array:
+        found = np.zeros(len(owners), bool)
+        if self.boxes:
+            name, start = self.boxes
+            found[np.flatnonzero(owners == name)[start : start + 4]] = True
+        return found
+
+    def _weights(
+        self, rows: Array, other: _Table, score: int | None, overlaps: Array, pairs: int
+    ) -> Array:
+        """From 0 to 1: how much it matters that the `other` list lacks each of these."""
+        weights = np.zeros(len(rows))
+        if score is not None and len(rows):
+            last = other.values[-1:, score].tolist()
+            is_cut = last and (other.is_full or self.least_score is None)
+            cut_off = last[0] if is_cut else self.least_score or 0
+            weights = np.clip((rows[:, score] - cut_off) / max(1, abs(rows[:, score]).max()), 0, 1)
+        weights[overlaps.max(1, initial=0) >= _NEARLY * self.most_overlap] = 0
+        # Where most have no partner, chance does not explain it.
+        weights[: max(0, len(rows) - pairs - 1)] = 1
+        return weights
+
+    def _outputs(self, table: Array, owners: Array, like: Outputs) -> dict[str, Array]:
+        found = {}
+        for name, axis in self.axes.items():
+            shape = np.delete(like[name].shape, axis)
+            found[name] = np.moveaxis(table[:, owners == name].reshape(len(table), *shape), 0, axis)
+        return found
+
+
+def in_step(lists: Iterable[Detections], want: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
+    """All outputs of both models, with each list aligned."""
+    for detections in lists:
+        if aligned := detections.aligned(want, got):
+            want, got = aligned.want, aligned.got
+    return want, got
+
+
+def _is_count(values: Array | None) -> bool:
+    return values is not None and values.size == 1 and bool(0 <= values.item() < np.inf)
+
+
+def _is_whole(values: Array) -> Array:
+    return np.asarray((values == np.rint(values)).all(0))
+
+
+def _score_column(values: Array, candidates: Array) -> int | None:
+    """The one by which the list is sorted."""
+    found = np.flatnonzero(candidates & (np.diff(values, axis=0) <= 0).all(0))
+    return int(found[0]) if found.size else None
+
+
+def _overlaps(a: Array, b: Array) -> Array:
+    """Intersection over union for each pair. Without boxes, only the order tells them apart."""
+    if a.shape[1] != 4:
+        return 1 - 1e-6 * np.abs(np.subtract.outer(range(len(a)), range(len(b))))
+    if 10 * np.sum(a[:, 2:] < a[:, :2]) > a[:, :2].size:  # No corners, but centres and sizes.
+        a, b = (np.hstack([v[:, :2] - v[:, 2:] / 2, v[:, :2] + v[:, 2:] / 2]) for v in (a, b))
+    (low, high), (least, most) = (np.sort([v[:, :2], v[:, 2:]], 0) for v in (a, b))
+    shared = (np.minimum(high[:, None], most) - np.maximum(low[:, None], least)).clip(0).prod(-1)
+    joint = (high - low).prod(-1)[:, None] + (most - least).prod(-1) - shared
+    # A box without area still matches itself.
+    is_equal = (a[:, None] == b).all(-1)
+    return np.asarray(np.where(is_equal, 1, shared / np.maximum(joint, 1e-30)))
+
+
+def _pairs(overlaps: Array) -> tuple[Array, Array]:
+    from scipy.optimize import linear_sum_assignment
+
+    enough = np.where(overlaps >= LEAST_OVERLAP, overlaps, 0)
+    ours, theirs = linear_sum_assignment(enough, maximize=True)
+    is_match = enough[ours, theirs] > 0
+    return ours[is_match], theirs[is_match]
