@@ -38,13 +38,15 @@ class Ids:
                 self._forms[tensor] = form
                 self.notes.append(f"The output {tensor} holds ids or counts, so its scale is 1.")
             elif has_float:
-                floats[tensor] = f"it holds ids or counts, which {dtype} could change"
+                floats[tensor] = f"since {dtype} could change ids or counts"
             else:
                 self._without_float(tensor, limits, target)
-        for tensor, why in floats.items():
+        for why in dict.fromkeys(floats.values()):
+            names = ", ".join(str(tensor) for tensor in floats if floats[tensor] == why)
+            self.notes.append(f"Left in float32, {why}: {names}.")
+        for tensor in floats:
             inputs.pop(tensor, None)
             self._forms[tensor] = FLOAT
-            self.notes.append(f"{tensor} stays float32: {why}.")
         for tensor in self._forms:
             outputs.pop(tensor, None)
 
@@ -70,14 +72,12 @@ class Ids:
     def _reasons(self) -> Iterator[tuple[Tensor, str]]:
         for op in self.model.operators:
             if op.custom_code == DETECTION:
-                yield from (
-                    (t, f"apps read the results of {DETECTION} as such") for t in op.outputs
-                )
+                yield from ((t, f"as apps expect of {DETECTION}") for t in op.outputs)
         for tensor in self._indices:
-            yield tensor, "it holds ids or counts, which must arrive exactly"
+            yield tensor, "since ids or counts must arrive exactly"
         for group in self.ties.states if self._whole or self._indices else ():
             if any(map(self._holds_ids, group)):
-                yield from ((tensor, "it is state that holds ids or counts") for tensor in group)
+                yield from ((tensor, "as state that holds ids or counts") for tensor in group)
 
     def _without_float(self, tensor: Tensor, limits: Domain, target: Target) -> None:
         widest = max(map(DType, target.io), key=lambda dtype: dtype.bits)

@@ -24,21 +24,32 @@ def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[
             "inputs and outputs may not fit it; write it anew, or use `io: float32`"
         ]
     restate_limits(result, {t: t.dtype.limits for t in changed if t in described})
-    notes, warnings = [], list(_of_types(changed, new.outputs))
-    for tensor in changed:
-        said = described.get(tensor)
-        if said and said.is_image and tensor in new.inputs and tensor.dtype is DType.UINT8:
-            if why := misread(tensor, said):
-                warnings.append(why)
-            else:
-                notes.append(f"{tensor} takes raw pixels, by the {said.normalization} in {ENTRY}.")
+    notes = [
+        f"{tensor} takes raw pixels, by the {said.normalization} in {ENTRY}."
+        for tensor, said in _pixel_inputs(result).items()
+        if tensor in changed and not _misread(tensor, said)
+    ]
     if any(t in changed and t in described and described[t].is_image for t in new.outputs):
-        notes.append(f"MediaPipe's ImageSegmenter reads only float masks; for it, use {_INPUTS_ONLY}.")
-    return notes, warnings
+        notes.append(
+            f"MediaPipe's ImageSegmenter reads only float masks; for it, use {_INPUTS_ONLY}."
+        )
+    return notes, [*misread_inputs(before, result), *_of_types(changed, new.outputs)]
 
 
-def misread(tensor: Tensor, said: Description) -> str | None:
-    """Why a quantized uint8 image input would not give the float model's results in an app."""
+def misread_inputs(before: Model, result: Model) -> list[str]:
+    """A warning for each image input that was float, and now gives other results in an app."""
+    pairs = zip(before.subgraphs[0].inputs, result.subgraphs[0].inputs, strict=False)
+    changed = [now for was, now in pairs if was.is_float]
+    found = (_misread(t, said) for t, said in _pixel_inputs(result).items() if t in changed)
+    return list(filter(None, found))
+
+
+def _pixel_inputs(model: Model) -> dict[Tensor, Description]:
+    inputs = [t for t in model.subgraphs[0].inputs if t.dtype is DType.UINT8]
+    return {t: said for t, said in descriptions(model).items() if said.is_image and t in inputs}
+
+
+def _misread(tensor: Tensor, said: Description) -> str | None:
     normalization, fix = said.normalization, "for those libraries, keep the input float32"
     if normalization is None:
         why = f"{ENTRY} gives no usable mean and std to set its scale by"

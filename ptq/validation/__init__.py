@@ -34,6 +34,7 @@ def validate(
     from ptq.data import data_files, load_labels
     from ptq.graph import read_model
     from ptq.runtime import backend_for, load_stream
+    from ptq.transform.apps import misread_inputs
     from ptq.validation.comparison import compare
     from ptq.validation.summary import Validation
 
@@ -62,6 +63,7 @@ def validate(
     )
     if any(tensor.form.is_quantized for op in original.operators for tensor in op.operands):
         result.warnings.append(f"{float_path} is itself quantized; the float model comes first")
+    result.warnings += misread_inputs(original, read_model(quantized_path))
     if layers or report is not None:
         from ptq.validation.layers.analysis import analyze_layers
 

@@ -14,6 +14,8 @@ LEAST_OVERLAP = 0.5
 """Intersection over union, as PASCAL VOC asks."""
 _NEARLY = 0.8
 """A box with this share of the overlap that suppresses it can go either way."""
+_LEAST_ROOM = 0.1
+"""Between the cut-off and a perfect score. With less, one step of int8 would weigh too much."""
 
 Outputs = Mapping[str, Array]
 
@@ -62,8 +64,8 @@ class Detections:
         # Apps truncate a class that comes as a float.
         is_same = (a.values[:, None, is_id] == np.trunc(b.values[:, is_id])).all(-1)
         ours, theirs = _pairs(overlaps := overlaps * is_same)
-        missed = np.setdiff1d(range(len(a.values)), ours)
-        added = np.setdiff1d(range(len(b.values)), theirs)
+        missed = np.setdiff1d(np.arange(len(a.values)), ours)
+        added = np.setdiff1d(np.arange(len(b.values)), theirs)
 
         score = _score_column(a.values, ~is_id & ~in_box)
         lost = self._weights(a.values[missed], b, score, overlaps[missed], len(ours))
@@ -73,9 +75,10 @@ class Detections:
         exact[: len(a.values)] = rounded[: len(a.values)] = a.values
         rounded[ours] = b.values[theirs]
         # An added one takes the row of a missed one, or of padding; the greater error counts.
-        errors, free = np.zeros_like(exact), np.setdiff1d(range(size), ours)[: len(added)]
-        errors[missed] = -lost[:, None] * a.values[missed]
-        extra = found[:, None] * b.values[added]
+        errors, free = np.zeros_like(exact), np.setdiff1d(np.arange(size), ours)[: len(added)]
+        # An id is there or not.
+        missing, extra = (np.where(is_id, w[:, None].round(), w[:, None]) for w in (lost, found))
+        errors[missed], extra = -missing * a.values[missed], extra * b.values[added]
         errors[free] = np.where(abs(extra) > abs(errors[free]), extra, errors[free])
 
         result = Aligned(
@@ -84,7 +87,7 @@ class Detections:
             np.arange(len(a.values) + len(b.values)) < 2 * len(ours),
         )
         if self.count:
-            result.got[self.count] = want[self.count] + (found.sum() - lost.sum())
+            result.got[self.count] = want[self.count] + (found.round().sum() - lost.round().sum())
         return result
 
     def _rows(self, want: Outputs, got: Outputs) -> list[dict[str, Array]] | None:
@@ -132,10 +135,11 @@ class Detections:
             last = other.values[-1:, score].tolist()
             is_cut = last and (other.is_full or self.least_score is None)
             cut_off = last[0] if is_cut else self.least_score or 0
-            weights = np.clip((rows[:, score] - cut_off) / max(1, abs(rows[:, score]).max()), 0, 1)
+            room = max(max(1, *rows[:, score]) - cut_off, _LEAST_ROOM)
+            weights = np.clip((rows[:, score] - cut_off) / room, 0, 1)
         weights[overlaps.max(1, initial=0) >= _NEARLY * self.most_overlap] = 0
         # Where most have no partner, chance does not explain it.
-        weights[: max(0, len(rows) - pairs - 1)] = 1
+        weights[: max(0, len(rows) - pairs - (not other.is_full))] = 1
         return weights
 
     def _outputs(self, table: Array, owners: Array, like: Outputs) -> dict[str, Array]:

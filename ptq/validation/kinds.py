@@ -142,7 +142,9 @@ def _settings(op: Operator) -> tuple[int, float | None, float]:
 
 def _number(op: Operator, position: int) -> float | None:
     tensor = op.input(position)
-    return float(tensor.real().item()) if tensor and tensor.is_constant and tensor.size == 1 else None
+    return (
+        float(tensor.real().item()) if tensor and tensor.is_constant and tensor.size == 1 else None
+    )
 
 
 def _original(tensor: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
-from collections.abc import Mapping
 from ptq.graph import Array, Model, Signature
-from ptq.validation.kinds import OutputKinds
 from ptq.text import counted
 from ptq.validation.columns import Columns
+from ptq.validation.kinds import OutputKinds
 from ptq.validation.metrics import MAX_DB, ErrorSums, Kind, OutputError, decibels, ranks
 
 FINE_DB = 15

@@ -94,3 +94,20 @@ def test_a_folder_without_images_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(DataError, match="not a folder with images"):
             only(path, 1, 4, 6, 3)
+
+
+def test_cropping_letterboxing_and_blue_first(folder):
+    def loaded_as(side, **settings):
+        images = ImageFolder(folder, [1, 2, 3], 1, **settings)
+        (inputs,) = loaded(images, taking(x=tensor(side, side, 3)))
+        return inputs["x"] + [1, 2, 3]
+
+    np.testing.assert_array_equal(loaded_as(4, resize="crop"), PIXELS[:, 1:5])
+    np.testing.assert_array_equal(loaded_as(4, resize="crop", bgr=True), PIXELS[:, 1:5, ::-1])
+    boxed = np.pad(PIXELS, [(1, 1), (0, 0), (0, 0)], constant_values=114)
+    np.testing.assert_array_equal(loaded_as(6, resize="letterbox", fill=114), boxed)
+    Image.new("RGB", (900, 1), "white").save(folder / "1.png")
+    assert loaded_as(5, resize="letterbox").mean((1, 2)).tolist() == [0, 0, 255, 0, 0]
+    for wrong in ({"resize": "pad"}, {"fill": 114}, {"resize": "letterbox", "fill": 256}):
+        with pytest.raises(DataError, match=r"letterbox|0 to 255"):
+            loaded_as(4, **wrong)
