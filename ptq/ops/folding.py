@@ -1,4 +1,4 @@
-"""Sees through operators that only convert or rearrange a constant.
+"""Sees through operators that only convert, round or rearrange a constant.
 
 The operator stays in the graph, and its output gets the values too. If some reader keeps the tensor
 as it is, the transformer writes the operator again, so a file never grows for having been folded.
@@ -11,9 +11,11 @@ import numpy as np
 from ptq.graph import Array, Buffer, DType, Model, Operator, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.sparsity import densified, index_bytes
+from ptq.ops.grids import Grid, Levels, OnGrid, grid_of
 from ptq.ops.table import CONVERSIONS
 
 _MOVES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
+_FOLDED = (*CONVERSIONS, *_MOVES, "FAKE_QUANT")
 _FLOATS = (DType.FLOAT16, DType.FLOAT32)
 _OPERATOR_BYTES = 128
 """About what the tables of one more operator and tensor take in a file."""
@@ -22,9 +24,8 @@ _OPERATOR_BYTES = 128
 def fold_constants(model: Model) -> None:
     shared: dict[object, Buffer] = {}
     for op in model.operators:
-        if op.kind in CONVERSIONS + _MOVES and _can_fold(op):
+        if op.kind in _FOLDED and _can_fold(op):
             source, output = op.operands[0], op.outputs[0]
-            values = Computed.whole(output.dtype.nbytes(output.size), partial(_result, op))
             key = (
                 source.buffer,
                 source.shape,
@@ -32,12 +33,13 @@ def fold_constants(model: Model) -> None:
                 id(source.sparsity),
                 output.form,
                 _axes(op),
+                Levels.of_fake_quant(op),
             )
-            output.buffer = shared.setdefault(key, values)
+            output.buffer = shared.setdefault(key, _values(op))
 
 
 def is_folded(op: Operator) -> bool:
-    return op.kind in CONVERSIONS + _MOVES and any(tensor.is_constant for tensor in op.outputs)
+    return op.kind in _FOLDED and any(tensor.is_constant for tensor in op.outputs)
 
 
 def stored_bytes(tensor: Tensor) -> int:
@@ -74,7 +76,8 @@ def _can_fold(op: Operator) -> bool:
     source, output = op.operands[0], op.outputs[0]
     are_real = all(t.form.is_quantized or t.dtype in _FLOATS for t in (source, output))
     fits = source.size == output.size and (source.sparsity is not None) == (op.kind == "DENSIFY")
-    return are_real and fits and (op.kind != "TRANSPOSE" or _axes(op) is not None)
+    is_known = {"TRANSPOSE": _axes, "FAKE_QUANT": Levels.of_fake_quant}.get(op.kind)
+    return are_real and fits and (is_known is None or is_known(op) is not None)
 
 
 def _axes(op: Operator) -> tuple[int, ...] | None:
@@ -86,9 +89,26 @@ def _axes(op: Operator) -> tuple[int, ...] | None:
     return axes if sorted(axes) == list(range(rank)) else None
 
 
+def _values(op: Operator) -> Buffer:
+    output, result = op.outputs[0], partial(_result, op)
+    if output.is_float and (grid := _grid(op)):
+        return OnGrid(output.size, result, grid)
+    return Computed.whole(output.dtype.nbytes(output.size), lambda: output.dtype.pack(result()))
+
+
+def _grid(op: Operator) -> Grid | None:
+    source = op.operands[0]
+    if levels := Levels.of_fake_quant(op):
+        return Grid.of_levels(levels, source.stored) if source.size else None
+    grid = grid_of(source) or Grid.of_integers(source)
+    return grid.transposed(source.shape, axes) if grid and (axes := _axes(op)) else grid
+
+
 def _result(op: Operator) -> Array:
     source, output = op.operands[0], op.outputs[0]
     with np.errstate(all="ignore"):
         real = source.form.decode(densified(source) if source.sparsity else source.stored())
         real = real.transpose(axes) if (axes := _axes(op)) else real
-        return output.dtype.pack(output.form.encode(real.reshape(output.shape)))
+        if levels := Levels.of_fake_quant(op):
+            real = levels.multiples(real) * levels.step
+        return output.form.encode(real.reshape(output.shape))

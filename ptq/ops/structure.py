@@ -1,11 +1,12 @@
-"""Checks that a graph is one that ptq can work on: well formed, and computing in float."""
+"""Checks that a graph is one that ptq can work on: well formed, and not quantized throughout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ptq.errors import ModelError
 from ptq.graph import Model, Operator, Subgraph
-from ptq.ops.precision import precision_of
-from ptq.ops.table import CONVERSIONS, bias_of, spec_of
+from ptq.ops.folding import is_folded
+from ptq.ops.precision import FLOAT_PRECISION, precision_of
+from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
 from ptq.ops.weights import Weights, weights_of
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -13,24 +14,46 @@ _WEIGHT_RANKS = dict.fromkeys(_CONVOLUTIONS, 4) | {"FULLY_CONNECTED": 2}
 _COMPRESSED = "COMPRESSION_METADATA"
 
 
-def require_float_model(model: Model, label: object = None) -> None:
+def require_float_model(model: Model, label: object = None, *, partly: bool = False) -> None:
+    """With `partly`, one operator that could still be quantized is enough."""
     label = label or model.path or "the model"
     for graph in model.subgraphs:
         for fault in faults(graph):
             raise ModelError(f"{label} is damaged: {fault}; export or download it again")
-    if op := already_quantized(model):
-        raise ModelError(
-            f"{label} is already quantized: {op} is {precision_of(op)}; start from the float model"
-        )
+    if (op := already_quantized(model)) and not (partly and any(map(_is_open, model.operators))):
+        raise _quantized(label, op)
     if any(name == _COMPRESSED for name, _ in model.metadata):
         raise ModelError(f"{label} has compressed weights; start from the uncompressed float model")
 
 
+def require_change(model: Model, recipe: str, got: Iterable[tuple[int, str]]) -> None:
+    """Refuses a quantized model whose operators, by their numbers, only get what they have."""
+    if op := already_quantized(model):
+        have = {each.number: str(precision_of(each)) for each in model.operators}
+        if all(precision in (str(FLOAT_PRECISION), have[number]) for number, precision in got):
+            rest = f", and {recipe} finds nothing left to quantize"
+            raise _quantized(model.path or "the model", op, rest)
+
+
 def already_quantized(model: Model) -> Operator | None:
-    """An operator that computes with integers."""
     quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
-    readers = (op for tensor in quantized for op in tensor.readers if op.kind not in CONVERSIONS)
-    return next((op for op in readers if precision_of(op).mode in ("static", "dynamic")), None)
+    return next((op for t in quantized for op in t.readers if computes_in_integers(op)), None)
+
+
+def computes_in_integers(op: Operator) -> bool:
+    if op.kind in CONVERSIONS or not any(tensor.form.is_quantized for tensor in op.operands):
+        return False
+    return not is_folded(op) and precision_of(op).mode in ("static", "dynamic")
+
+
+def _is_open(op: Operator) -> bool:
+    has_floats = any(tensor.is_float for tensor in op.operands + op.outputs)
+    return has_floats and op.kind in OPERATORS and not is_folded(op)
+
+
+def _quantized(label: object, op: Operator, rest: str = "") -> ModelError:
+    what = f"{op} is {precision_of(op)}{rest}"
+    return ModelError(f"{label} is already quantized: {what}; start from the float model")
 
 
 def faults(graph: Subgraph) -> Iterator[str]:

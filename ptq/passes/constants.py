@@ -30,4 +30,4 @@ class ExpandConstants(Pass):
 
 
 def _is_refused(op: Operator, context: PassContext) -> bool:
-    return is_folded(op) and not context.target.check(op).runs
+    return is_folded(op) and (op.kind == "FAKE_QUANT" or not context.target.check(op).runs)

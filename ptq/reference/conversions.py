@@ -1,8 +1,9 @@
 """Operators that change how values are stored."""
 
 from ptq.graph import Array
+from ptq.ops.grids import Levels
 from ptq.reference.fixed_point import rescale, round_away
-from ptq.reference.kernel import Node, Value, mixed, quantized, stored
+from ptq.reference.kernel import Node, Value, mixed, plain, quantized, require, stored
 
 
 @quantized("QUANTIZE")
@@ -17,6 +18,14 @@ def quantize(node: Node, x: Value) -> Array:
 @mixed("DEQUANTIZE")
 def dequantize(node: Node, x: Value) -> Array:
     return x.real
+
+
+@plain("FAKE_QUANT")
+def fake_quant(node: Node, x: Array) -> Array:
+    levels = Levels.of_fake_quant(node.op)
+    require(levels, "its range is empty, or has no valid number of bits")
+    assert levels is not None
+    return levels.multiples(x) * levels.step
 
 
 @stored("CAST", "DENSIFY")

@@ -92,4 +92,4 @@ def gather_slices(node: Node, table: Array, indices: Array) -> Array:
     y = windows[tuple(np.moveaxis(starts.clip(0, table.shape - sizes), -1, 0))]
     y = y.squeeze(tuple(a - table.ndim for a in node.option("collapsed_slice_dims") or ()))
     offsets = node.option("offset_dims") or ()
-    return np.moveaxis(y, range(y.ndim - len(offsets), y.ndim), offsets)
+    return np.asarray(np.moveaxis(y, range(y.ndim - len(offsets), y.ndim), offsets))

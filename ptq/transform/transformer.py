@@ -1,7 +1,8 @@
 """Builds the quantized graph from a plan. It knows no algorithm.
 
 Each tensor is produced in one form. Readers say which form they want, and each other form is made
-once, by one conversion, so there is never a pair of conversions to cancel.
+once, by one conversion, so there is never a pair of conversions to cancel. The conversions that a
+file came with are no exception: they only say in which form their result is produced.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
 from ptq.graph.sparsity import kept_places
 from ptq.ops.folding import is_cheaper_computed, is_folded, sparse_source
+from ptq.ops.seams import is_seam, signed
+from ptq.ops.structure import computes_in_integers
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import TensorTransformationParams, Transformation
 from ptq.planning.plan import Plan
@@ -35,16 +38,20 @@ class _Rewrite:
         self._operators: list[Operator] = []
         self._produced: dict[Tensor, Tensor] = {}
         self._versions: dict[object, Tensor] = {}
+        self._owners: dict[Tensor, Tensor] = {}
         self._names = {tensor.name for tensor in graph.tensors}
         # The form in which a tensor bears its own name; by default, the first that is made.
         self._named = {tensor: plan.outputs.get(tensor, tensor.form) for tensor in graph.outputs}
         self._named |= {tensor: plan.inputs.get(tensor, tensor.form) for tensor in graph.inputs}
+        self._ends = set(self._named)
 
         self._inputs = {t: self._produce(t, self._named[t]) for t in graph.inputs}
         for op in graph.operators:
-            if not is_folded(op):
+            if is_seam(op):
+                self._pass_on(op.operands[0], op.outputs[0])
+            elif not is_folded(op):
                 self._rewrite(op)
-        self._outputs = {t: self._read(t, plan.outputs.get(t, t.form)) for t in graph.outputs}
+        self._outputs = {t: self._output(t, plan.outputs.get(t, t.form)) for t in graph.outputs}
         self.result = Subgraph(
             graph.name,
             [self._inputs[tensor] for tensor in graph.inputs],
@@ -57,6 +64,24 @@ class _Rewrite:
         inputs = {name: self._inputs[tensor] for name, tensor in old.inputs.items()}
         outputs = {name: self._outputs[tensor] for name, tensor in old.outputs.items()}
         return Signature(old.key, self.result, inputs, outputs)
+
+    def _pass_on(self, source: Tensor, result: Tensor) -> None:
+        if result.is_float:
+            self._produced[result] = self._source(source)
+        else:
+            is_as_it_was = self._source(source).form == result.form
+            form = result.form if is_as_it_was else signed(result.form)
+            self._produced[result] = self._read(source, form)
+
+    def _output(self, tensor: Tensor, form: Form) -> Tensor:
+        """Where a conversion fell away, the tensor before it becomes the output, if it is free."""
+        new = self._read(tensor, form)
+        if (owner := self._owners[new]) is tensor:
+            return new
+        if owner in self._ends and self._named[owner] == form:
+            new = self._versions[tensor, form, None] = self._convert(new, self._new(tensor, form))
+        new.name, self._owners[new] = tensor.name, tensor
+        return new
 
     def _rewrite(self, op: Operator) -> None:
         wanted = {
@@ -76,7 +101,11 @@ class _Rewrite:
             for at, tensor in enumerate(op.outputs)
         ]
         inner = [self._read(t, t.form) for t in self._plan.intermediates.get(op, op.intermediates)]
-        self._emit(op.rewired(inputs, outputs, inner))
+        new = op.rewired(inputs, outputs, inner)
+        if computes_in_integers(op):
+            self._operators.append(new)  # Other options would change its results.
+        else:
+            self._emit(new)
 
     def _emit(self, op: Operator) -> None:
         select_kernel(op)
@@ -103,6 +132,10 @@ class _Rewrite:
         new = self._produced[tensor] = self._versions[tensor, form, None] = self._new(tensor, form)
         return new
 
+    def _source(self, tensor: Tensor) -> Tensor:
+        # State tensors and scratch space have no producer.
+        return self._produced.get(tensor) or self._produce(tensor, tensor.form)
+
     def _read(self, tensor: Tensor, form: Form, stored: Buffer | None = None) -> Tensor:
         key = tensor, form, stored
         if (found := self._versions.get(key)) is None:
@@ -112,16 +145,15 @@ class _Rewrite:
     def _make(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
         if tensor.is_constant and tensor not in self._produced:
             return self._constant(tensor, form, stored)
-        # State tensors and scratch space have no producer.
-        source = self._produced.get(tensor) or self._produce(tensor, tensor.form)
+        source = self._source(tensor)
         if source.form == form:
             return source
         if DType.FLOAT16 in (source.dtype, form.dtype) and FLOAT not in (source.form, form):
             source = self._read(tensor, FLOAT)
         # Every runtime converts between uint8 and int8, and that step is exact.
         for end, other in ((source.form, form), (form, source.form)):
-            if end.dtype is DType.UINT8 and other != (signed := _signed(end)):
-                return self._convert(self._read(tensor, signed), self._new(tensor, form))
+            if end.dtype is DType.UINT8 and other != signed(end):
+                return self._convert(self._read(tensor, signed(end)), self._new(tensor, form))
         return self._convert(source, self._new(tensor, form))
 
     def _convert(self, source: Tensor, result: Tensor) -> Tensor:
@@ -165,13 +197,10 @@ class _Rewrite:
                 name += "_"
             self._names.add(name)
         new = tensor.like(name, form)
+        self._owners[new] = tensor
         new.is_variable, new.variant_tensors = tensor.is_variable, tensor.variant_tensors
         return new
 
 
 def _integer_form(params: TensorTransformationParams | None) -> Form | None:
     return params.form if params and params.transformation is Transformation.QUANTIZE else None
-
-
-def _signed(form: Form) -> Form:
-    return Form.per_tensor(DType.INT8, form.step, form.zero - 128)

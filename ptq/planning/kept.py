@@ -1,0 +1,194 @@
+"""Plans for files that are partly quantized: what is integer stays, and no rounding is repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ptq.calibration import Measure, Request
+from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
+from ptq.ops import FLOAT_PRECISION, data_inputs, data_outputs, spec_of
+from ptq.ops.grids import grid_of, keeps_integers, kept_form
+from ptq.ops.seams import Trained, is_activation_form, is_seam, signed
+from ptq.ops.structure import computes_in_integers
+from ptq.planning.algorithm import (
+    Algorithm,
+    Config,
+    Context,
+    Layer,
+    TensorTransformationParams,
+    Transformation,
+)
+from ptq.planning.choices import Choice, Chooser
+from ptq.planning.job import Job
+from ptq.planning.ranges import form_for
+from ptq.targets import Target
+from ptq.text import counted
+
+_LISTED = 8
+
+
+def keep_quantized(
+    choices: dict[Operator, Choice], chooser: Chooser, trained: Trained, strict: bool
+) -> None:
+    """Revises the choices for what the file has quantized. Those operators have none."""
+    for op, choice in list(choices.items()):
+        if is_seam(op):
+            del choices[op]
+        elif not computes_in_integers(op):
+            if choice.is_static and not strict and not choice.settings.is_pinned:
+                _follow_activations(choice, chooser, trained)
+                _stay_hybrid(choice, chooser)
+        elif why := chooser.target.check(op).refusal:
+            choices[op] = Choice(op, choice.settings, [], choice.asked, reasons=[why], runs=False)
+        else:
+            del choices[op]
+
+
+def _follow_activations(choice: Choice, chooser: Chooser, trained: Trained) -> None:
+    """Between the model's own roundings, more bits win nothing and fewer lose what it learnt."""
+    tensors = [*data_inputs(choice.op).values(), *data_outputs(choice.op)]
+    if spec_of(choice.op).keeps:  # The bound of a clamp is rounded with the result anyway.
+        tensors = [tensor for tensor in tensors if not tensor.is_constant]
+    if not tensors or not trained.exact.issuperset(tensors) or _is_lookup(choice):
+        return
+    dtype = max((trained.forms[tensor].dtype for tensor in tensors), key=lambda each: each.bits)
+    own = choice.got._replace(activations=dtype)
+    if own != choice.got and chooser.against(choice, own) is None:
+        choice.got = own
+        choice.reasons.append(f"the model itself rounds its inputs and results to {dtype}")
+
+
+def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
+    """Where only the dynamic kernel takes the integers that a layer came with."""
+    is_hybrid = any((grid := grid_of(w.tensor)) and grid.dtype for w in choice.weights)
+    if is_hybrid and not keeps_integers(choice.weights, choice.got):
+        own = choice.asked._replace(mode="dynamic", activations=None)
+        if chooser.against(choice, own) is None:
+            choice.got = own
+            choice.reasons = ["no static kernel takes its integers; `strict` rounds them anew"]
+
+
+def do_without_data(
+    choices: Collection[Choice], chooser: Chooser, trained: Trained, known: Collection[Tensor]
+) -> None:
+    """Where training gave most layers their scales, the rest need not hold the model up."""
+
+    def unknown(choice: Choice) -> Tensor | None:
+        tensors = [*data_inputs(choice.op).values(), *data_outputs(choice.op)]
+        return next((t for t in tensors if not t.is_constant and t not in known), None)
+
+    static = {choice: unknown(choice) for choice in choices if choice.is_static}
+    sizes = {choice: sum(each.tensor.size for each in choice.weights) for choice in static}
+    covered = sum(sizes[choice] for choice, tensor in static.items() if tensor is None)
+    if trained.forms and 2 * covered > sum(sizes.values()):
+        for choice, tensor in static.items():
+            if tensor and not choice.settings.is_pinned:
+                chooser.settle(choice, f"the model has no scale for {tensor}; --data gives it one")
+
+
+def _is_lookup(choice: Choice) -> bool:
+    return any(weights.is_lookup for weights in choice.weights)
+
+
+@dataclass
+class KeepingIntegers(Algorithm):
+    """An algorithm that is spared the weights which are rounded already."""
+
+    algorithm: Algorithm
+
+    def refusal(self, config: Config) -> str | None:
+        return self.algorithm.refusal(config)
+
+    def calibrate(self, layer: Layer) -> Iterable[Request[Measure]]:
+        is_kept = keeps_integers(layer.weights, layer.precision)
+        return self.algorithm.calibrate(replace(layer, weights=[]) if is_kept else layer)
+
+    def activation_range(
+        self, tensor: Tensor, layer: Layer, context: Context
+    ) -> tuple[float, float]:
+        return self.algorithm.activation_range(tensor, layer, context)
+
+    def materialize(self, layer: Layer, context: Context) -> Iterable[TensorTransformationParams]:
+        if not keeps_integers(layer.weights, layer.precision):
+            return self.algorithm.materialize(layer, context)
+        is_weight_only = layer.precision.mode == "weight_only"
+        how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
+        return [
+            TensorTransformationParams(operand, how, form)
+            for operand in layer.operands
+            if operand.weights and (form := kept_form(operand.weights, layer.precision))
+        ]
+
+
+@dataclass
+class Side:
+    """The inputs or the outputs of a model. Integer ones change only if they have to."""
+
+    tensors: list[Tensor]
+    dtype: DType
+    is_stated: bool
+    target: Target
+
+    @classmethod
+    def both(cls, model: Model, job: Job) -> tuple[Side, Side]:
+        graphs, stated = [entry.subgraph for entry in model.entries], job.recipe.io
+        inputs = [tensor for graph in graphs for tensor in graph.inputs]
+        outputs = [tensor for graph in graphs for tensor in graph.outputs]
+        return (
+            cls(inputs, job.inputs, stated.inputs is not None, job.target),
+            cls(outputs, job.outputs, stated.outputs is not None, job.target),
+        )
+
+    def converted(self) -> dict[Tensor, Form]:
+        integers = (tensor for tensor in self.tensors if is_activation_form(tensor.form))
+        return {
+            tensor: _in_type(tensor.form, self.dtype)
+            for tensor in integers
+            if self.is_stated or tensor.dtype not in self.target.io
+        }
+
+    def __str__(self) -> str:
+        forms = self.converted()
+        reals = (t for t in self.tensors if t.is_float or t.form.is_quantized)
+        types = (self.dtype if t.is_float or t in forms else t.dtype for t in reals)
+        return " and ".join(dict.fromkeys(types)) or self.dtype
+
+
+def _in_type(form: Form, dtype: DType) -> Form:
+    if not dtype.is_integer:
+        return FLOAT
+    wanted, form = DType.INT8 if dtype is DType.UINT8 else dtype, signed(form)
+    form = form if form.dtype is wanted else form_for(form.span, wanted)
+    return form if dtype is wanted else Form.per_tensor(dtype, form.step, form.zero + 128)
+
+
+def kept_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
+    if kept := [op for op in model.operators if computes_in_integers(op)]:
+        yield f"Already quantized, and kept: {_listed(kept)}."
+    rounded = [
+        choice
+        for choice in choices.values()
+        if choice.got != FLOAT_PRECISION and not choice.is_kept and choice.got.granularity
+        if any(grid_of(weights.tensor) for weights in choice.weights)
+    ]
+    if same := [c.op for c in rounded if keeps_integers(c.weights, c.got)]:
+        yield f"The weights of {_listed(same)} were rounded already, and keep their scales."
+    if anew := [c.op for c in rounded if not keeps_integers(c.weights, c.got)]:
+        yield f"The weights of {_listed(anew)} are rounded a second time: their scales do not fit."
+    pairs = [
+        op
+        for op in model.operators
+        if is_seam(op) and op.operands[0].is_float and any(map(is_seam, op.outputs[0].readers))
+    ]
+    if pairs:
+        count = counted(len(pairs), "activation")
+        if any(choice.is_static for choice in choices.values()):
+            yield f"Took over the scales with which the model rounds {count}."
+        else:
+            yield f"The model still rounds {count} itself; `int8-static` takes those scales over."
+
+
+def _listed(ops: Sequence[Operator]) -> str:
+    rest = f" and {len(ops) - _LISTED} more" * (len(ops) > _LISTED)
+    return ", ".join(f"#{op.number} {op.kind}" for op in ops[:_LISTED]) + rest
