@@ -90,8 +90,8 @@ class Trained:
     def _backwards(self, tensor: Tensor) -> None:
         """Values that are only moved or clamped before they are rounded may be rounded at once."""
         source = tensor.producer
-        if tensor.is_constant or (source and spec_of(source).mixes):
-            return  # An average has the form of its input, whatever follows.
+        if tensor.is_constant or (source and (spec_of(source).mixes or spec_of(source).recurrent)):
+            return  # An average has the form of its input, and a cell reads its own result again.
         wanted = [form for op in tensor.readers for form in self._wanted_by(op)]
         forms = list(filter(None, wanted))
         if not forms or len(forms) < len(wanted):
