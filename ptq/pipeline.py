@@ -8,6 +8,7 @@ from itertools import chain
 
 from ptq.calibration import Measure, Measurements, Request
 from ptq.errors import CheckError, listing
+from ptq.firmware.footprint import footprint_of
 from ptq.graph import DType, Model, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import spec_of
@@ -129,6 +130,8 @@ class Pipeline:
         report.notes += notes
         report.warnings += warnings + of_apps
         report.warnings += clipped_pixels(self.model, self.ranges)
+        if self._job.target.microcontroller:
+            report.footprint = footprint_of(result, self._job.target.compiler)
         return result, report
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:

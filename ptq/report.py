@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
+from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
 from ptq.ops.folding import is_folded
 from ptq.ops.limits import Status
@@ -55,6 +56,8 @@ class Report(Record):
     """None in a plan."""
     path: str | None = None
     """Where `ptq apply` wrote the model."""
+    footprint: Footprint | None = None
+    """Flash, arena and multiplications, if the target is a microcontroller."""
     operators: list[OperatorReport]
     repairs: list[Repair] = Field(default_factory=list)
     """The most harmful first."""
@@ -80,6 +83,7 @@ class Report(Record):
             yield from self._table()
         else:
             yield from _section("Size", list(self._sizes()))
+            yield from self.footprint.lines(self.bytes_after) if self.footprint else ()
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
         yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+import yaml
+
 from ptq.data import Data, Samples
 from ptq.errors import CheckError
 from ptq.files import PathLike, Scratch, atomic_output
@@ -17,6 +19,7 @@ from ptq.report import NO_FLOATS, Report
 
 if TYPE_CHECKING:
     from ptq.bundle import BundleFile
+    from ptq.firmware.files import Exported
     from ptq.validation import Validation
 
 POOR_SNR_DB = 15
@@ -60,6 +63,15 @@ class Result:
         """With the same model and data, this recipe gives the same bytes, and needs no repair."""
         with atomic_output(path, self._inputs) as file:
             file.write(self._recipe().encode())
+
+    def export(self, path: PathLike, *, name: str | None = None, strip: bool = False) -> Exported:
+        """Writes C++, a stripped model or ONNX for the recipe's target, as `ptq export` does."""
+        from ptq.export.formats import export_model
+
+        target = yaml.safe_load(self._recipe())["target"]
+        return export_model(
+            self.to_bytes(), path, name=name, strip=strip, target=target, inputs=self._inputs
+        )
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
