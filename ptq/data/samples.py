@@ -40,7 +40,7 @@ class Samples:
 
     _scratch: Scratch
     _records: tuple[_Record, ...]
-    feedback: Mapping[str, str] = field(default_factory=dict)
+    feedback: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Inputs that a model gets from its own last output of that name, after the first sample."""
 
     @classmethod
