@@ -1,9 +1,186 @@
-from ptq.plugin import Model, Pass, PassContext
+"""Lets int16 hold the variances of tokens that differ widely in level.
+
+A sum of squares spans twice the bits of its input. So each token is first scaled by a rough
+reciprocal root, whose large epsilon keeps it within what int16 resolves. The exact root is then
+taken of tokens of like size, and the product of both is the one that was asked for, whatever error
+the rough one has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import ceil, log2, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ptq.plugin import (
+    Editor,
+    Measure,
+    Model,
+    Operator,
+    Options,
+    Pass,
+    PassContext,
+    Range,
+    Request,
+    Rewrite,
+    Status,
+    Tensor,
+)
+
+from ._integers import binary, needs_integers, pruning
+from ._lowering import Replacement
+from ._probing import REDUCTIONS, axes_of, probed, scalar
+
+_STEPS = 2**15
+_SPREAD, _TABLE_SPREAD = 256, 32
+"""The greatest variance over the least, up to which one root will do."""
+_SQUARE_STEPS = 4
+"""What the least mean square needs, in steps of the squares."""
+_ROUGH_SPREAD = 64
+_WIDEST_SPREAD = 2**22
+"""Beyond this, int16 holds neither the tokens nor their factors."""
+_ROUNDS = 4
+
+
+class _Variance(NamedTuple):
+    """The input of an RSQRT, as gain * (mean(values ** 2) + epsilon)."""
+
+    root: Operator
+    squares: Tensor
+    values: Tensor
+    axes: tuple[int, ...]
+    needs_centring: bool
+    gain: float
+    epsilon: float
+
+    @property
+    def requests(self) -> list[Request[Range]]:
+        tensors = self.root.operands[0], self.squares
+        return [Request(Range, tensor, is_optional=True) for tensor in tensors]
 
 
 class RescaleNormalizations(Pass):
-    def matches(self, model: Model, context: PassContext) -> bool:
-        return False
+    keeps_activations = True
+    is_optional = True
 
-    def run(self, model: Model, context: PassContext) -> None:
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(_variances(model.operators, context))
+
+    def requests(self, model: Model, context: PassContext) -> Iterator[Request[Measure]]:
+        for variance in _variances(model.operators, context):
+            yield from variance.requests
+
+    def run(self, model: Model, context: PassContext) -> Rewrite | None:
+        numbers = []
+        with pruning(model):
+            for editor in map(Editor, model.subgraphs):
+                for variance in list(_variances(editor.graph.operators, context)):
+                    if not (floors := list(_floors(variance, context))):
+                        continue
+                    ops = _in_rounds(variance, floors).ops
+                    if max(map(context.status, ops)) is not Status.REFUSED:
+                        ops[-1].outputs = variance.root.outputs[:]
+                        editor.replace(variance.root, *ops)
+                        numbers.append(f"#{variance.root.number}")
+        note = (
+            f"rescale_normalizations: evens out the tokens before the roots {', '.join(numbers)}."
+        )
+        return Rewrite(note) if numbers else None
+
+
+def _variances(ops: list[Operator], context: PassContext) -> Iterator[_Variance]:
+    for root in ops:
+        if root.kind == "RSQRT" and needs_integers(root, context):
+            found = (_variance(root, each) for each in _reductions(root.operands[0]))
+            if variance := next(filter(None, found), None):
+                yield variance
+
+
+def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
+    if (op := tensor.producer) and op.kind in REDUCTIONS:
+        yield op
+    elif op and depth:
+        for each in op.operands:
+            yield from _reductions(each, depth - 1)
+
+
+def _variance(root: Operator, reduction: Operator) -> _Variance | None:
+    squares, axes = reduction.operands[0], axes_of(reduction)
+    if not (axes and (op := squares.producer) and _is_square(op)):
         return None
+    values = op.operands[0]
+    noise = np.random.default_rng(0).normal(1, 1, values.shape)
+    zero, found = (probed(root.operands[0], values, each) for each in (0 * noise, noise))
+    if zero is None or found is None:
+        return None
+    for needs_centring, means in enumerate([np.mean(noise**2, axes), np.var(noise, axes)]):
+        gains = (
+            (found - zero).ravel() / np.ravel(means) if found.size == means.size else -np.ones(1)
+        )
+        if (gain := gains[0]) > 0 and np.allclose(gains, gain, 1e-6, 0) and zero.min() >= 0:
+            epsilon = zero.min() / gain
+            return _Variance(root, squares, values, axes, bool(needs_centring), gain, epsilon)
+    return None
+
+
+def _is_square(op: Operator) -> bool:
+    is_product = op.kind == "MUL" and len({*op.operands}) == 1
+    return is_product or op.kind == "SQUARE" or (op.kind == "POW" and scalar(op.operands[1]) == 2)
+
+
+def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
+    """The large epsilon of each rough root."""
+    seen, squares = map(context.measurements.get, variance.requests)
+    if not (seen and squares and 0 < seen.high / _WIDEST_SPREAD < seen.low):
+        return
+    low, high, peak = seen.low / variance.gain, seen.high / variance.gain, squares.high
+    spread = _TABLE_SPREAD if "RSQRT" in context.target.int16_tables else _SPREAD
+    count = prod(variance.values.shape[axis] for axis in variance.axes)
+    for _ in range(_ROUNDS):
+        if high < 2 * low or (high < spread * low and _SQUARE_STEPS * peak < _STEPS * low):
+            return
+        # It also covers the squares that round to 0. As a power of two, it suits other samples too.
+        floor = 2.0 ** ceil(log2(max(high / _ROUGH_SPREAD, peak / _STEPS)))
+        yield floor
+        low, high, peak = (
+            low / (low + floor),
+            high / (high + floor),
+            min(count, peak / (low + floor)),
+        )
+
+
+def _in_rounds(variance: _Variance, floors: list[float]) -> Replacement:
+    way, values, result = Replacement(variance.root), variance.values, variance.root.outputs[0]
+    shape, open_shape = (
+        tuple(1 if axis in variance.axes else size for axis, size in enumerate(sizes))
+        for sizes in (values.shape, values.open_shape)
+    )
+    tokens = Tensor("", shape, shape_signature=open_shape if -1 in open_shape else None)
+    options = Options("ReducerOptions", keep_dims=True)
+
+    def mean(tensor: Tensor) -> Tensor:
+        return way.add(
+            "MEAN", tensor, way.constant(variance.axes, np.int32), options=options, like=tokens
+        )
+
+    if variance.needs_centring:
+        values = binary(way, "SUB", values, mean(values))
+    total = None
+    for floor in (*floors, 0):
+        power = mean(binary(way, "MUL", values, values))
+        if total and variance.epsilon:
+            epsilon = binary(way, "MUL", binary(way, "MUL", total, variance.epsilon), total)
+            power = binary(way, "ADD", power, epsilon)
+        if floor:
+            power = binary(way, "ADD", power, floor + (0 if total else variance.epsilon))
+        root = way.add("RSQRT", power, like=tokens)
+        total = binary(way, "MUL", total, root) if total else root
+        values = binary(way, "MUL", values, root) if floor else values
+    assert total is not None
+    if abs(variance.gain - 1) > 1e-6:
+        total = binary(way, "MUL", total, variance.gain**-0.5)
+    if total.shape != result.shape:
+        way.reshape(total, result.open_shape)
+    return way
