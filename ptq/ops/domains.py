@@ -41,3 +41,13 @@ def singular_input(op: Operator) -> Tensor | None:
         if not (exponent and exponent.is_constant and (exponent.real() < 0).any()):
             return None
     return tensor if tensor and tensor.is_float and not tensor.is_constant else None
+
+
+def is_square(op: Operator) -> bool:
+    is_product = op.kind == "MUL" and len({*op.operands}) == 1
+    return is_product or op.kind in ("SQUARED_DIFFERENCE", "SQUARE", "POW")
+
+
+def activations_of(op: Operator) -> list[Tensor]:
+    """The computed floats that it reads, whether or not it has an integer kernel."""
+    return [tensor for tensor in op.operands if tensor.is_float and not tensor.is_constant]

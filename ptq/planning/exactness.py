@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Scale, spec_of
-from ptq.ops.domains import clamp_of, cut, singular_input
+from ptq.ops.domains import activations_of, clamp_of, cut, is_square, singular_input
 from ptq.planning.choices import Choice
 from ptq.planning.hazards import FEW_LEVELS, Hazard
+from ptq.planning.normalizations import Normalizations
 from ptq.planning.ranges import Ranges, union
 from ptq.planning.ties import Ties
 from ptq.targets import Target
@@ -35,16 +36,22 @@ class Exactness:
     ranges: Ranges
     ties: Ties
     outputs: Collection[Tensor]
+    wants_integers: bool = False
     _compared: dict[Tensor, Operator] = field(default_factory=dict)
     """Tensors whose exact values decide something, and where."""
 
     def __iter__(self) -> Iterator[Hazard]:
-        yield from self._normalizations()
+        held: set[Operator] = set()
+        if self.wants_integers:
+            normalizations = Normalizations(self.choices, self.target, self.ranges)
+            held.update(op for each in normalizations.held() for op in each.roots)
+            yield from normalizations
+        yield self._normalizations(held)
         yield self._whole_numbers()
         for op, choice in self.choices.items():
             yield from self._comparisons(op)
             if dtype := choice.got.activations or choice.asked.activations:
-                yield from self._singularities(op, dtype)
+                yield from () if op in held else self._singularities(op, dtype)
                 yield from self._clamped_averages(op, dtype)
 
     def rounded_inputs(self, integer_inputs: Collection[Tensor]) -> list[str]:
@@ -62,14 +69,14 @@ class Exactness:
             if choice.is_static:
                 spec = spec_of(op)
                 is_move = spec.scale is Scale.SAME and not (spec.mixes or choice.got.weights)
-                if is_move and _activations(op) and rounded.isdisjoint(op.operands):
+                if is_move and activations_of(op) and rounded.isdisjoint(op.operands):
                     moves.add(op)
                 else:
                     rounded.update(op.outputs)
         read = [
-            t for op, each in self.choices.items() if not each.is_static for t in _activations(op)
+            t for op, each in self.choices.items() if not each.is_static for t in activations_of(op)
         ]
-        makers = self._makers(read, lambda op: op in moves, _activations)
+        makers = self._makers(read, lambda op: op in moves, activations_of)
         return Hazard(
             [op for op in makers if op in moves], "it only moves values from float to float"
         )
@@ -100,13 +107,13 @@ class Exactness:
         is_ordering = op.kind in _ORDERINGS and not self.choices[op].is_static
         if not (is_cast or is_ordering or op.kind in _ROUNDERS + _EQUALITIES):
             return
-        makers = self._makers(_activations(op), lambda op: not self._is_layer(op), _activations)
+        makers = self._makers(activations_of(op), lambda op: not self._is_layer(op), activations_of)
         # Sentinels come with the inputs, and what a layer gives is inexact anyway. Pixels, as in
         # a generator's 8-bit output, are no indices.
         is_lenient = is_ordering or (is_cast and op.outputs[0].dtype in (DType.UINT8, DType.INT8))
         if not (is_lenient and any(map(self._is_layer, makers))):
             for reader in (op, *(each for each in makers if not self._is_layer(each))):
-                self._compared |= dict.fromkeys(_activations(reader), op)
+                self._compared |= dict.fromkeys(activations_of(reader), op)
             yield Hazard(makers, f"its values reach #{op.number} {op.kind}, which needs them exact")
 
     def _whole_numbers(self) -> Hazard:
@@ -114,7 +121,7 @@ class Exactness:
         whole: set[Tensor] = set()
         found = []
         for op in self.choices:
-            inputs, types = _activations(op), {tensor.dtype for tensor in op.operands}
+            inputs, types = activations_of(op), {tensor.dtype for tensor in op.operands}
             if op.kind in _ROUNDERS or (op.kind == "CAST" and types <= {DType.INT32, DType.INT64}):
                 whole.update(op.outputs)
             elif (
@@ -127,7 +134,7 @@ class Exactness:
         return Hazard(found, "it computes with whole numbers, which rounding would change")
 
     def _singularities(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
-        def levels(tensor: Tensor) -> float:
+        def levels(tensor: Tensor, dtype: DType = dtype) -> float:
             """Between 0 and the value nearest to it."""
             seen = self.ranges.of(tensor)
             return (
@@ -138,7 +145,7 @@ class Exactness:
 
         def terms(maker: Operator) -> Iterator[Tensor]:
             """Those inputs of which the small values are made."""
-            for tensor in _activations(maker):
+            for tensor in activations_of(maker):
                 seen = self.ranges.of(tensor)
                 if seen and seen.low >= 0 and levels(tensor) < FEW_LEVELS:
                     yield tensor
@@ -146,18 +153,21 @@ class Exactness:
         if (tensor := singular_input(op)) is None:
             return
         reason = f"{tensor} comes too close to 0, where {op.kind} grows without bound"
-        has_table = dtype is DType.INT16 and op.kind in self.target.int16_tables
+        least_in_int16 = _TABLE_LEVELS if op.kind in self.target.int16_tables else FEW_LEVELS
         if levels(tensor) < FEW_LEVELS:
             makers = self._makers([tensor], lambda op: not self._is_layer(op), terms)
-            yield Hazard([op, *makers], reason)
-        elif has_table and levels(tensor) < _TABLE_LEVELS:
+            if self.wants_integers and levels(tensor, DType.INT16) >= least_in_int16:
+                yield Hazard([op, *makers, *_products_of(op)], reason, widens=True)
+            else:
+                yield Hazard([op, *makers], reason)
+        elif dtype is DType.INT16 and levels(tensor) < least_in_int16:
             yield Hazard([op], reason)
 
     def _clamped_averages(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         """An average needs the whole range of its input, of which a clamp may leave little."""
         if op.kind not in ("AVERAGE_POOL_2D", "RESIZE_BILINEAR") or not op.outputs:
             return
-        [output], inputs = op.outputs, _activations(op)
+        [output], inputs = op.outputs, activations_of(op)
         if not inputs or (seen := self.ranges.of(output)) is None:
             return
         is_inner = output.readers and output not in self.outputs
@@ -167,13 +177,13 @@ class Exactness:
         span = max(kept[1], 0) - min(kept[0], 0)
         if span and (levels := self.ranges.levels(span, inputs[0], dtype)) < _CLAMPED_LEVELS:
             reason = f"a clamp leaves {levels:.1f} levels of {inputs[0]} in {dtype}"
-            yield Hazard([op, *self._makers(inputs, lambda _: False, _activations)], reason)
+            yield Hazard([op, *self._makers(inputs, lambda _: False, activations_of)], reason)
 
-    def _normalizations(self) -> Iterator[Hazard]:
+    def _normalizations(self, held: Collection[Operator]) -> Hazard:
         """A sum of squares spans twice the bits of its input, and hides outliers from training."""
-        chains = [_chain_to_singularity(op) for op in self.choices]
+        chains = [_chain_to_singularity(op) for op in self.choices if op not in held]
         region = dict.fromkeys(
-            op for chain in chains if chain and _is_square(chain[-1]) for op in chain
+            op for chain in chains if chain and is_square(chain[-1]) for op in chain
         )
         frontier = list(region)
         for member in frontier:
@@ -184,12 +194,15 @@ class Exactness:
                         region[op] = None
                         frontier.append(op)
         reason = "a normalization and the stream through it span more than integers hold"
-        yield Hazard(list(region), reason)
+        return Hazard(list(region), reason)
 
 
-def _activations(op: Operator) -> list[Tensor]:
-    """The computed floats that it reads, whether or not it has an integer kernel."""
-    return [tensor for tensor in op.operands if tensor.is_float and not tensor.is_constant]
+def _products_of(op: Operator) -> list[Operator]:
+    """Its result spans as much as its input, until it has scaled something else."""
+    products = [reader for reader in op.outputs[0].readers if reader.kind == "MUL"]
+    return products + [
+        each for square in filter(is_square, products) for each in _products_of(square)
+    ]
 
 
 def _chain_to_singularity(op: Operator) -> list[Operator]:
@@ -197,19 +210,12 @@ def _chain_to_singularity(op: Operator) -> list[Operator]:
     tensor, chain = singular_input(op), [op]
     if tensor is None:
         return []
-    while (source := tensor.producer) and (
-        source.kind in _BEFORE_SINGULARITY or _is_square(source)
-    ):
-        activations = _activations(source)
-        if _is_square(source):
+    while (source := tensor.producer) and (source.kind in _BEFORE_SINGULARITY or is_square(source)):
+        activations = activations_of(source)
+        if is_square(source):
             return [*chain, source]
         if len(activations) != 1:
             break
         chain.append(source)
         [tensor] = activations
     return chain
-
-
-def _is_square(op: Operator) -> bool:
-    is_product = op.kind == "MUL" and len({*op.operands}) == 1
-    return is_product or op.kind in ("SQUARED_DIFFERENCE", "SQUARE", "POW")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ptq.graph import DType, Operator, Tensor
-from ptq.ops import Scale, data_inputs, data_outputs, spec_of
+from ptq.graph import DType, Form, Operator, Tensor
+from ptq.ops import Precision, Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.limits import Status
 from ptq.ops.masks import HUGE, absorbs
 from ptq.planning.choices import Choice
+from ptq.planning.precisions import candidates
 from ptq.planning.ranges import Ranges
 from ptq.targets import Target
 
@@ -30,6 +31,14 @@ class Hazard:
     """The rules on these operators were meant for their layers, and do not pin them."""
     is_indivisible: bool = False
     """If one operator has to stay in integers, nothing is won by moving the others."""
+    widens: bool = False
+    """int16 is enough, and preferred to float."""
+
+
+def widened(choice: Choice) -> Iterator[Precision]:
+    """What an operator could have with int16 activations, nearest first."""
+    wanted = choice.got._replace(activations=DType.INT16)
+    return (each for each in candidates(wanted, choice.weights) if each.activations is DType.INT16)
 
 
 @dataclass
@@ -38,6 +47,7 @@ class Hazards:
     target: Target
     ranges: Ranges
     masks: dict[Tensor, float]
+    wants_integers: bool = False
 
     def __iter__(self) -> Iterator[Hazard]:
         """Lazily, so that each sees what became of the earlier ones."""
@@ -120,11 +130,22 @@ class Hazards:
         if form is None:
             return
         output, seen = op.outputs[0], self.ranges.of(op.outputs[0])
-        if seen and (0 < seen.peak < FEW_LEVELS * form.step or seen.low < 1.1 * form.span[0]):
+        if seen is None:
+            return
+
+        def is_resolved(form: Form, levels: int = FEW_LEVELS) -> bool:
+            return not (0 < seen.peak < levels * form.step or seen.low < 1.1 * form.span[0])
+
+        wide = spec_of(op).fixed[DType.INT16]
+        widens = self.wants_integers and dtype is DType.INT8 and is_resolved(wide)
+        widens = widens and self.target.check(op, next(widened(self.choices[op]))).runs
+        # int16 costs less than float, so it is taken sooner.
+        if not is_resolved(form, _JOIN_LEVELS[dtype] if widens else FEW_LEVELS):
             yield Hazard(
                 [op],
                 f"{output} runs from {seen.low:.3g} to {seen.high:.3g}, which the fixed {dtype} "
                 f"scale of {op.kind} cannot resolve",
+                widens=widens,
             )
 
     def _levels(self, span: float, tensor: Tensor, dtype: DType) -> float:

@@ -6,7 +6,7 @@ from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Precision
 from ptq.planning.choices import Choice, Chooser
-from ptq.planning.hazards import Hazard
+from ptq.planning.hazards import Hazard, widened
 from ptq.planning.precisions import candidates
 from ptq.planning.ties import Ties
 from ptq.targets import Target
@@ -28,6 +28,8 @@ def avoid(
             for choice in members:
                 chooser.settle(choice, hazard.reason)
             continue
+        if hazard.widens:
+            members = [choice for choice in members if not _widen(choice, hazard, chooser)]
         ways = {choice: _way_out(choice, chooser) for choice in members}
         forced = {
             choice: why
@@ -42,6 +44,17 @@ def avoid(
             if way and choice not in forced and not (forced and hazard.is_indivisible):
                 choice.got, choice.reasons = way, [hazard.reason]
     return list(warnings.values())
+
+
+def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
+    """Whether the operator has int16 afterwards."""
+    if choice.got.activations is DType.INT16:
+        return True
+    way = next((each for each in widened(choice) if chooser.against(choice, each) is None), None)
+    if way is None or (choice.settings.is_pinned and not hazard.ignores_rules):
+        return False
+    choice.got, choice.reasons = way, [hazard.reason]
+    return True
 
 
 def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
@@ -71,7 +84,7 @@ def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, ties: Tie
 
 
 def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
-    failed = [c for c in choices if not c.runs or (strict and c.got != c.asked)]
+    failed = [c for c in choices if not c.runs or (strict and not _is_met(c, target))]
     if failed:
         heading = (
             "the recipe is strict, and these operators cannot have what their rules ask; "
@@ -81,3 +94,14 @@ def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
         )
         problems = (f"{c.op} ({c.asked}): {'; '.join(c.reasons)}" for c in failed)
         raise RecipeError(listing(heading, problems))
+
+
+def _is_met(choice: Choice, target: Target) -> bool:
+    """Whether it has what its rule asks, as far as `strict` insists."""
+    asked, got = choice.asked, choice.got
+    if got == asked or not choice.is_static:
+        return got == asked
+    if any(weights.is_lookup for weights in choice.weights):
+        return got.weights is asked.weights  # It only copies rows, in the table's one form.
+    # Its values need int16; a missing kernel would be no excuse.
+    return got == asked._replace(activations=DType.INT16) and target.check(choice.op, asked).runs
