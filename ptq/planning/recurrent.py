@@ -65,7 +65,7 @@ class RecurrentLayer:
         forms = [self._gate(gate, output, cell) for gate in GATES] + [output]
         if op.input(PROJECTION):
             forms[4] = form_for((0, tanh(peak)), INT8, symmetric=True)
-            self._dense(PROJECTION, recurrent.PROJECTION_BIAS, forms[4], output.step)
+            self._dense(PROJECTION, recurrent.PROJECTION_BIAS, forms[4], output)
         self.intermediates = [
             Tensor(f"{op.name}_intermediate_{i}", (0,), form) for i, form in enumerate(forms)
         ]
@@ -99,7 +99,7 @@ class RecurrentLayer:
         if gate.peephole and op.input(gate.peephole):
             reach = cell.span[1] * self._int16(gate.peephole).span[1]
         if not op.input(gate.norm):
-            self._dense(gate.weights, gate.bias, self._x, GATE_STEP)
+            self._dense(gate.weights, gate.bias, self._x, total)
             return total
         self._matrix(gate.weights)
         # No normalized value exceeds the root of their number.
@@ -116,12 +116,9 @@ class RecurrentLayer:
         features = self._reach(recurrent.FEATURE_WEIGHTS, self._x)
         memory = form_for((0, float(features.max())), INT16)
         self._state(recurrent.MEMORY, memory)
-        # Without one, TFLite Micro crashes.
-        zeros = Tensor.constant(f"{op.name}_bias", np.zeros(len(features) // rank, np.float32))
-        bias = op.input(recurrent.SVDF_BIAS) or zeros
         sums = features * np.abs(self._values(recurrent.TIME_WEIGHTS)).sum(-1)
-        load = float((sums.reshape(-1, rank).sum(-1) + np.abs(bias.stored())).max()) / memory.step
-        weights = self._int16(recurrent.TIME_WEIGHTS, load / ACCUMULATOR_LIMITS[INT32])
+        bias, load = self._bias(recurrent.SVDF_BIAS, sums.reshape(-1, rank).sum(-1), output)
+        weights = self._int16(recurrent.TIME_WEIGHTS, load / memory.step / ACCUMULATOR_LIMITS[INT32])
         step = memory.step * weights.step
         self._constant(recurrent.SVDF_BIAS, Form.per_tensor(INT32, step), bias)
         # Only the output's type applies the activation, and sums that are scaled up can wrap.
@@ -129,14 +126,24 @@ class RecurrentLayer:
         is_fit = limits == output.span and step <= output.step
         return output if is_fit else form_for(limits, output.dtype, step)
 
-    def _dense(self, matrix: int, bias: int, x: Form, result_step: float) -> None:
+    def _dense(self, matrix: int, position: int, x: Form, result: Form) -> None:
         """Weights and their bias, with room for both in the accumulator."""
         dtype = INT32 if x.dtype is INT8 else DType.INT64
-        load = self._reach(matrix, x) + (np.abs(self._values(bias)) if self._op.input(bias) else 0)
-        least = max(float(load.max()) / ACCUMULATOR_LIMITS[dtype], LEAST_MULTIPLIER * result_step)
+        bias, load = self._bias(position, self._reach(matrix, x), result)
+        least = max(load / ACCUMULATOR_LIMITS[dtype], LEAST_MULTIPLIER * result.step)
         form = self._matrix(matrix, least / x.step)
-        if self._op.input(bias):
-            self._constant(bias, Form.per_tensor(dtype, x.step * form.step))
+        self._constant(position, Form.per_tensor(dtype, x.step * form.step), bias)
+
+    def _bias(self, position: int, sums: Array, result: Form) -> tuple[Tensor, float]:
+        """For sums of these magnitudes: the bias, and the most that they come to with it.
+
+        It is cut where the result saturates anyway, or one unit would take the others' precision.
+        Where there is none it is 0, since TFLite Micro's SVDF crashes without.
+        """
+        given, most = self._op.input(position), 2 * (sums + np.abs(result.span).max())
+        values = given.stored().ravel().clip(-most, most) if given else np.zeros(len(sums))
+        name = given.name if given else f"{self._op.name}_bias"
+        return Tensor.constant(name, values.astype(np.float32)), float((sums + abs(values)).max())
 
     def _reach(self, matrix: int, x: Form) -> Array:
         """For each row, the greatest magnitude of its product with any values of this form."""
