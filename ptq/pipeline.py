@@ -15,7 +15,13 @@ from ptq.ops import spec_of
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
 from ptq.planning.calls import Calls, Crossing
-from ptq.planning.carried import accumulators, float_variables, loop_conditions, read_in_float
+from ptq.planning.carried import (
+    accumulators,
+    float_variables,
+    loop_conditions,
+    read_in_float,
+    unnamed_state,
+)
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.exactness import Exactness
 from ptq.planning.hazards import Hazard, Hazards
@@ -124,6 +130,7 @@ class Pipeline:
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         report = self.report()
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
+        report.notes += unnamed_state(self._ties, plan)
         if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
             report.notes.append("sequential: left out, since it needs all samples as --data.")
         notes, of_apps = refresh_descriptions(self.model, result)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ptq.errors import suggestion
-from ptq.graph.model import Model, Signature, Tensor
+from ptq.graph.model import Model, Tensor
 
 
 class State(NamedTuple):
@@ -23,10 +23,11 @@ def states_of(model: Model, names: Collection[str]) -> list[State]:
     found = []
     for entry in model.entries if names else ():
         number = model.subgraphs.index(entry.subgraph)
+        others = {tensor for name, tensor in entry.outputs.items() if name not in entry.inputs}
         for name in sorted(names):
             read, written = entry.inputs.get(name), entry.outputs.get(name)
             if read or written:
-                found.append(State(name, number, read, written or _successor(read, entry)))
+                found.append(State(name, number, read, written or successor(read, others)))
     return found
 
 
@@ -44,9 +45,8 @@ def feedback_problems(model: Model, state: Mapping[str, str]) -> Iterator[str]:
             yield f"state: {pair[1]!r} cannot become {pair[0]!r}: they are {' and '.join(kinds)}"
 
 
-def _successor(state: Tensor | None, entry: Signature) -> Tensor | None:
+def successor(state: Tensor | None, outputs: Collection[Tensor]) -> Tensor | None:
     """The nearest output of its shape that is computed from it."""
-    outputs = {tensor for name, tensor in entry.outputs.items() if name not in entry.inputs}
     seen = set(reached := [state] if state else [])
     for tensor in reached:
         if tensor in outputs and tensor.shape == reached[0].shape:
