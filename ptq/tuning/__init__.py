@@ -1,4 +1,4 @@
-"""Chooses a precision for each operator, to meet a goal for size or accuracy."""
+"""Chooses a precision for each operator, to meet a goal for size, accuracy or RAM."""
 
 from ptq.tuning.goals import Goal
 from ptq.tuning.scores import Metric

@@ -16,20 +16,26 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *((?:[kmg]i?)?)b?", re.ASCII)
 
 @dataclass(frozen=True)
 class Goal:
-    """Exactly one field is set."""
+    """One of the first three fields is set, or `max_ram`, or both."""
 
     max_bytes: int | None = None
     min_snr_db: float | None = None
     max_drop: float | None = None
+    max_ram: int | None = None
 
     @classmethod
     def checked(
-        cls, max_size: int | str | None, min_snr: float | None, max_drop: float | None
+        cls,
+        max_size: int | str | None,
+        min_snr: float | None,
+        max_drop: float | None,
+        max_ram: int | str | None = None,
     ) -> Goal:
-        if [max_size, min_snr, max_drop].count(None) != 2:
+        given = sum(value is not None for value in (max_size, min_snr, max_drop))
+        if given > 1 or (not given and max_ram is None):
             raise Error(
-                "give exactly one goal: --max-size, --min-snr or --max-drop "
-                "(in Python, max_size, min_snr or max_drop)"
+                "give exactly one goal of --max-size, --min-snr and --max-drop, or --max-ram alone "
+                "or beside it (in Python, max_size, min_snr, max_drop and max_ram)"
             )
         for flag, value in (("--min-snr", min_snr), ("--max-drop", max_drop)):
             if value is not None and not (isinstance(value, Real) and isfinite(value)):
@@ -38,14 +44,24 @@ class Goal:
             raise Error(
                 f"--max-drop is what may be lost, so it cannot be {max_drop}; give 0 or more"
             )
-        return cls(None if max_size is None else parse_size(max_size), min_snr, max_drop)
+        max_bytes, ram = (
+            None if size is None else parse_size(size) for size in (max_size, max_ram)
+        )
+        return cls(max_bytes, min_snr, max_drop, ram)
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Then the smallest model is wanted; else the most exact."""
+        return self.min_snr_db is not None or self.max_drop is not None
 
     def __str__(self) -> str:
-        if self.max_bytes is not None:
-            return f"at most {self.max_bytes:,} bytes"
-        if self.min_snr_db is not None:
-            return f"an SNR of at least {self.min_snr_db:g} dB"
-        return f"a drop of at most {self.max_drop:g}"
+        parts = (
+            ("at most {:,} bytes", self.max_bytes),
+            ("an SNR of at least {:g} dB", self.min_snr_db),
+            ("a drop of at most {:g}", self.max_drop),
+            ("an arena of at most {:,} bytes", self.max_ram),
+        )
+        return " and ".join(text.format(value) for text, value in parts if value is not None)
 
 
 def parse_size(size: int | str) -> int:

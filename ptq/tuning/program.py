@@ -36,6 +36,10 @@ class Estimate(NamedTuple):
     slowdown: float
 
 
+Row = tuple[dict[int, float], float, float]
+"""Factors for some variables, and the least and the most that their sum may be."""
+
+
 class Program:
     def __init__(self, space: Space, sensitivity: Sensitivity, *, is_repair: bool = False) -> None:
         """A repair saves no bytes at the cost of speed, and is loath to change a layer."""
@@ -47,26 +51,26 @@ class Program:
         self._uses: dict[tuple[object, DType], list[int]] = defaultdict(list)
         """The variables under which an operator, or an end of the model, has a type."""
         self._add_options(space, sensitivity)
+        self._conversions: dict[tuple[Tensor, DType], int] = {}
         self._binaries = len(self._costs)
         self._forbidden: list[int] = []
         self._add_tensors(space, sensitivity)
         self._bytes, self._noise, self._slowdown = np.array(self._costs, np.float64).T
         self.start: Selection = (0,) * len(space.units)
+        self.fallback = self.start
+        """What to take where the program has no solution."""
         self._size = max(self.estimate(self.start).nbytes, 1)
 
     def forbid(self, unit: int, option: int) -> None:
         self._forbidden.append(self._units[unit][option])
 
     def estimate(self, selection: Selection) -> Estimate:
-        values = np.zeros(len(self._costs))
-        values[[unit[n] for unit, n in zip(self._units, (*selection, 0), strict=True)]] = 1
-        for variable, plus, minus in self._floors:
-            values[variable] = max(values[variable], values[plus].sum() - values[minus].sum())
+        values = self._values(selection)
         noise = max(values @ self._noise, _LEAST_NOISE)
         return Estimate(float(values @ self._bytes), float(noise), float(values @ self._slowdown))
 
     def smallest(self, haste: float = 1) -> Selection:
-        return self._solve(self._bytes / self._size + haste * self._slowdown) or self.start
+        return self._solve(self._bytes / self._size + haste * self._slowdown) or self.fallback
 
     def smallest_within(self, noise: float) -> Selection | None:
         return self._solve(self._bytes / self._size + self._slowdown, self._noise / noise)
@@ -83,6 +87,13 @@ class Program:
             if 0.8 < noise / before < 1.25:
                 break
         return selection
+
+    def _values(self, selection: Selection) -> Array:
+        values = np.zeros(len(self._costs))
+        values[[unit[n] for unit, n in zip(self._units, (*selection, 0), strict=True)]] = 1
+        for variable, plus, minus in self._floors:
+            values[variable] = max(values[variable], values[plus].sum() - values[minus].sum())
+        return values
 
     def _variable(self, nbytes: float = 0, noise: float = 0, slowdown: float = 0) -> int:
         self._costs.append(Estimate(nbytes, noise, slowdown))
@@ -131,7 +142,7 @@ class Program:
             for dtype in _TYPES:
                 readers = [self._uses[op, dtype] for op in dict.fromkeys(ops) if op is not writer]
                 if any(readers):
-                    converted = (
+                    converted = self._conversions[tensor, dtype] = (
                         self._variable(slowdown=_CONVERSIONS / len(users))
                         if self._is_repair
                         else self._variable(conversion_bytes(tensor))
@@ -142,11 +153,14 @@ class Program:
             rounded = self._variable(noise=harm)
             self._floors += [(rounded, self._uses[unit, DType.INT8], []) for unit in units]
 
+    def _limits(self) -> list[Row]:
+        """What else a solution has to keep to."""
+        return []
+
     def _solve(self, objective: Array, load: Array | None = None) -> Selection | None:
         """The least objective with a load of at most 1, or None if there is none."""
-        rows: list[tuple[dict[int, float], float, float]] = [
-            (dict.fromkeys(unit, 1), 1, 1) for unit in self._units
-        ]
+        rows: list[Row] = [(dict.fromkeys(unit, 1), 1, 1) for unit in self._units]
+        rows += self._limits()
         rows += [({variable: 1}, 0, 0) for variable in self._forbidden]
         for variable, plus, minus in self._floors:
             row = {each: (each in minus) - (each in plus) + 0.0 for each in plus + minus}
@@ -185,9 +199,7 @@ def _shares(space: Space) -> dict[Operator, float]:
     return {choice.op: float(share) for choice, share in zip(choices, shares, strict=True)}
 
 
-def _optimum(
-    objective: Array, rows: list[tuple[dict[int, float], float, float]], binaries: int
-) -> Iterator[Any]:
+def _optimum(objective: Array, rows: list[Row], binaries: int) -> Iterator[Any]:
     from scipy.optimize import Bounds, LinearConstraint, milp
     from scipy.sparse import coo_array
 

@@ -7,6 +7,7 @@ from functools import cache
 from math import inf, log10, sqrt
 
 from ptq.errors import CheckError
+from ptq.firmware.footprint import Footprint, footprint_of
 from ptq.graph import Model, model_size
 from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
@@ -15,6 +16,7 @@ from ptq.report import Report
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge, Verdict
 from ptq.tuning.program import NOISE_PER_SLOWDOWN, Estimate, Program
+from ptq.tuning.ram import RamLimit, RamProgram
 from ptq.tuning.sensitivity import Effort, Sensitivity
 from ptq.tuning.space import Selection, Space
 from ptq.tuning.start import Start
@@ -33,14 +35,23 @@ class Trial:
     nbytes: int
     snr_db: float
     drop: float | None
+    arena_bytes: int | None
+
+    def meets(self, goal: Goal) -> bool:
+        return self.fits(goal) and self.excess(goal) <= 0
+
+    def fits(self, goal: Goal) -> bool:
+        return goal.max_ram is None or (self.arena_bytes or 0) <= goal.max_ram
 
     def excess(self, goal: Goal) -> float:
-        """By how much it misses the goal, in the goal's unit."""
+        """By how much it misses the goal, in the goal's unit. The arena is a matter of `fits`."""
         if goal.max_bytes is not None:
             return self.nbytes - goal.max_bytes
         if goal.min_snr_db is not None:
             return goal.min_snr_db - self.snr_db
-        assert self.drop is not None and goal.max_drop is not None
+        if goal.max_drop is None:
+            return 0
+        assert self.drop is not None
         return round(self.drop - goal.max_drop, 9)
 
 
@@ -56,36 +67,47 @@ class Search:
         effort: Effort,
         *,
         is_repair: bool = False,
+        max_ram: int | None = None,
     ) -> None:
         """Sizes are those of models from `source`. The space is that of the judge's first fold."""
         self._source, self._judge = source, judge
         self._job = cache(
             lambda chosen: Job.checked(start.tuned(space.changes(chosen)), source.model)
         )
-        self._size = cache(self._real_size)
+        self._built = cache(self._build)
         self._verdict = cache(self._judged)
         self.trials: dict[Selection, Trial] = {}
+        # This fails early, where no model fits.
+        ram = None if max_ram is None else RamLimit.checked(max_ram, space, self._footprint)
         first = self._verdict((0,) * len(space.units))
         self.sensitivity = Sensitivity(space, judge, first, effort)
-        self.program = Program(space, self.sensitivity, is_repair=is_repair)
+        self.program = (
+            RamProgram(space, self.sensitivity, ram)
+            if ram
+            else Program(space, self.sensitivity, is_repair=is_repair)
+        )
         self.first = self.attempt(self.program.start)
 
     def quantized(self, selection: Selection, source: Cache) -> tuple[Model, Report]:
         return Pipeline(source, self._job(selection)).quantize()
 
     def best(self, goal: Goal) -> Trial:
-        if goal.max_bytes is None:
+        if goal.is_accuracy:
             self.shrink(goal)
-        else:
+        elif goal.max_bytes is not None:
             self._fill(goal.max_bytes)
-        if met := [trial for trial in self.trials.values() if trial.excess(goal) <= 0]:
-            if goal.max_bytes is None:
-                return min(met, key=self.cost)
-            return min(met, key=_inexactness)
-        nearest = min(self.trials.values(), key=lambda trial: trial.excess(goal))
+        else:
+            self.attempt(self.program.most_exact() or self.program.fallback)
+        if not any(trial.meets(goal) for trial in self.trials.values()):
+            self.attempt(self.program.fallback)
+        if met := [trial for trial in self.trials.values() if trial.meets(goal)]:
+            return min(met, key=self.cost if goal.is_accuracy else _inexactness)
+        fitting = (trial for trial in self.trials.values() if trial.fits(goal))
+        nearest = min(fitting, key=lambda trial: trial.excess(goal))
+        where = "" if goal.max_ram is None else " in that arena"
         drop = "" if nearest.drop is None else f" and a drop of {nearest.drop:.3g}"
         raise CheckError(
-            f"no model has {goal}; the nearest has {nearest.nbytes} bytes, an SNR of "
+            f"no model has {goal}; the nearest{where} has {nearest.nbytes} bytes, an SNR of "
             f"{nearest.snr_db:.1f} dB{drop}. Ask for less, or start from another recipe or target"
         )
 
@@ -132,14 +154,16 @@ class Search:
             if is_close or enough * _ratio(close_db / 2) > too_much:
                 break
             allowed = _guess(goal, trial, misses, close_db)
-        if all(trial.excess(goal) > 0 for trial in self.trials.values()):
-            self.attempt(program.most_exact(haste=0.01) or program.start)
+        if not any(trial.meets(goal) for trial in self.trials.values()):
+            self.attempt(program.most_exact(haste=0.01) or program.fallback)
 
     def attempt(self, selection: Selection) -> Trial:
         if selection not in self.trials:
             snr_db, drop, _ = self._verdict(selection)
             estimate = self.program.estimate(selection)
-            self.trials[selection] = Trial(selection, estimate, self._size(selection), snr_db, drop)
+            nbytes, footprint = self._built(selection)
+            arena = footprint.arena_bytes if footprint else None
+            self.trials[selection] = Trial(selection, estimate, nbytes, snr_db, drop, arena)
         return self.trials[selection]
 
     def cost(self, trial: Trial) -> float:
@@ -149,8 +173,20 @@ class Search:
         stage = f"Trying model {len(self.trials) + 1}"
         return self._judge.verdict(lambda source: self.quantized(selection, source)[0], stage)
 
-    def _real_size(self, selection: Selection) -> int:
-        return model_size(self.quantized(selection, self._source)[0])
+    def _build(self, selection: Selection) -> tuple[int, Footprint | None]:
+        model, _ = self.quantized(selection, self._source)
+        target = self._job(selection).target
+        return model_size(model), footprint_of(
+            model, target.compiler
+        ) if target.microcontroller else None
+
+    def _size(self, selection: Selection) -> int:
+        return self._built(selection)[0]
+
+    def _footprint(self, selection: Selection) -> Footprint:
+        footprint = self._built(selection)[1]
+        assert footprint is not None
+        return footprint
 
 
 def _guess(goal: Goal, trial: Trial, misses: int, close_db: float) -> float:

@@ -40,6 +40,10 @@ class Start:
         recipe = load_recipe(DEFAULT if source is None else source, target=target, io=io)
         return cls(recipe, has_methods=source is not None)
 
+    def with_default_target(self, target: str) -> Start:
+        recipe = self.recipe.model_copy(update={"target": self.recipe.target or target})
+        return Start(recipe, has_methods=self._has_methods)
+
     def rule(self, old: Settings, precision: Precision) -> Keys:
         """The fewest keys that take an operator from its settings to a precision."""
         rule = Keys()

@@ -17,6 +17,8 @@ class Point(Record):
     """Of the worst output, on samples that were held back."""
     drop: float | None
     """Of top-1 accuracy in points, or of the user's metric."""
+    arena_bytes: int | None = None
+    """Where the target is a microcontroller."""
     meets_goal: bool
     is_start: bool
     is_chosen: bool
@@ -34,6 +36,7 @@ class Tuning(Record):
     bytes: int
     snr_db: float
     drop: float | None
+    arena_bytes: int | None = None
     samples: int
     """The chosen model is calibrated on all of them."""
     held_back_samples: int
@@ -52,21 +55,25 @@ class Tuning(Record):
         )
 
     def __str__(self) -> str:
-        has_drop = self.drop is not None
+        has_drop, has_arena = self.drop is not None, self.arena_bytes is not None
         rows = (
-            [f"{p.bytes:,}", f"{p.snr_db:.1f} dB"]
+            [f"{p.bytes:,}"]
+            + ([f"{p.arena_bytes:,}"] if has_arena else [])
+            + [f"{p.snr_db:.1f} dB"]
             + ([f"{p.drop:.3g}"] if has_drop else [])
             + [p.remark, p.changes]
             for p in self.points
         )
-        headings = [">bytes", ">SNR", *[">drop"] * has_drop, "", "operators changed"]
-        return "\n\n".join([table(headings, rows), "\n".join(map(printable, self._lines()))])
+        headings = [">bytes", *[">arena"] * has_arena, ">SNR", *[">drop"] * has_drop]
+        points = table([*headings, "", "operators changed"], rows)
+        return "\n\n".join([points, "\n".join(map(printable, self._lines()))])
 
     def _lines(self) -> Iterator[str]:
         # The report's own error is that on calibration samples, which would only confuse here.
         lines = str(self.report).splitlines()
         yield from lines[: next(i for i, line in enumerate(lines) if line.startswith("Error"))]
         drop = "" if self.drop is None else f", drop {self.drop:.3g}"
+        arena = "" if self.arena_bytes is None else f", an arena of {self.arena_bytes:,}"
         yield f"Goal       {self.goal}"
-        yield f"Reached    {self.bytes:,} bytes, SNR {self.snr_db:.1f} dB{drop}"
+        yield f"Reached    {self.bytes:,} bytes{arena}, SNR {self.snr_db:.1f} dB{drop}"
         yield f"Judged     {self.basis}"

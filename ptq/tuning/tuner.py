@@ -15,9 +15,11 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.result import Result
 from ptq.runtime import load_stream
+from ptq.targets import load_target
 from ptq.text import counted
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge
+from ptq.tuning.ram import require_arena
 from ptq.tuning.scores import Drop, Metric, metric_drop, top1_drop
 from ptq.tuning.search import Search
 from ptq.tuning.sensitivity import Effort
@@ -61,12 +63,15 @@ def tune(
     labels: PathLike | Array | None,
     metric: Metric | None,
 ) -> Tuned:
+    if goal.max_ram is not None:
+        start = start.with_default_target("tflite-micro")
+        require_arena(load_target(start.recipe.target))
     Job.checked(start.recipe, model)
     samples = load_stream(data, model, start.recipe.state)
     judge = Judge.cross_validating(model, samples, _drop(goal, samples, labels, metric))
     source = Cache(model, Calibrator(samples))
     space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, model))
-    search = Search(source, start, space, judge, _EFFORT)
+    search = Search(source, start, space, judge, _EFFORT, max_ram=goal.max_ram)
     best = search.best(goal)
 
     quantized, report = search.quantized(best.selection, source)
@@ -81,7 +86,8 @@ def tune(
             bytes=trial.nbytes,
             snr_db=trial.snr_db,
             drop=trial.drop,
-            meets_goal=trial.excess(goal) <= 0,
+            arena_bytes=trial.arena_bytes,
+            meets_goal=trial.meets(goal),
             is_start=not any(trial.selection),
             is_chosen=trial is best,
             changes=_described(space.changes(trial.selection)),
@@ -93,6 +99,7 @@ def tune(
         bytes=best.nbytes,
         snr_db=best.snr_db,
         drop=best.drop,
+        arena_bytes=best.arena_bytes,
         samples=len(samples.numbers),
         held_back_samples=held_back,
         points=sorted(points, key=lambda point: point.bytes),

@@ -1,0 +1,195 @@
+"""A bound on the arena, as further rows of the integer program.
+
+Each row adds up what lives at one step. The planner also leaves gaps, which no such sum foresees.
+So each solution is planned for real, and where it does not fit, its fullest steps get less room.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from ptq.errors import CheckError, Error
+from ptq.firmware.footprint import Footprint
+from ptq.firmware.kernels import needs_of, operand
+from ptq.firmware.lifetimes import Lifetimes
+from ptq.graph import Array, DType, Form, Operator, Tensor
+from ptq.planning.choices import Choice
+from ptq.targets import Target
+from ptq.tuning.program import Program, Row
+from ptq.tuning.sensitivity import Sensitivity
+from ptq.tuning.space import Option, Selection, Space, activations
+
+_ROUNDS = 12
+_TYPES = (DType.INT8, DType.INT16, DType.FLOAT32)
+_CONVERSION_BYTES = 120
+"""The interpreter's records of one more operator and tensor."""
+
+Terms = dict[int, float]
+"""Bytes for each variable."""
+
+
+def require_arena(target: Target) -> None:
+    if target.compiler:
+        raise Error(
+            f"on {target.name}, {target.compiler} decides the arena, so --max-ram cannot bound it; "
+            f"tune to another goal, and give {target.compiler} the limit"
+        )
+    if not target.microcontroller:
+        raise Error(
+            f"--max-ram bounds the arena of TFLite Micro, and {target.name} is no microcontroller; "
+            "use --target tflite-micro, or a target that extends it"
+        )
+
+
+class RamLimit(NamedTuple):
+    nbytes: int
+    arena: Callable[[Selection], int]
+    leanest: Selection
+    """It is known to fit."""
+
+    @classmethod
+    def checked(
+        cls, nbytes: int, space: Space, footprint: Callable[[Selection], Footprint]
+    ) -> RamLimit:
+        def arena(selection: Selection) -> int:
+            return footprint(selection).arena_bytes or 0
+
+        narrowest = [unit.options.index(min(unit.options, key=_own_bytes)) for unit in space.units]
+        # In a tiny model, conversions and the tables of integer kernels outweigh the activations.
+        widest = [len(unit.options) - 1 for unit in space.units]
+        selections = (narrowest, [0] * len(space.units), widest)
+        leanest = min(map(tuple, selections), key=arena)
+        if arena(leanest) > nbytes:
+            raise CheckError(_out_of_reach(nbytes, footprint(leanest)))
+        return cls(nbytes, arena, leanest)
+
+
+class RamProgram(Program):
+    """All its solutions fit the arena."""
+
+    def __init__(self, space: Space, sensitivity: Sensitivity, limit: RamLimit) -> None:
+        self._limit = limit
+        super().__init__(space, sensitivity)
+        self.fallback = limit.leanest
+        self._tail: Terms = dict.fromkeys(self._conversions.values(), _CONVERSION_BYTES)
+        self._steps = list(self._loads(space))
+        self._least = self._sums(limit.leanest)
+        self._room = np.maximum(self._least, limit.nbytes)
+
+    def _solve(self, objective: Array, load: Array | None = None) -> Selection | None:
+        for _ in range(_ROUNDS):
+            if (selection := super()._solve(objective, load)) is None:
+                break
+            if (excess := self._limit.arena(selection) - self._limit.nbytes) <= 0:
+                return selection
+            sums = self._sums(selection)
+            if not (has_grown := sums > self._least).any():
+                break
+            top = sums[has_grown].max()
+            # Gaps come and go in jumps, so a little less may save the whole excess.
+            room = top - min(excess, self._limit.nbytes / 10)
+            tight = has_grown & (sums > room)
+            self._room[tight] = np.maximum(self._least[tight], room)
+        return None
+
+    def _limits(self) -> list[Row]:
+        """The tail has a variable of its own, or each row would have to name all the others."""
+        whole = self._limit.nbytes
+
+        def row(terms: Terms, most: float) -> Row:
+            return {v: 1e3 * count / whole for v, count in terms.items()}, -inf, 1e3 * most / whole
+
+        tail, rooms = self._tail_variable, zip(self._steps, self._room + 0.5, strict=True)
+        steps = [row(terms | {tail: whole}, room) for terms, room in rooms]
+        return [row(self._tail | {tail: -whole}, 0), *steps]
+
+    def _add_tensors(self, space: Space, sensitivity: Sensitivity) -> None:
+        super()._add_tensors(space, sensitivity)
+        self._tail_variable = self._variable()
+
+    def _sums(self, selection: Selection) -> Array:
+        values = self._values(selection)
+        tail, *steps = (
+            sum(values[v] * n for v, n in terms.items()) for terms in (self._tail, *self._steps)
+        )
+        return tail + np.array(steps, np.float64)
+
+    def _loads(self, space: Space) -> Iterator[Terms]:
+        """For each operator, while its inputs are converted and while it runs; then at the end."""
+        own: dict[Operator, Terms] = defaultdict(dict)
+        for unit, variables in zip(space.units, self._units, strict=False):
+            for option, variable in zip(unit.options, variables, strict=True):
+                needs = [_needs(choice) for choice in option]
+                self._tail[variable] = sum(tables for _, tables in needs)
+                for choice, (running, _) in zip(option, needs, strict=True):
+                    own[choice.op][variable] = running
+        lifetimes = Lifetimes(space.model, {})
+        live: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor, block in lifetimes.tensors.items():
+            for step in () if tensor.is_constant else range(block.first, block.last + 1):
+                live[step].append(tensor)
+        for step, op in enumerate(lifetimes.steps):
+            if op in own:
+                used = activations(op)
+                yield self._load([t for t in live[step] if t not in op.outputs], op.operands)
+                yield self._load([t for t in live[step] if t not in used], [], own[op])
+        outputs = space.model.subgraphs[0].outputs
+        yield self._load(outputs, outputs)
+
+    def _load(self, held: list[Tensor], converted: list[Tensor], own: Terms | None = None) -> Terms:
+        terms: Terms = defaultdict(float, own or {})
+        for dtype in _TYPES:
+            for tensor in (tensor for tensor in held if tensor.is_float):
+                for variable in self._uses.get((tensor.producer or "inputs", dtype), ()):
+                    terms[variable] += dtype.nbytes(tensor.size)
+            for tensor in dict.fromkeys(converted):
+                if (conversion := self._conversions.get((tensor, dtype))) is not None:
+                    terms[conversion] += dtype.nbytes(tensor.size)
+        return terms
+
+
+def _own_bytes(option: Option) -> tuple[int, int]:
+    """Narrow activations come first, so that neighbours agree and need no conversions."""
+    bits = max((choice.got.activations or DType.FLOAT32).bits for choice in option)
+    return bits, sum(sum(_needs(choice)) for choice in option)
+
+
+def _needs(choice: Choice) -> tuple[int, int]:
+    """What an operator takes of the head while it runs, and of the tail for good."""
+    op, got = choice.op, choice.got
+    dtype = got.activations or DType.FLOAT32
+    forms = dict.fromkeys(activations(op), Form(dtype))
+    running = sum(dtype.nbytes(tensor.size) for tensor in forms)
+    tables = dtype.nbytes(operand(op, 1).size) * (op.kind == "ASSIGN_VARIABLE")
+    for weights in choice.weights if got.weights else ():
+        assert got.weights is not None
+        if got.mode == "weight_only":
+            running += DType.FLOAT32.nbytes(weights.tensor.size)
+            tables += _CONVERSION_BYTES
+        else:
+            scales = weights.channels if got.granularity == "channel" else 1
+            forms[weights.tensor] = Form(got.weights, np.ones(scales, np.float32))
+    twins = {tensor: replace(tensor, form=form) for tensor, form in forms.items()}
+    inputs = [tensor and twins.get(tensor, tensor) for tensor in op.inputs]
+    needs = needs_of(op.rewired(inputs, [twins.get(tensor, tensor) for tensor in op.outputs]))
+    return running + sum(needs.scratch), tables + sum(needs.tables)
+
+
+def _out_of_reach(nbytes: int, least: Footprint) -> str:
+    peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
+    if (io := least.integer_io) and io.arena_bytes <= nbytes:
+        way = f"Add --io {io.dtype}, with which it needs {io.arena_bytes:,}"
+    elif io:
+        way = f"Even with --io {io.dtype} it needs {io.arena_bytes:,}, so allow more"
+    else:
+        way = "Allow more, shrink the model, or start from a recipe that lets activations be int8"
+    return (
+        f"no model has an arena of at most {nbytes:,} bytes; "
+        f"the leanest needs {least.arena_bytes:,}{peak}. {way}"
+    )
