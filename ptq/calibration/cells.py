@@ -19,7 +19,7 @@ def sequence_of(tensor: Tensor) -> Tensor | None:
 
 
 class Cells:
-    """Runs the LSTM again, step by step: as a stream, and with the state cleared for each call."""
+    """Runs the LSTM again, one step at a time, and carries its state from call to call."""
 
     def __init__(self, model: Model, cell: Tensor) -> None:
         from ptq.reference.evaluator import Evaluator
@@ -27,16 +27,17 @@ class Cells:
         fold_constants(copy := model.copy())
         self._sequence = sequence_of(cell)
         self._op = copy.operators[model.operators.index(cell.readers[0])]
-        self._stream, self._single = Evaluator(copy), Evaluator(copy)
+        self._evaluator = Evaluator(copy)
+
+    def reset(self) -> None:
+        self._evaluator.reset()
 
     def of(self, values: Mapping[Tensor, Array]) -> Array:
         """From the values of one call, the states that it passes through."""
         assert self._sequence is not None
         op, x, found = self._op, values[self._sequence], []
         time = 0 if op.option("time_major") else 1
-        self._single.reset()
-        for evaluator in (self._stream, self._single):
-            for step in range(x.shape[time]):
-                evaluator.apply(op, {op.operands[0]: x.take([step], time)})
-                found.append(evaluator.memory[op.inputs[CELL]])
+        for step in range(x.shape[time]):
+            self._evaluator.apply(op, {op.operands[0]: x.take([step], time)})
+            found.append(self._evaluator.memory[op.inputs[CELL]])
         return np.array(found, np.float32)

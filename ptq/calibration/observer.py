@@ -61,6 +61,8 @@ def observe(
         opened = partial(default_kernels, threads=1)
         runner = Runner(Tracer(model, watched, opened, lambda _, values: see(values)))
     for call in calls:
+        for each in cells.values() if call.is_first else ():
+            each.reset()
         done, given = runner.run(call), outputs[call.subgraph]
         see({tensor: done.values[name] for name, tensor in given.items()})
         yield done.only(filter(given.__contains__, stored))
