@@ -8,9 +8,6 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.result import POOR_SNR_DB, Result
 
-_REORDERING = ("TFLite_Detection_PostProcess", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-"""Their lists come in another order for the least change, which no widening mends."""
-
 
 def checked(result: Result, source: Cache, job: Job, samples: Samples | None) -> Result:
     """The result itself, unless it is below the floor and a better one is found."""
@@ -22,8 +19,7 @@ def checked(result: Result, source: Cache, job: Job, samples: Samples | None) ->
             )
         return result
     samples = result._check(samples)
-    reorders = any((op.custom_code or op.kind) in _REORDERING for op in source.model.operators)
-    if _is_below(result, floor) and not recipe.strict and (recipe.states_floor or not reorders):
+    if _is_below(result, floor) and not recipe.strict:
         result = _repaired(result, source, job, samples)
     if recipe.states_floor and _is_below(result, floor) and (worst := result.report.worst_output):
         way = "drop `strict` to have it repaired" if recipe.strict else "no repair does better"

@@ -25,6 +25,8 @@ from ptq.tuning.costs import work
 from ptq.tuning.noise import LOGITS, Meter, Observation, Part
 from ptq.tuning.scores import Drop
 from ptq.validation.columns import Columns
+from ptq.validation.detections import in_step
+from ptq.validation.kinds import OutputKinds
 from ptq.validation.metrics import decibels
 
 FOLDS = 4
@@ -110,12 +112,15 @@ class Judge:
         """Also adds up the signal."""
         leads: dict[tuple[int, str], list[Array]] = defaultdict(list)
         columns: dict[tuple[int, str], Columns] = defaultdict(Columns)
+        model = self.folds[0][0].model
+        lists = {n: OutputKinds.of(model, entry).lists for n, entry in enumerate(model.entries)}
         for run in self._wanted():
-            for name in (name for name in run.inputs if LOGITS not in name):
-                values = np.nan_to_num(run.inputs[name].astype(np.float64), posinf=0, neginf=0)
+            outputs, _ = in_step(lists[run.entry], run.inputs, run.inputs)
+            for name in (name for name in outputs if LOGITS not in name):
+                values = np.nan_to_num(outputs[name].astype(np.float64), posinf=0, neginf=0)
                 self.signal[run.entry, name, 0] += noise.energy(values)
                 columns[run.entry, name].add(values, values)
-                if estimates and name + LOGITS in run.inputs:
+                if estimates and name + LOGITS in outputs and not lists[run.entry]:
                     leads[run.entry, name].append(noise.leads(run.inputs[name + LOGITS]))
         bands = {key: each.bands() for key, each in columns.items()}
         for key, found in bands.items():
@@ -123,6 +128,7 @@ class Judge:
         return Meter(
             {key: noise.kernel_width(np.concatenate(each)) for key, each in leads.items()},
             {key: [band for band, _, _ in found] for key, found in bands.items()},
+            lists,
         )
 
     def _observed(self, build: Build) -> Iterator[Observation]:

@@ -21,6 +21,7 @@ from ptq.graph import Array, Model, Operator, Signature, Tensor, read_model
 from ptq.ops.precision import unconverted
 from ptq.runtime import Feedback, backend_for, exposed, open_backend, run_real
 from ptq.validation.columns import Band
+from ptq.validation.detections import Detections, in_step
 
 LOGITS = "\nlogits"
 """Added to an output's name, it names the input of the softmax that makes that output."""
@@ -44,12 +45,14 @@ class Meter:
     widths: Mapping[tuple[int, str], float]
     """Of the kernel estimate, for the outputs that get one."""
     bands: Mapping[tuple[int, str], list[Band]]
+    lists: Mapping[int, list[Detections]]
 
     @np.errstate(all="ignore")
     def noise(
         self, entry: int, want: Mapping[str, Array], got: Mapping[str, Array]
     ) -> dict[Part, float]:
         found = {}
+        want, got = in_step(self.lists[entry], want, got)
         for name in (name for name in want if LOGITS not in name):
             found[entry, name, 0] = whole = _noise(name, want, got, self.widths.get((entry, name)))
             is_comparable = want[name].shape == got[name].shape and whole < np.inf
