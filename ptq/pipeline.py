@@ -12,6 +12,7 @@ from ptq.firmware.footprint import footprint_of
 from ptq.graph import DType, Model, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import spec_of
+from ptq.ops.seams import Trained
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
 from ptq.planning.calls import Calls, Crossing
@@ -27,6 +28,7 @@ from ptq.planning.exactness import Exactness
 from ptq.planning.hazards import Hazard, Hazards
 from ptq.planning.ids import Ids
 from ptq.planning.job import Job
+from ptq.planning.kept import Side, do_without_data, keep_quantized, kept_notes
 from ptq.planning.kv_caches import KVCaches
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.masks import find_masks
@@ -57,6 +59,8 @@ class Pipeline:
         self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
         """What passes added to stay float, whatever the rules say."""
         self.choices = self.chooser.choose(job.settings_in(self.model) | self.float_layers)
+        self._trained = Trained.of(self.model)
+        keep_quantized(self.choices, self.chooser, self._trained, recipe.strict)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
         self._ties = Ties(self.model, recipe.state)
@@ -66,6 +70,8 @@ class Pipeline:
         self.ranges = Ranges(stated, measurements, cache.constants)
         self._ids = Ids(self.model, self._ties)
         self._ids.claim(self._manager.inputs, self._manager.outputs, target, stated)
+        self.ranges.take_over(self._trained.forms)
+        self._inputs, self._outputs = Side.both(self.model, job)
         self._kv_caches = KVCaches(DType(recipe.kv_cache), self._ties, self.ranges)
         self._masks: dict[Tensor, float] = {}
         self._calls = Calls(self.choices, self.chooser, self._ties, self.ranges)
@@ -107,7 +113,8 @@ class Pipeline:
             self._warnings += exactness.rounded_inputs(manager.inputs)
             if not self._job.recipe.strict:
                 avoid(float_variables(self._ties, choices), choices, self.chooser, narrow)
-                avoid([exactness.idle_moves(manager.inputs)], choices, self.chooser, narrow)
+                rounded = [*manager.inputs, *self._trained.forms]
+                avoid([exactness.idle_moves(rounded)], choices, self.chooser, narrow)
             unite_variables(choices, self.chooser, self._ties)
             if self._ties.slots:
                 exact = () if self._job.recipe.strict else read_in_float(self._ties, choices)
@@ -116,6 +123,8 @@ class Pipeline:
 
     def quantize(self) -> tuple[Model, Report]:
         self._manager.round_in_sequence(samples := self._cache.calibrator.samples)
+        if samples is None and not self._cache.calibrator.is_saved:
+            do_without_data(self.choices.values(), self.chooser, self._trained, self.ranges.stated)
         self.calibrate()
         self.review()
         context = self._context()
@@ -124,6 +133,8 @@ class Pipeline:
         )
         self._kv_caches.add_to(plan)
         self._ids.add_to(plan)
+        plan.inputs |= self._inputs.converted()
+        plan.outputs |= self._outputs.converted()
         result = transform(self.model, plan)
         notes, warnings = refresh_metadata(result)
         if refused := list(map(str, violations(result, self._job.target))):
@@ -173,12 +184,13 @@ class Pipeline:
         return Report(
             recipe=self._job.recipe.name,
             target=self._job.target.name,
-            inputs=self._job.inputs,
-            outputs=self._job.outputs,
+            inputs=str(self._inputs),
+            outputs=str(self._outputs),
             bytes_before=source.nbytes if source else 0,
             operators=operator_reports(self.model, self.choices),
             notes=[
                 *self._prepared.notes,
+                *kept_notes(self.model, self.choices),
                 *self._kv_caches.notes(),
                 *self._ids.notes,
                 *slow_operators(self.choices, self._job.target),

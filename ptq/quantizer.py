@@ -16,13 +16,13 @@ from ptq.data import Data, ImageFolder, Samples, data_files
 from ptq.errors import DataError, ModelError
 from ptq.files import PathLike
 from ptq.graph import read_model
-from ptq.ops.structure import require_float_model
+from ptq.ops.structure import already_quantized, require_change, require_float_model
 from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
-from ptq.report import Report
+from ptq.report import NO_FLOATS, Report
 from ptq.result import Result
 from ptq.runtime import load_stream
 
@@ -56,7 +56,7 @@ class Quantizer:
             return
         self._model = read_model(source)
         FoldConstants().run(self._model)
-        require_float_model(self._model)
+        require_float_model(self._model, partly=True)
 
     def quantize(
         self,
@@ -95,14 +95,16 @@ class Quantizer:
         if self._bundle:
             text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
             return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
-        job = Job.checked(loaded, self._model)
+        job = self._job(loaded)
         samples = None if data is None else load_stream(data, self._model, loaded.state)
         source = Cache(self._model, calibrator(samples))
         quantized, report = Pipeline(source, job).quantize()
         result = Result(
             self._model, quantized, report, inputs, partial(_recipe_text, loaded), loaded.state
         )
-        return checked(result, source, job, samples if check else None)
+        result = checked(result, source, job, samples if check else None)
+        self._require_change(result.report)
+        return result
 
     def calibrate(
         self,
@@ -122,7 +124,7 @@ class Quantizer:
         if self._bundle:
             samples, calibrator = self._bundle.calibrate(loaded, data, make)
         else:
-            job = Job.checked(loaded, self._model)
+            job = self._job(loaded)
             if data is None:
                 raise DataError(
                     "calibration needs samples; give them with --data (in Python, data=...)"
@@ -147,10 +149,7 @@ class Quantizer:
         loaded = load_recipe(recipe, target=target, io=io, strict=strict)
         if self._bundle:
             return self._bundle.plan(loaded)
-        job = Job.checked(loaded, self._model)
-        pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
-        pipeline.review()
-        return pipeline.report()
+        return self._planned(Job.checked(loaded, self._model))
 
     def tune(
         self,
@@ -176,6 +175,22 @@ class Quantizer:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop)
         return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
+
+    def _job(self, recipe: LoadedRecipe) -> Job:
+        job = Job.checked(recipe, self._model)
+        if already_quantized(self._model):  # Before it asks for data, which may be of no use.
+            self._planned(job)
+        return job
+
+    def _planned(self, job: Job) -> Report:
+        pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
+        pipeline.review()
+        self._require_change(report := pipeline.report())
+        return report
+
+    def _require_change(self, report: Report) -> None:
+        got = ((op.index, op.got) for op in report.operators if op.got != NO_FLOATS)
+        require_change(self._model, report.recipe, got)
 
     def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
         """The inputs, which no output may replace."""

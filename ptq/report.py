@@ -9,8 +9,11 @@ from pydantic import Field
 
 from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
+from ptq.ops import precision_of
 from ptq.ops.folding import is_folded
 from ptq.ops.limits import Status
+from ptq.ops.seams import is_seam
+from ptq.ops.structure import computes_in_integers
 from ptq.planning.choices import Choice
 from ptq.record import Record
 from ptq.targets import Target
@@ -148,16 +151,17 @@ def _section(title: str, lines: list[str]) -> Iterator[str]:
 def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[OperatorReport]:
     def described(op: Operator) -> OperatorReport:
         choice = choices.get(op)
+        kept = str(precision_of(op)) if computes_in_integers(op) else NO_FLOATS
         return OperatorReport(
             index=op.number,
             type=op.custom_code or op.kind,
             name=op.name,
-            asked=str(choice.asked) if choice else NO_FLOATS,
-            got=str(choice.got) if choice else NO_FLOATS,
+            asked=str(choice.asked) if choice else kept,
+            got=str(choice.got) if choice else kept,
             reasons=choice.reasons if choice and choice.got != choice.asked else [],
         )
 
-    return [described(op) for op in model.operators if not is_folded(op)]
+    return [described(op) for op in model.operators if not (is_folded(op) or is_seam(op))]
 
 
 def slow_operators(choices: dict[Operator, Choice], target: Target) -> list[str]:

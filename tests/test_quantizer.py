@@ -138,7 +138,7 @@ def test_static_recipe_without_data_says_how_to_give_it():
 @pytest.mark.parametrize("recipe", ["int8-static", "int8-dynamic"])
 def test_quantized_model_is_refused(recipe):
     with pytest.raises(ptq.Error, match="already quantized"):
-        Quantizer(quantized(MODEL, recipe, DATA).to_bytes())
+        Quantizer(quantized(MODEL, recipe, DATA).to_bytes()).plan(recipe)
 
 
 @pytest.mark.parametrize("recipe", ["fp16", "int8-dynamic", "int8-static", "int4-static"])

@@ -13,6 +13,7 @@ from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Model, Operator, Tensor
 from ptq.ops import Precision
 from ptq.ops.limits import Status
+from ptq.ops.seams import untouchable
 from ptq.targets import Target
 
 Answer = TypeVar("Answer")
@@ -88,8 +89,8 @@ class PassContext:
     def keep(self) -> Collection[Tensor]:
         """Tensors whose values must not change.
 
-        Those have a stated range, or are matrices with several readers, where a changed copy for
-        each would take room.
+        Those have a stated range or the model's own scale, or are matrices with several readers,
+        where a changed copy for each would take room.
         """
         tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
         matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
@@ -105,7 +106,8 @@ class PassContext:
     @property
     def _stated(self) -> set[Tensor]:
         tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
-        return {tensor for tensor in tensors if tensor.name in self._kept_names}
+        named = {tensor for tensor in tensors if tensor.name in self._kept_names}
+        return named | untouchable(self.model, self.asked)
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:
         self._answers.append((question, question(self._rules)))

@@ -16,6 +16,7 @@ from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
 from ptq.passes.calls import InlineComposites, SinkConstants
 from ptq.passes.constants import ExpandConstants
+from ptq.passes.quantized import TAKE_OVER
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
 
@@ -54,7 +55,12 @@ class PassManager:
         prepared, target = self._start, rules.target.name
         pins_shared = self._calibrator.store.pins_shared
         first = [("inline_composites", InlineComposites()), ("sink_constants", SinkConstants())]
-        for name, step in [*first, *named, ("expand_constants", ExpandConstants())]:
+        for name, step in [
+            *first,
+            *TAKE_OVER.items(),
+            *named,
+            ("expand_constants", ExpandConstants()),
+        ]:
             known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
             valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
             if (result := next(valid, None)) is None:

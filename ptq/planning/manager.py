@@ -18,6 +18,7 @@ from ptq.planning.algorithm import Context, Layer, Operand, algorithm_name, algo
 from ptq.planning.bias import completed
 from ptq.planning.calls import Crossing
 from ptq.planning.choices import Choice
+from ptq.planning.kept import KeepingIntegers
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Limits, Ranges, all_ranges
 from ptq.planning.recurrent import RecurrentLayer, cell_requests
@@ -32,7 +33,7 @@ from ptq.targets import Target
 class AlgorithmManager:
     def __init__(self, ties: Ties, target: Target, inputs: DType, outputs: DType) -> None:
         self.ties, self._model, self._target = ties, ties.model, target
-        self._algorithm = cache(algorithm_of)
+        self._algorithm = cache(lambda settings: KeepingIntegers(algorithm_of(settings)))
         graphs = dict.fromkeys(entry.subgraph for entry in self._model.entries)
         self.inputs = _boundary((t for graph in graphs for t in graph.inputs), inputs)
         self.outputs = _boundary((t for graph in graphs for t in graph.outputs), outputs)

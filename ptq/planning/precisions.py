@@ -16,6 +16,7 @@ from ptq.ops import (
     spec_of,
     weights_of,
 )
+from ptq.ops.grids import as_rounded
 from ptq.ops.recurrent import states_of
 from ptq.recipe import Settings
 
@@ -41,7 +42,7 @@ def asked_of(op: Operator, settings: Settings, weights: list[Weights]) -> Precis
     if settings.mode != "float" and weights and not is_data:
         dtype = DType(settings.weights.dtype)
         granularity = settings.weights.granularity if dtype.is_integer else None
-        return Precision(settings.mode, dtype, granularity, activations)
+        return as_rounded(Precision(settings.mode, dtype, granularity, activations), weights)
     return Precision("static", activations=activations) if is_static else FLOAT_PRECISION
 
 

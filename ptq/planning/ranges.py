@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ptq.calibration import Measurements, Range, Request
 from ptq.graph import DType, Form, Model, Operator, Tensor
@@ -22,9 +22,26 @@ EMPTY_STEP = 2.0**-20
 @dataclass
 class Ranges:
     stated: dict[Tensor, Limits]
-    """By the recipe."""
+    """By the recipe, or by the model's own rounding."""
     measurements: Measurements
     constants: Constants
+    _trained: dict[Tensor, Form] = field(default_factory=dict)
+
+    def take_over(self, forms: dict[Tensor, Form]) -> None:
+        """The forms that a model gives its tensors itself. A stated range goes before them."""
+        self._trained = {t: form for t, form in forms.items() if t not in self.stated}
+        self.stated |= {tensor: form.span for tensor, form in self._trained.items()}
+
+    def stated_for(self, tensors: Collection[Tensor]) -> list[Limits]:
+        """Of tensors that share a form. The recipe speaks for all of them, the model for each."""
+        found = [tensor for tensor in tensors if tensor in self.stated]
+        own = [tensor for tensor in found if tensor not in self._trained]
+        return [self.stated[t] for t in own or found if own or len(found) == len(tensors)]
+
+    def trained(self, tensors: Collection[Tensor], dtype: DType) -> Form | None:
+        """The form that the model gives them all, if it has that type."""
+        form, *others = {self._trained.get(tensor) for tensor in tensors}
+        return form if form and not others and form.dtype is dtype else None
 
     def of(self, tensor: Tensor) -> Range | None:
         """None for an activation before calibration."""

@@ -153,7 +153,7 @@ class Scales:
             if user and user is tensor.producer and (fixed := spec_of(user).fixed.get(dtype)):
                 group = replace(group, pinned=fixed)
             elif tensor in self.ranges.stated:
-                group = group.tolerating(1)
+                group = replace(group, pinned=self.ranges.trained([tensor], dtype)).tolerating(1)
             self._groups[member] = group
         return member
 
@@ -188,7 +188,7 @@ class Scales:
     def _only_moves(self, op: Operator) -> bool:
         """Whether it takes the form of its one input, whatever that is."""
         inputs, spec = list(data_inputs(op).values()), spec_of(op)
-        is_free = not spec.symmetric and not any(t in self.ranges.stated for t in op.outputs)
+        is_free = not spec.symmetric and not self.ranges.stated_for(data_outputs(op))
         has_result = op.kind != "ASSIGN_VARIABLE"
         if not (is_free and has_result and len(inputs) == 1) or inputs[0].is_constant:
             return False
@@ -203,9 +203,12 @@ class Scales:
                 layer.weights[0].tensor, layer.weights[0].axis
             )
             form = form_for((float(low.min()), float(high.max())), dtype, symmetric=True)
-            group = replace(group, pinned=form)
-        elif stated := [self.ranges.stated[t] for t in outputs if t in self.ranges.stated]:
-            group = replace(group, limits=union(*stated)).tolerating(1)
+            group = replace(
+                group, pinned=self.ranges.trained([layer.weights[0].tensor], dtype) or form
+            )
+        elif stated := self.ranges.stated_for(outputs):
+            trained = self.ranges.trained(outputs, dtype)
+            group = replace(group, limits=union(*stated), pinned=trained).tolerating(1)
         elif not self._only_moves(op):
             held = [cut(self._limits(t, op), clamp_of(op)) for t in self._real_inputs(op)]
             if spec.symmetric or not held or len(held) < len(data_inputs(op)):
@@ -242,7 +245,7 @@ class Scales:
         self, carrier: Hashable, dtype: DType, given: list[Tensor], taken: list[Tensor]
     ) -> None:
         """It takes the values of some tensors, and gives them to others without rescaling."""
-        stated = [self.ranges.stated[t] for t in given + taken if t in self.ranges.stated]
+        stated = self.ranges.stated_for(given + taken)
         limits = stated or [self._limits(tensor, None) for tensor in given + taken]
         self._groups[carrier] = Group(dtype, union(*limits)).tolerating(_SHARING_LOSS)
         for tensor in given:
