@@ -36,6 +36,7 @@ from ptq.planning.pixels import clipped_pixels, pixel_ranges
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges, all_ranges
 from ptq.planning.review import avoid, enforce, unite_variables
+from ptq.planning.saturation import saturate_masks
 from ptq.planning.storage import keep_sparse, store_tables_once
 from ptq.planning.ties import Ties
 from ptq.recipe import Settings, stated_ranges
@@ -76,6 +77,7 @@ class Pipeline:
         self._masks: dict[Tensor, float] = {}
         self._calls = Calls(self.choices, self.chooser, self._ties, self.ranges)
         self._crossings: list[Crossing] = []
+        self._notes: list[str] = []
         self._warnings: list[str] = []
 
     def calibrate(self) -> None:
@@ -96,20 +98,25 @@ class Pipeline:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
         choices, target, manager = self.choices, self._job.target, self._manager
         if manager.inputs or any(choice.is_static for choice in choices.values()):
-            self._masks = find_masks(self.model.operators, self.ranges)
+            wants_integers = self._job.wants_integers
             outputs = {tensor for graph in self.model.subgraphs for tensor in graph.outputs}
-            exactness = Exactness(choices, target, self.ranges, self._ties, outputs)
+            exactness = Exactness(choices, target, self.ranges, self._ties, outputs, wants_integers)
+            kept = self._prepared.keep_float
             reason = "it holds outliers that `prepare` took out of a layer"
             hazards = chain(
-                [Hazard(self._prepared.keep_float, reason, ignores_rules=True)],
+                [Hazard(kept, reason, ignores_rules=True, widens=wants_integers)],
                 accumulators(self._ties),
                 loop_conditions(self._ties),
                 exactness,
                 [self._ids.hazard()],
-                Hazards(choices, target, self.ranges, self._masks),
             )
             narrow = {tensor for tensor, dtype in manager.outputs.items() if dtype.bits == 8}
             self._warnings += avoid(hazards, choices, self.chooser, narrow)
+            if wants_integers:
+                self._notes += saturate_masks(choices, self.ranges, outputs)
+            self._masks = find_masks(self.model.operators, self.ranges)
+            rest = Hazards(choices, target, self.ranges, self._masks, wants_integers)
+            self._warnings += avoid(rest, choices, self.chooser, narrow)
             self._warnings += exactness.rounded_inputs(manager.inputs)
             if not self._job.recipe.strict:
                 avoid(float_variables(self._ties, choices), choices, self.chooser, narrow)
@@ -191,6 +198,7 @@ class Pipeline:
             notes=[
                 *self._prepared.notes,
                 *kept_notes(self.model, self.choices),
+                *self._notes,
                 *self._kv_caches.notes(),
                 *self._ids.notes,
                 *slow_operators(self.choices, self._job.target),
