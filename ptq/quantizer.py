@@ -158,6 +158,7 @@ class Quantizer:
         max_size: int | str | None = None,
         min_snr: float | None = None,
         max_drop: float | None = None,
+        max_ram: int | str | None = None,
         labels: PathLike | Array | None = None,
         metric: Metric | None = None,
         start: RecipeSource | None = None,
@@ -166,6 +167,7 @@ class Quantizer:
     ) -> Tuned:
         """Chooses each operator's precision to meet one goal, or raises CheckError.
 
+        `max_ram` bounds TFLite Micro's arena, alone or beside that goal.
         `max_drop` is in points of top-1 accuracy on `labels`, or in the unit of
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
         """
@@ -173,7 +175,7 @@ class Quantizer:
 
         if self._bundle:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
-        goal = Goal.checked(max_size, min_snr, max_drop)
+        goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
 
     def _job(self, recipe: LoadedRecipe) -> Job:

@@ -18,6 +18,9 @@ from ptq.cli.terminal import show
     metavar="POINTS",
     help="The smallest model that loses no more top-1 accuracy. Needs --labels.",
 )
+@click.option(
+    "--max-ram", metavar="BYTES", help="Bound TFLite Micro's arena, alone or beside another goal."
+)
 @click.option("--labels", type=options.FILE, help="An .npy with the class of each sample.")
 @click.option(
     "--from",
@@ -41,10 +44,11 @@ def tune(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Quantize to a goal for size or accuracy.
+    """Quantize to a goal for size, accuracy or RAM.
 
-    Give one of --max-size, --min-snr and --max-drop. Each operator gets the precision that serves
-    the goal best. If the goal cannot be met, the status is 1 and nothing is written.
+    Give one of --max-size, --min-snr and --max-drop, or --max-ram, or both. Each operator gets the
+    precision that serves the goal best. If the goal cannot be met, the status is 1 and nothing is
+    written.
     """
     from ptq.files import check_output
     from ptq.quantizer import Quantizer
