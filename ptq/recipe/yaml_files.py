@@ -1,5 +1,7 @@
 """Reads YAML strictly, and within limits."""
 
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,18 @@ def read_yaml(path: Path) -> Any:
     if path.suffix == ".json":  # JSON is YAML, except that it may be indented with tabs.
         content = content.replace(b"\t", b" ")
     try:
-        return yaml.load(content, _StrictLoader)
+        return deepcopy(_parsed(content))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(printable(f"{path}{line}: {error.problem}")) from None
     except (yaml.YAMLError, ValueError) as error:
         cause = printable(str(error).splitlines()[0])
         raise RecipeError(f"{path} is not valid YAML in UTF-8: {cause}") from None
+
+
+@lru_cache(16)  # Targets extend each other, and a search reads them again and again.
+def _parsed(content: bytes) -> Any:
+    return yaml.load(content, _StrictLoader)
 
 
 class _StrictLoader(yaml.SafeLoader):

@@ -1,6 +1,15 @@
 """Targets: the one oracle that says what runs where."""
 
-from ptq.targets.legality import Finding, findings, violations
+from ptq.targets.legality import Finding, caveats, findings, variant_notes, violations
 from ptq.targets.target import Target, Verdict, load_target
 
-__all__ = ["Finding", "Target", "Verdict", "findings", "load_target", "violations"]
+__all__ = [
+    "Finding",
+    "Target",
+    "Verdict",
+    "caveats",
+    "findings",
+    "load_target",
+    "variant_notes",
+    "violations",
+]

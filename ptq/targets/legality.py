@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ptq.graph import Model, Operator
@@ -10,7 +10,9 @@ from ptq.graph.calls import slots_of, variables_of
 from ptq.ops.limits import Status
 from ptq.ops.structure import faults
 from ptq.ops.table import holds_reals
-from ptq.targets.target import Target
+from ptq.targets.target import Target, load_target
+
+_LISTED = 8
 
 
 class Finding(NamedTuple):
@@ -31,6 +33,8 @@ def findings(model: Model, target: Target) -> list[Finding]:
         status, why = target.check(op)
         if status is not Status.FAST:
             found.append(Finding(op, why, status))
+        if status is not Status.REFUSED and (caveat := target.caveat(op)):
+            found.append(Finding(op, caveat, Status.RISKY))
     found += _untied(model)
     for entry in model.entries:
         for tensor in entry.subgraph.inputs + entry.subgraph.outputs:
@@ -57,3 +61,36 @@ def _untied(model: Model) -> Iterator[Finding]:
 
 def violations(model: Model, target: Target) -> list[Finding]:
     return [each for each in findings(model, target) if each.status is Status.REFUSED]
+
+
+def caveats(model: Model, target: Target) -> list[str]:
+    """A warning for each way in which the target computes the model wrongly in some uses."""
+    return _sentences(f"on {target.name},", _caveats(model, target))
+
+
+def variant_notes(model: Model, target: Target) -> list[str]:
+    """What the target's variants would refuse, or compute wrongly."""
+    notes = []
+    for source in target.variants:
+        variant = load_target(source)
+        refused = _sentences(f"{variant.name} would refuse", violations(model, variant))
+        notes += [f"{note}. If you use it, quantize with --target {source}." for note in refused]
+        notes += [f"{n}." for n in _sentences(f"On {variant.name},", _caveats(model, variant))]
+    return notes
+
+
+def _caveats(model: Model, target: Target) -> list[Finding]:
+    return [Finding(op, why, Status.RISKY) for op in model.operators if (why := target.caveat(op))]
+
+
+def _sentences(lead: str, found: Iterable[Finding]) -> list[str]:
+    places: dict[str, list[str]] = {}
+    for op, why, _ in found:
+        place = f"#{op.number} {op.kind}" if op and op.number >= 0 else op.kind if op else "it"
+        places.setdefault(why, []).append(place)
+    return [f"{lead} {_listed(names)}: {why}" for why, names in places.items()]
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)

@@ -13,8 +13,9 @@ from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, 
 from ptq.ops.limits import Limit, Status, limits_of
 from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.recurrent import SEQUENCE_LSTM
+from ptq.ops.runtimes import first_runtime
 from ptq.ops.table import OPERATORS, holds_reals
-from ptq.recipe.loading import DEFAULT_TARGET, lineage
+from ptq.recipe.loading import DEFAULT_TARGET, built_in, lineage
 from ptq.targets.forms import bad_form, scale_problem
 from ptq.targets.keys import Bounds, TargetKeys
 
@@ -54,7 +55,7 @@ class Target(TargetKeys):
                 bias = self.bias_type(precision.activations)
                 if bias not in self._bias_types(op.kind, precision.activations):
                     return Verdict(Status.REFUSED, f"it cannot read an {bias} bias beside int16")
-            return self._judged(op, precision)
+            return self._in_time(self._judged(op, precision), op, precision)
         if why := bad_form(op):
             return Verdict(Status.REFUSED, why)
         verdict = self._judged(op, precision := _precision(op))
@@ -67,7 +68,12 @@ class Target(TargetKeys):
                 why = self.recurrent.form_problem(op, precision.activations)
             if why:
                 return Verdict(Status.REFUSED, why)
-        return verdict
+        return self._in_time(verdict, op, None)
+
+    def caveat(self, op: Operator) -> str | None:
+        """What makes a quantized operator wrong here in some uses."""
+        entries = (each for each in self.caveats if each.covers(op.kind, _precision(op)))
+        return next(filter(None, (each.breach(op, self.name) for each in entries)), None)
 
     def shares_scale(self, op: Operator) -> bool:
         """Whether all its data must have one scale and zero point."""
@@ -90,6 +96,16 @@ class Target(TargetKeys):
         is_cut_off = any(self.cannot_dequantize(DType(dtype)) for dtype in activations)
         preferred = activations if is_cut_off else ("float32", *activations)
         return next(dtype for dtype in (*preferred, *self.io) if dtype in self.io)
+
+    def _in_time(self, verdict: Verdict, op: Operator, precision: Precision | None) -> Verdict:
+        """The verdict, unless the operator is newer than the runtime."""
+        if self.runtime and verdict.runs:
+            bias = self.bias_type(precision.activations) if precision else None
+            needed = first_runtime(op, precision, bias)
+            if needed > tuple(map(int, self.runtime.split("."))):
+                why = "before TensorFlow Lite {}.{} it is refused, or computed wrongly"
+                return Verdict(Status.REFUSED, why.format(*needed))
+        return verdict
 
     def _judged(self, op: Operator, precision: Precision | None) -> Verdict:
         refusal, limits, bounds = self._known(op.kind, precision)
@@ -133,7 +149,14 @@ class Target(TargetKeys):
 
 
 def load_target(source: PathLike | None) -> Target:
-    merged: dict[str, Any] = dict.fromkeys(lists := ("kernels", "limits"), ())
+    target = _merged(source)
+    for variant in target.variants:
+        _merged(variant)  # Its errors come before any work is done.
+    return target
+
+
+def _merged(source: PathLike | None) -> Target:
+    merged: dict[str, Any] = dict.fromkeys(lists := ("kernels", "limits", "caveats"), ())
     problems: list[str] = []
     for keys, path, _ in reversed(
         list(lineage(source or DEFAULT_TARGET, "target", TargetKeys, problems))
@@ -141,6 +164,9 @@ def load_target(source: PathLike | None) -> Target:
         assert path is not None
         longer = {key: merged[key] + getattr(keys, key) for key in lists}
         merged |= {"name": path.stem} | keys.given() | longer
+        if keys.variants:
+            names = built_in("target")
+            merged["variants"] = [v if v in names else str(path.parent / v) for v in keys.variants]
     if problems:
         raise RecipeError(listing("the target has errors", problems))
     return Target.model_construct(**merged | {"extends": None})

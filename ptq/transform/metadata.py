@@ -1,10 +1,8 @@
 """Updates or drops the metadata that quantization makes stale."""
 
-from contextlib import suppress
-
-from ptq.graph import Buffer, Model
+from ptq.graph import Model
 from ptq.graph.buffers import Stored
-from ptq.ops.versions import OLDEST_RUNTIME, first_runtime
+from ptq.ops.runtimes import needed_runtime
 
 _RUNTIME = "min_runtime_version"
 _STALE = {
@@ -26,8 +24,7 @@ def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
         if name in entries
     ]
     model.metadata = [entry for entry in model.metadata if entry[0] not in {*stale, _RUNTIME}]
-    if runtime := _least_runtime(model, entries.get(_RUNTIME)):
-        model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
+    model.metadata.insert(0, (_RUNTIME, Stored(needed_runtime(model).encode().ljust(16, b"\0"))))
 
     warnings = []
     if model.unknown_tables:
@@ -36,16 +33,3 @@ def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
             "they are dropped; upgrade ptq and ai-edge-litert, or check the result with care"
         )
     return notes, warnings
-
-
-def _least_runtime(model: Model, stated: Buffer | None) -> str | None:
-    codes = {(op.kind, op.version) for op in model.operators if op.kind != "CUSTOM"}
-    runtimes: list[tuple[int, ...] | None] = [first_runtime(*code) for code in codes]
-    if None in runtimes:
-        # What operators outside the table need, only the old entry knows.
-        if stated is None:
-            return None
-        with suppress(ValueError):
-            runtimes.append(tuple(map(int, stated.read().tobytes().rstrip(b"\0").split(b"."))))
-    newest = max(filter(None, runtimes), default=OLDEST_RUNTIME)
-    return ".".join(map(str, (*newest, 0, 0)[:3]))

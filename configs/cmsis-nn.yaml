@@ -1,0 +1,39 @@
+# TensorFlow Lite for Microcontrollers with Arm's CMSIS-NN kernels, as most Cortex-M firmware links it.
+#
+# No package has these kernels. This follows a recorded check of their portable C paths, and is not
+# under test.
+extends: tflite-micro
+variants: []
+needs_int64_bias: [DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
+kernels:
+  - mode: static
+    ops: FULLY_CONNECTED
+    activations: int16
+    granularity: channel
+    runs: false
+    why: CMSIS-NN's int16 kernel takes one scale for all weights, and does not start with more
+limits:
+  - ops: CONV_2D
+    traits: grouped
+    activations: int16
+    why: CMSIS-NN computes groups wrongly with int16 activations
+  - ops: CONV_2D
+    traits: grouped
+    mode: static
+    weights: int4
+    why: CMSIS-NN computes groups wrongly with int4 weights
+  - ops: TRANSPOSE_CONV
+    activations: int16
+    options: {fused_activation_function: [RELU6, RELU_N1_TO_1]}
+    why: CMSIS-NN computes a fused upper bound wrongly in int16
+  - {ops: TRANSPOSE, activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel then writes nothing}
+  - {ops: [BATCH_MATMUL, FULLY_CONNECTED, MAXIMUM, MINIMUM], mode: static, max_rank: 4, why: CMSIS-NN's kernel then fails}
+  - ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    mode: static
+    traits: single_step
+    why: CMSIS-NN's integer LSTM forgets its state between calls, and this one takes one step a call
+caveats:
+  - ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    mode: static
+    why: the integer LSTM starts each call from a zero state. If your model streams, give that operator
+      a rule with `mode` float, or link TFLite Micro's reference kernel for it

@@ -1,0 +1,3 @@
+# tflite-runtime 2.14, the last release of that package, which is still common on Raspberry Pi.
+extends: litert
+runtime: "2.14"
