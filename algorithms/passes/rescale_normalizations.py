@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.plugin import (
+    DType,
     Editor,
     Measure,
     Model,
@@ -38,6 +39,8 @@ _SPREAD, _TABLE_SPREAD = 256, 32
 """The greatest variance over the least, up to which one root will do."""
 _SQUARE_STEPS = 4
 """What the least mean square needs, in steps of the squares."""
+_INT8_SLACK = 4
+"""Among int8 operators, less will do."""
 _ROUGH_SPREAD = 64
 _WIDEST_SPREAD = 2**22
 """Beyond this, int16 holds neither the tokens nor their factors."""
@@ -99,9 +102,12 @@ def _variances(ops: list[Operator], context: PassContext) -> Iterator[_Variance]
 
 
 def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
-    if (op := tensor.producer) and op.kind in REDUCTIONS:
+    """Those that serve nothing else, for which the variance would stay as coarse as it is."""
+    if (op := tensor.producer) is None or len(tensor.readers) > 1:
+        return
+    if op.kind in REDUCTIONS:
         yield op
-    elif op and depth:
+    elif depth:
         for each in op.operands:
             yield from _reductions(each, depth - 1)
 
@@ -137,9 +143,10 @@ def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
         return
     low, high, peak = seen.low / variance.gain, seen.high / variance.gain, squares.high
     spread = _TABLE_SPREAD if "RSQRT" in context.target.int16_tables else _SPREAD
+    slack = _INT8_SLACK if context.asked(variance.root).activations is DType.INT8 else 1
     count = prod(variance.values.shape[axis] for axis in variance.axes)
     for _ in range(_ROUNDS):
-        if high < 2 * low or (high < spread * low and _SQUARE_STEPS * peak < _STEPS * low):
+        if high < 2 * low or slack * low > max(high / spread, _SQUARE_STEPS * peak / _STEPS):
             return
         # It also covers the squares that round to 0. As a power of two, it suits other samples too.
         floor = 2.0 ** ceil(log2(max(high / _ROUGH_SPREAD, peak / _STEPS)))
