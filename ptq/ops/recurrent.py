@@ -53,6 +53,7 @@ def lstm_variant(op: Operator) -> str | None:
         "peepholes": op.input(forget.peephole),
         "a projection": op.input(PROJECTION),
         "layer normalization": op.input(forget.norm),
+        "an activation other than TANH": activation_of(op) != "TANH",
     }
     return next(filter(found.get, found), None)
 

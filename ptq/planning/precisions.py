@@ -42,6 +42,8 @@ def asked_of(op: Operator, settings: Settings, weights: list[Weights]) -> Precis
     if settings.mode != "float" and weights and not is_data:
         dtype = DType(settings.weights.dtype)
         granularity = settings.weights.granularity if dtype.is_integer else None
+        if is_static and spec_of(op).recurrent and granularity == "channel":
+            granularity = "tensor"  # It has no finer one anywhere, so this is no fallback.
         return as_rounded(Precision(settings.mode, dtype, granularity, activations), weights)
     return Precision("static", activations=activations) if is_static else FLOAT_PRECISION
 
@@ -55,13 +57,11 @@ def candidates(asked: Precision, weights: list[Weights]) -> Iterator[Precision]:
         dtypes = _WIDTHS[_WIDTHS.index(asked.weights) :] if asked.granularity else (asked.weights,)
         # A static lookup copies the table's own 8 bits; readers convert the rows as they need.
         activations = DType.INT8 if weights[0].is_lookup else asked.activations
-        # Fewer than 8 bits with a single scale lose too much, so a wider type comes first.
-        forms = sorted(
-            product(dtypes, _granularities(asked.granularity)),
-            key=lambda form: form[0].bits < 8 and form[1] == "tensor" != asked.granularity,
-        )
-        for mode, (dtype, granularity) in product(_MODES[asked.mode, asked.activations], forms):
-            yield Precision(mode, dtype, granularity, activations if mode == "static" else None)
+        for mode in _MODES[asked.mode, asked.activations]:
+            # Only its static kernel made a recurrent layer ask for a single scale.
+            is_freed = asked.mode == "static" != mode and spec_of(weights[0].op).recurrent
+            for dtype, granularity in _forms(dtypes, "channel" if is_freed else asked.granularity):
+                yield Precision(mode, dtype, granularity, activations if mode == "static" else None)
     yield FLOAT_PRECISION
     if asked.activations is DType.INT16:  # For targets without float.
         yield from candidates(asked._replace(activations=DType.INT8), weights)
@@ -107,7 +107,12 @@ def _unquantizable_recurrent(op: Operator) -> str | None:
     return None if all(t.is_float for t in op.operands) else "some of its weights are not float32"
 
 
-def _granularities(asked: Granularity | None) -> tuple[Granularity | None, ...]:
-    if asked is None:
-        return (None,)
-    return tuple(dict.fromkeys([asked, "channel", "tensor"]))
+def _forms(
+    dtypes: tuple[DType, ...], asked: Granularity | None
+) -> list[tuple[DType, Granularity | None]]:
+    granularities: list[Granularity | None] = [asked, "channel", "tensor"] if asked else [None]
+    # Fewer than 8 bits with a single scale lose too much, so a wider type comes first.
+    return sorted(
+        product(dtypes, dict.fromkeys(granularities)),
+        key=lambda form: form[0].bits < 8 and form[1] == "tensor" != asked,
+    )

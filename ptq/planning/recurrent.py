@@ -118,7 +118,9 @@ class RecurrentLayer:
         self._state(recurrent.MEMORY, memory)
         sums = features * np.abs(self._values(recurrent.TIME_WEIGHTS)).sum(-1)
         bias, load = self._bias(recurrent.SVDF_BIAS, sums.reshape(-1, rank).sum(-1), output)
-        weights = self._int16(recurrent.TIME_WEIGHTS, load / memory.step / ACCUMULATOR_LIMITS[INT32])
+        weights = self._int16(
+            recurrent.TIME_WEIGHTS, load / memory.step / ACCUMULATOR_LIMITS[INT32]
+        )
         step = memory.step * weights.step
         self._constant(recurrent.SVDF_BIAS, Form.per_tensor(INT32, step), bias)
         # Only the output's type applies the activation, and sums that are scaled up can wrap.

@@ -18,7 +18,7 @@ class RecurrentKeys(Section):
     """The defaults describe LiteRT."""
 
     lstm_variants: bool = True
-    """It has CIFG, peepholes, projection and layer normalization."""
+    """It has CIFG, peepholes, projection, layer normalization, and other activations in float."""
     lstm_intermediates: bool = True
     """The integer LSTM needs its five intermediates, and takes scales from them."""
     svdf_needs_relu: bool = True
