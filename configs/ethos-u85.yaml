@@ -7,7 +7,7 @@ io: [int8, int16, uint8]
 needs_int64_bias: []
 slow: []
 recurrent: {lstm_variants: false}
-prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup]
+prepare: [lower_masks, lower_arithmetic, rescale_normalizations, group_depthwise, gather_as_lookup]
 kernels:
   - {mode: static, ops: UNIDIRECTIONAL_SEQUENCE_LSTM, weights: int8, granularity: tensor}
   - {mode: static, weights: [int4, int2], runs: false, why: Vela reads no weights of fewer than 8 bits}
