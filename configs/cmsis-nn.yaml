@@ -5,6 +5,8 @@
 extends: tflite-micro
 variants: []
 needs_int64_bias: [DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
+prepare: [lower_masks, lower_arithmetic, gather_as_lookup, rescale_normalizations, flatten_dense,
+  ungroup_convolutions, unfuse_activations]
 kernels:
   - mode: static
     ops: FULLY_CONNECTED
@@ -24,8 +26,8 @@ limits:
     why: CMSIS-NN computes groups wrongly with int4 weights
   - ops: TRANSPOSE_CONV
     activations: int16
-    options: {fused_activation_function: [RELU6, RELU_N1_TO_1]}
-    why: CMSIS-NN computes a fused upper bound wrongly in int16
+    options: {fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
+    why: CMSIS-NN gets a fused activation wrong in int16
   - {ops: TRANSPOSE, activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel then writes nothing}
   - {ops: [BATCH_MATMUL, FULLY_CONNECTED, MAXIMUM, MINIMUM], mode: static, max_rank: 4, why: CMSIS-NN's kernel then fails}
   - ops: UNIDIRECTIONAL_SEQUENCE_LSTM

@@ -1,3 +1,4 @@
 # tflite-runtime 2.14, the last release of that package, which is still common on Raspberry Pi.
 extends: litert
 runtime: "2.14"
+prepare: [lower_masks, lower_arithmetic, flatten_dense]

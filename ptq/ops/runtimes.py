@@ -165,7 +165,8 @@ def first_runtime(
 def _widening(precision: Precision) -> Operator:
     """The DEQUANTIZE that stands before a weight-only operator."""
     assert precision.weights is not None
-    scale = np.ones({None: 0, "tensor": 1}.get(precision.granularity, 2), np.float32)
+    count = 1 if precision.granularity == "tensor" else 2 if precision.granularity else 0
+    scale = np.ones(count, np.float32)
     weights = Tensor("", (2,), Form(precision.weights, scale, axis=0 if scale.size > 1 else None))
     return Operator("DEQUANTIZE", [weights], [Tensor("", (2,))])
 

@@ -37,10 +37,16 @@ def _is_thin(op: Operator) -> bool:
     return weights.size <= _FEW_WEIGHTS if is_matrix else weights.shape[-1] < _FEW_CHANNELS
 
 
+def _is_flattening(op: Operator) -> bool:
+    return len({tensor.shape[-1:] for tensor in op.operands[:2]}) > 1
+
+
 TRAITS: dict[str, Callable[[Operator], bool]] = {
     "pointwise": lambda op: _filter_shape(op)[1:3] == (1, 1),
     "grouped": _is_grouped,
     "single_step": _is_single_step,
+    "flattening": _is_flattening,
+    "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,
     "thin": _is_thin,
     "odd_depth": lambda op: any(sum(t.shape[-1:]) % 2 for t in op.operands[1:2]),

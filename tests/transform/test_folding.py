@@ -106,7 +106,7 @@ def test_metadata_survives_unless_it_goes_stale():
     model = with_metadata(min_runtime_version=b"99.0.0", own=b"mine", **dict.fromkeys(stale, b"?"))
     result = quantized(model, "int8-static", DATA)
     found = {n: b.read().tobytes().rstrip(b"\0") for n, b in read_model(result.to_bytes()).metadata}
-    assert found == {"min_runtime_version": b"1.14.0", "own": b"mine"}
+    assert found == {"min_runtime_version": b"2.10.0", "own": b"mine"}
     assert all(name in str(result.report) for name in stale)
     assert zipfile.ZipFile(io.BytesIO(result.to_bytes())).read("labels.txt") == b"cat\ndog"
 
