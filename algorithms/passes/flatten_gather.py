@@ -1,4 +1,4 @@
-"""Reads the rows of a table with a vector of indices, and with EMBEDDING_LOOKUP where that helps."""
+"""Reads the rows of a table with a vector of indices, by GATHER or by EMBEDDING_LOOKUP."""
 
 from collections.abc import Iterator
 

@@ -38,7 +38,9 @@ def _depthwise(op: Operator, groups: int) -> Replacement:
 def _apart(op: Operator, groups: int) -> Replacement:
     new, (x, *constants), [result] = Replacement(op), op.operands, op.outputs
     depth, width, parts = x.shape[3] // groups, result.shape[3] // groups, []
-    for group, own in enumerate(zip(*(np.split(t.stored(), groups) for t in constants), strict=True)):
+    for group, own in enumerate(
+        zip(*(np.split(t.stored(), groups) for t in constants), strict=True)
+    ):
         bounds = (0, 0, 0, group * depth), (-1, -1, -1, depth)
         part = new.add("SLICE", x, *(new.constant(each, np.int32) for each in bounds), like=x)
         y = new.add(op.kind, _deep(part, depth), *map(new.constant, own), options=op.options)
