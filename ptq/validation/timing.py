@@ -1,0 +1,184 @@
+"""A result's time against the float model's on this CPU, and the operators that take it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from math import ceil
+from pathlib import Path
+from time import process_time
+from typing import NamedTuple
+
+from pydantic import Field
+
+from ptq.data import Sample, Samples
+from ptq.graph import Array, Model, Operator, read_model
+from ptq.graph.segments import Cuts, Segment, as_model
+from ptq.isolation import OutOfMemory, RuntimeFailure, isolated
+from ptq.ops import CONVERSIONS
+from ptq.ops.limits import Status
+from ptq.record import Record
+from ptq.runtime import exposed
+from ptq.runtime.backends import refusals
+from ptq.targets import Target, load_target
+from ptq.validation.pairing import pair_entry
+
+_BURST_SECONDS = 2e-4
+"""Calls are timed in runs of this length, which the clock can resolve."""
+_ROUNDS = (2, 12)
+"""The least and the most; in between, as many as fit into `_SECONDS`."""
+_SECONDS = 0.5
+"""Of CPU time: once for the two models, and once for the operators."""
+_SLOWER = 1.1
+"""Below this ratio, the difference may be noise."""
+_NOTICEABLE_MS = 0.01
+_NAMED_SHARE = 0.1
+_NO_GAIN = "none of these is a slow kernel; int8 gains only on a CPU with VNNI or Arm's dot product"
+
+
+class OperatorTime(Record):
+    type: str
+    count: int
+    share: float
+    """Of the result's time, from 0 to 1."""
+    is_slow_kernel: bool
+    """The target calls it slow. Otherwise this CPU gains nothing from its integers."""
+
+
+class Timing(Record):
+    """The least CPU time of one call on one thread, with LiteRT's default delegate."""
+
+    ms: float
+    float_ms: float
+    time_ratio: float
+    costliest: list[OperatorTime] = Field(default_factory=list)
+    """Only of a result that is slower than float."""
+
+    def lines(self) -> list[str]:
+        times = f"{_duration(self.ms)} against {_duration(self.float_ms)}"
+        lines = [f"{self.time_ratio:.2f} times the float model's on this CPU: {times}"]
+        if costs := [f"{each.share:.0%} in {each.count} {each.type}" for each in self.costliest]:
+            lines.append(f"slower than float; it spends {', '.join(costs)}")
+            if not any(each.is_slow_kernel for each in self.costliest):
+                lines.append(_NO_GAIN)
+        return lines
+
+
+class _Group(NamedTuple):
+    type: str
+    is_slow_kernel: bool
+
+
+def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
+    """None for a target with other speeds than LiteRT's, or a model that cannot repeat a call."""
+    timing = None
+    if target.slow == _default_target().slow:
+        with suppress(RuntimeFailure, OutOfMemory):
+            for found in isolated(_measured, original, result, samples[:1]):
+                timing = found
+    return timing
+
+
+@cache
+def _default_target() -> Target:
+    return load_target(None)
+
+
+def _measured(original: Path, result: Path, samples: Samples) -> Iterator[Timing]:
+    """The times come first by themselves, in case an operator cannot run alone."""
+    [sample], before, after = samples, read_model(original), read_model(result)
+    calls = [_stored(sample, before, model) for model in (before, after)]
+    old, new = _least_ms([_repeater(*call) for call in calls], _ROUNDS)
+    timing = Timing(ms=new, float_ms=old, time_ratio=round(new / old, 2))
+    yield timing
+    if new > max(_SLOWER * old, old + _NOTICEABLE_MS):
+        yield timing.model_copy(update={"costliest": _costliest(*calls[1], new)})
+
+
+def _stored(sample: Sample, original: Model, model: Model) -> tuple[Model, int, dict[str, Array]]:
+    pairing = pair_entry(original, model, sample.entry)
+    inputs = model.entries[pairing.entry].encoded(pairing.feed(model, sample.inputs))
+    return model, pairing.entry, inputs
+
+
+def _repeater(model: Model, entry: int, inputs: Mapping[str, Array]) -> Callable[[], object]:
+    from ptq.runtime.litert import default_kernels
+
+    backend = default_kernels(model, 1)
+    backend.run(entry, inputs)
+    return backend.repeater(entry)
+
+
+def _least_ms(calls: Sequence[Callable[[], object]], rounds: tuple[int, int]) -> list[float]:
+    """They take turns, so that a busy spell of the machine hits all alike."""
+    end, (fewest, most) = process_time() + _SECONDS, rounds
+    least = [_seconds(call, 1) for call in calls]
+    for done in range(1, most):
+        if done >= fewest and process_time() > end:
+            break
+        bursts = (ceil(_BURST_SECONDS / seconds) for seconds in least)
+        least = list(map(min, least, map(_seconds, calls, bursts)))
+    return [1000 * seconds for seconds in least]
+
+
+def _seconds(call: Callable[[], object], count: int) -> float:
+    with refusals():
+        if count > 1:
+            call()  # The other model has emptied the caches.
+        start = process_time()
+        for _ in range(count):
+            call()
+        return max(process_time() - start, 1e-6) / count
+
+
+def _costliest(
+    model: Model, entry: int, inputs: Mapping[str, Array], total_ms: float
+) -> list[OperatorTime]:
+    """Runs each operator alone, on the values that it reads in the whole model."""
+    from ptq.runtime.litert import default_kernels
+
+    graph = model.entries[entry].subgraph
+    cuts = Cuts(model, model.subgraphs.index(graph))
+    alike: dict[object, list[Segment]] = {}
+    for segment in map(cuts.segment, cuts.places, cuts.places[1:]):
+        if segment.operators and segment.outputs:
+            alike.setdefault(tuple(map(_likeness, segment.operators)), []).append(segment)
+    read = {name: tensor for first, *_ in alike.values() for name, tensor in first.inputs.items()}
+    values = default_kernels(exposed(model, read), 1).run(entry, inputs)
+    spent, counts = defaultdict[_Group, float](float), Counter[_Group]()
+    end = process_time() + _SECONDS + 4 * total_ms / 1000
+    for segments in sorted(alike.values(), key=_size, reverse=True):
+        first = segments[0]
+        counts[group := _group(first)] += len(segments)
+        if process_time() < end:
+            call = _repeater(as_model(first), 0, {name: values[name] for name in first.inputs})
+            spent[group] += len(segments) * _least_ms([call], (2, 3))[0]
+    whole = max(sum(spent.values()), total_ms)
+    found = [
+        OperatorTime(**group._asdict(), count=counts[group], share=round(spent[group] / whole, 2))
+        for group in sorted(spent, key=spent.__getitem__, reverse=True)
+    ]
+    return found[:1] + [each for each in found[1:] if each.share >= _NAMED_SHARE]
+
+
+def _likeness(op: Operator) -> object:
+    tensors = [(tensor.shape, tensor.dtype) for tensor in op.operands + op.outputs]
+    return op.kind, op.custom_code, repr(op.options), *tensors
+
+
+def _size(segments: list[Segment]) -> int:
+    first = segments[0]
+    return len(segments) * sum(t.size for op in first.operators for t in op.operands + op.outputs)
+
+
+def _group(segment: Segment) -> _Group:
+    """A segment also holds what makes its constants, or what shares its state."""
+    ops = [op for op in segment.operators if op.kind not in CONVERSIONS] or segment.operators
+    is_slow = any(_default_target().check(op).status is Status.SLOW for op in segment.operators)
+    return _Group(ops[-1].custom_code or ops[-1].kind, is_slow)
+
+
+def _duration(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms" if ms >= 0.1 else f"{1000 * ms:.1f} us"
