@@ -1,6 +1,7 @@
 # TensorFlow Lite for Microcontrollers, with its reference kernels.
 extends: litert
 microcontroller: true
+variants: cmsis-nn
 unread: [names, signatures, metadata, zero_points]
 same_scale: RELU6
 needs_int64_bias: [DEPTHWISE_CONV_2D, TRANSPOSE_CONV]

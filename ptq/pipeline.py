@@ -12,6 +12,7 @@ from ptq.firmware.footprint import footprint_of
 from ptq.graph import DType, Model, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import spec_of
+from ptq.ops.runtimes import needed_runtime
 from ptq.ops.seams import Trained
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
@@ -41,7 +42,7 @@ from ptq.planning.storage import keep_sparse, store_tables_once
 from ptq.planning.ties import Ties
 from ptq.recipe import Settings, stated_ranges
 from ptq.report import Report, large_float_constants, operator_reports, slow_operators
-from ptq.targets import violations
+from ptq.targets import caveats, variant_notes, violations
 from ptq.transform import refresh_metadata, transform
 from ptq.transform.apps import refresh_descriptions
 
@@ -147,6 +148,9 @@ class Pipeline:
         if refused := list(map(str, violations(result, self._job.target))):
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         report = self.report()
+        report.needs_runtime = needed_runtime(result)
+        report.notes += variant_notes(result, self._job.target)
+        report.warnings += caveats(result, self._job.target)
         report.notes += context.notes + notes + large_float_constants(result, self.choices)
         report.notes += unnamed_state(self._ties, plan)
         if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):

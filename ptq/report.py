@@ -57,6 +57,8 @@ class Report(Record):
     bytes_before: int
     bytes_after: int | None = None
     """None in a plan."""
+    needs_runtime: str | None = None
+    """The oldest TensorFlow Lite that computes the result rightly. None in a plan."""
     path: str | None = None
     """Where `ptq apply` wrote the model."""
     footprint: Footprint | None = None
@@ -87,6 +89,8 @@ class Report(Record):
         else:
             yield from _section("Size", list(self._sizes()))
             yield from self.footprint.lines(self.bytes_after) if self.footprint else ()
+        if self.needs_runtime:
+            yield f"Runtime    TensorFlow Lite {self.needs_runtime} or later"
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
         yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])

@@ -79,7 +79,7 @@ class Chooser:
         """Takes the first candidate that nothing stands against."""
         choice.reasons, choice.runs = [], True
         last_mode = None
-        for candidate in candidates(choice.asked, choice.weights):
+        for candidate in self.target.with_stand_ins(candidates(choice.asked, choice.weights)):
             if not_static_because and candidate.mode == "static":
                 why: str | None = not_static_because
             else:

@@ -85,7 +85,7 @@ class Job:
         asked = self.asked(op)
         for each in candidates(asked, float_weights(op)):
             if (each.mode, each.activations) == (asked.mode, asked.activations):
-                yield each
+                yield from self.target.with_stand_ins([each])
 
     @cached_property
     def _by_number(self) -> dict[int, Settings]:

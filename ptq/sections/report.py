@@ -67,6 +67,8 @@ class BundleReport(Report):
             ],
         )
         joined.bytes_before = bundle.size
+        runtimes = filter(None, (part.report.needs_runtime for part in parts.values()))
+        joined.needs_runtime = max(runtimes, key=lambda v: [*map(int, v.split("."))], default=None)
         for section, part in parts.items():
             report = part.report
             prefix = "" if report is main else f"{section.name}: "

@@ -142,6 +142,8 @@ class TargetKeys(Section):
     """Further operators whose input and output must share a scale here."""
     int16_tables: OneOrMore[OperatorName] = ()
     """Operators whose int16 kernel interpolates a table, which is too coarse near 0."""
+    dynamic_is_weight_only: bool = False
+    """Dynamic layers compute in float there, so they stand in for weight-only ones."""
     recurrent: RecurrentKeys = Field(default_factory=RecurrentKeys)
     microcontroller: bool = False
     """TFLite Micro runs the model, so summaries give its flash and its arena."""

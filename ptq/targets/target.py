@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -74,6 +74,13 @@ class Target(TargetKeys):
         """What makes a quantized operator wrong here in some uses."""
         entries = (each for each in self.caveats if each.covers(op.kind, _precision(op)))
         return next(filter(None, (each.breach(op, self.name) for each in entries)), None)
+
+    def with_stand_ins(self, precisions: Iterable[Precision]) -> Iterator[Precision]:
+        """Each precision, and after it any other that computes the same here."""
+        for each in precisions:
+            yield each
+            if self.dynamic_is_weight_only and each.mode == "weight_only" and each.granularity:
+                yield each._replace(mode="dynamic")
 
     def shares_scale(self, op: Operator) -> bool:
         """Whether all its data must have one scale and zero point."""
