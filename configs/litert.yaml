@@ -4,15 +4,35 @@
 # that has such a kernel at all: see docs/operators.md.
 needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
+prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
+  slow_pool_as_mean, fuse_activations, pointwise_as_matmul]
+# These alone set off the last three passes, and float for speed. `slow: []` turns all that off.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
     why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes 36 to 60 times as long as float
   - activations: int8
-    ops: [ABS, AVERAGE_POOL_2D, HARD_SWISH, PRELU, RELU, RELU6, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
-    why: XNNPACK takes it only in float, and its int8 kernel is 8 or more times slower
+    ops: [ABS, HARD_SWISH, PRELU, RELU, RELU6, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
+    why: XNNPACK takes it only in float, and its int8 kernel is 20 or more times slower
+  - activations: int8
+    ops: [AVERAGE_POOL_2D, SOFTMAX]
+    traits: large
+    why: XNNPACK takes it only in float, and its int8 kernel is 2 to 8 times slower
+  - activations: int8
+    ops: BATCH_MATMUL
+    traits: second_zero_point
+    why: XNNPACK takes it only if its second input has a zero point of 0
   - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
-  - {mode: dynamic, ops: CONV_2D, weights: int4, why: XNNPACK takes no int4 convolution}
+  - {mode: [dynamic, static], ops: [CONV_2D, DEPTHWISE_CONV_2D], weights: int4, why: XNNPACK takes no int4 convolution}
+  - mode: [dynamic, static]
+    ops: FULLY_CONNECTED
+    weights: int4
+    traits: odd_depth
+    why: XNNPACK takes int4 weights only for an even number of inputs
+  - mode: dynamic
+    ops: [CONV_2D, FULLY_CONNECTED]
+    traits: [large, thin]
+    why: with so few weights, rounding its input on each call takes longer than the float layer
   - {mode: weight_only, except_ops: DEQUANTIZE, weights: [int4, int2], why: XNNPACK cannot widen weights of fewer than 8 bits ahead of time}
 kernels:
   - {mode: [float, plain]}

@@ -30,6 +30,7 @@ def checked(result: Result, source: Cache, job: Job, samples: Samples | None) ->
     result._warn_if_poor(
         min(floor, POOR_SNR_DB) if floor is not None and recipe.states_floor else POOR_SNR_DB
     )
+    result._time(samples, job.target)
     return result
 
 

@@ -38,6 +38,7 @@ from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges, all_ranges
 from ptq.planning.review import avoid, enforce, unite_variables
 from ptq.planning.saturation import saturate_masks
+from ptq.planning.speed import avoid_slow_kernels
 from ptq.planning.storage import keep_sparse, store_tables_once
 from ptq.planning.ties import Ties
 from ptq.recipe import Settings, stated_ranges
@@ -119,6 +120,7 @@ class Pipeline:
             rest = Hazards(choices, target, self.ranges, self._masks, wants_integers)
             self._warnings += avoid(rest, choices, self.chooser, narrow)
             self._warnings += exactness.rounded_inputs(manager.inputs)
+            avoid_slow_kernels(choices.values(), self.chooser, self._job)
             if not self._job.recipe.strict:
                 avoid(float_variables(self._ties, choices), choices, self.chooser, narrow)
                 rounded = [*manager.inputs, *self._trained.forms]
@@ -127,6 +129,8 @@ class Pipeline:
             if self._ties.slots:
                 exact = () if self._job.recipe.strict else read_in_float(self._ties, choices)
                 self._crossings = self._calls.settle({*exact, *self._masks})
+        else:
+            avoid_slow_kernels(choices.values(), self.chooser, self._job)
         enforce(choices.values(), self._job.recipe.strict, target)
 
     def quantize(self) -> tuple[Model, Report]:

@@ -19,6 +19,7 @@ from ptq.record import Record
 from ptq.targets import Target
 from ptq.text import byte_size, counted, printable
 from ptq.validation.metrics import MAX_DB, OutputError
+from ptq.validation.timing import Timing
 
 NO_FLOATS = "no float tensors"
 _LISTED = 8
@@ -36,6 +37,8 @@ class OperatorReport(Record):
     got: str
     reasons: list[str]
     """Why `got` differs from `asked`."""
+    for_speed: bool = False
+    """What was asked would run too, but slowly."""
 
 
 class Repair(Record):
@@ -72,6 +75,8 @@ class Report(Record):
     checked_samples: int = 0
     error: list[OutputError] = Field(default_factory=list)
     """For each output, against the float model on those samples."""
+    timing: Timing | None = None
+    """Of a checked result, if its target is LiteRT on a CPU."""
 
     @property
     def worst_output(self) -> OutputError | None:
@@ -94,9 +99,11 @@ class Report(Record):
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
         yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
-        yield from _section("Fallbacks", list(self._fallbacks()))
+        yield from _section("Fallbacks", list(self._fallbacks(for_speed=False)))
+        yield from _section("For speed", list(self._fallbacks(for_speed=True)))
         yield from _section("Repairs", list(self._repairs()))
         yield from _section("Notes", self.notes)
+        yield from _section("Time", self.timing.lines() if self.timing else [])
         if self.error:
             yield from _section("Error", self._errors())
         elif self.bytes_after is not None:
@@ -119,11 +126,11 @@ class Report(Record):
             yield f"{index:>{widths[0]}}  {kind:<{widths[1]}}  {got:<{widths[2]}}  {short}"
         yield ""
 
-    def _fallbacks(self) -> Iterator[str]:
+    def _fallbacks(self, *, for_speed: bool) -> Iterator[str]:
         groups: dict[tuple[str, str, str], list[OperatorReport]] = {}
         repaired = {each.index for each in self.repairs}
         for op in self.operators:
-            if op.reasons and op.index not in repaired:
+            if op.reasons and op.for_speed == for_speed and op.index not in repaired:
                 groups.setdefault((op.asked, op.got, "; ".join(op.reasons)), []).append(op)
         for (asked, got, reason), ops in groups.items():
             yield f"{_listed(ops)}: {got} instead of {asked}"
@@ -163,6 +170,7 @@ def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[Oper
             asked=str(choice.asked) if choice else kept,
             got=str(choice.got) if choice else kept,
             reasons=choice.reasons if choice and choice.got != choice.asked else [],
+            for_speed=bool(choice and choice.is_for_speed),
         )
 
     return [described(op) for op in model.operators if not (is_folded(op) or is_seam(op))]

@@ -16,6 +16,8 @@ from ptq.files import PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
+from ptq.targets import Target
+from ptq.validation.timing import timed
 
 if TYPE_CHECKING:
     from ptq.bundle import BundleFile
@@ -111,6 +113,9 @@ class Result:
         self.report.checked_samples, self.report.error = len(spread), comparison.outputs
         self.report.warnings += comparison.warnings
         return samples
+
+    def _time(self, samples: Samples, target: Target) -> None:
+        self.report.timing = timed(*self._paths(), samples, target)
 
     def _warn_if_poor(self, floor: float = POOR_SNR_DB) -> None:
         self.report.warnings += [

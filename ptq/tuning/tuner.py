@@ -114,6 +114,7 @@ def tune(
         start.recipe.state,
     )
     result._check(samples.numbered(samples.numbers[:_CHECKED_SAMPLES]))
+    result._time(samples, space.job.target)
     result._warn_if_poor()
     return result
 

@@ -14,7 +14,7 @@ from tests.shortcuts import kinds, quantized, reasons
     ("case", "recipe", "got", "why"),
     [
         ("CONV_2D", "int4-dynamic", "dynamic, int4 weights per channel", "only matrices"),
-        ("DEPTHWISE_CONV_2D", "int4-dynamic", "dynamic, int8 weights per channel", "matrices"),
+        ("DEPTHWISE_CONV_2D", "int4-dynamic", "weight-only, int8 weights per channel", "matrices"),
         (
             "BATCH_MATMUL:weights",
             "int8-static",

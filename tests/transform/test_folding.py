@@ -26,7 +26,9 @@ def test_narrow_weights_can_be_quantized_again(first, second):
     least = 120 if second in ("fp16", first) else 35 if second == "int8-static" else 43
     assert worst_snr(narrow, result.to_bytes(), DATA) > least
     assert len(result.to_bytes()) <= len(narrow) * (1 if first == "fp16" else 1.1)
-    assert ("DEQUANTIZE" in kinds(result)) == (second not in ("int8-static", "int8-dynamic"))
+    # A dynamic model's one depthwise layer is weight-only.
+    count = kinds(result).count("DEQUANTIZE") - (second == "int8-dynamic")
+    assert bool(count) == (second not in ("int8-static", "int8-dynamic"))
 
 
 def test_fake_quantized_weights_and_float16_biases_are_folded():

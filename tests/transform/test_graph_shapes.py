@@ -186,7 +186,7 @@ def test_inputs_of_a_join_are_written_in_its_form():
 def test_no_levels_are_spent_on_what_a_relu_discards():
     net = Net()
     model = net.bytes(y=net.op("RELU", [net.dense(net.input(2, 32))]))
-    [relu] = operators(quantized(model, "int8-static", net.data), "RELU")
+    [relu] = operators(quantized(model, "int8-static", net.data, target="tflite-micro"), "RELU")
     assert relu.inputs[0].form == relu.outputs[0].form
 
 

@@ -1,0 +1,148 @@
+"""Planning avoids the kernels that a target calls slow, unless the user asks for them."""
+
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.graph import Options, read_model
+from ptq.ops.limits import Status
+from ptq.targets import load_target
+from ptq.targets.keys import TargetKeys
+from ptq.targets.legality import findings
+from tests.builder import Net
+from tests.judges import worst_snr
+from tests.shortcuts import extended, kinds, operators, quantized
+
+
+def mobile():
+    """A RELU to fuse and one that has to stay, a HARD_SWISH, and a pool over the whole image."""
+    net = Net(count=8)
+    first = net.op("RELU6", [net.conv(net.input(1, 12, 12, 3), 8)], name="fusable")
+    shared = net.depthwise(first)
+    x = net.binary("ADD", shared, net.op("RELU", [shared]))
+    x = net.op("HARD_SWISH", [net.conv(x, 16, size=1)])
+    window = dict.fromkeys(["stride_h", "stride_w", "filter_height", "filter_width"], 12)
+    pool = Options("Pool2DOptions", padding="VALID", **window)
+    x = net.op("AVERAGE_POOL_2D", [x], (1, 1, 1, 16), pool)
+    return net.bytes(y=net.dense(net.reshape(x, 1, 16), 8)), net.data
+
+
+MODEL, DATA = mobile()
+
+
+@pytest.fixture(scope="module")
+def statistics():
+    return Quantizer(MODEL).calibrate("int8-static", DATA)
+
+
+def slow(result):
+    found = findings(read_model(result.to_bytes()), load_target("litert"))
+    return {each.op.kind for each in found if each.status is Status.SLOW}
+
+
+def floats(result):
+    return {op.type for op in result.report.operators if op.got == "float"}
+
+
+def test_no_slow_kernel_is_left_and_the_summary_says_why(statistics):
+    result = quantized(MODEL, "int8-static", statistics=statistics)
+    assert not slow(result)
+    assert {"RELU6", "AVERAGE_POOL_2D"}.isdisjoint(kinds(result)) and "MEAN" in kinds(result)
+    assert floats(result) == {op.type for op in result.report.operators if op.for_speed}
+    assert floats(result) == {"RELU", "HARD_SWISH"}
+    assert "For speed  #3 RELU, #6 HARD_SWISH" in str(result.report)
+    assert "Fallbacks" not in str(result.report)
+    assert worst_snr(MODEL, result.to_bytes(), DATA) > 35
+    assert result.to_bytes() == quantized(MODEL, "int8-static", DATA).to_bytes()
+
+
+@pytest.mark.parametrize("keys", [{"io": "int8"}, {"io": {"outputs": "int8"}}, {"strict": True}])
+def test_an_integer_model_stays_so(statistics, keys):
+    result = quantized(MODEL, extended("int8-static", **keys), statistics=statistics)
+    assert not floats(result)
+    assert slow(result) == {"RELU", "HARD_SWISH"}
+
+
+def test_a_rule_that_names_an_operator_keeps_it(statistics):
+    named = ["RELU6", "HARD_SWISH", "AVERAGE_POOL_2D"]
+    recipe = extended("int8-static", {"select": {"ops": named}, "mode": "static"})
+    assert slow(quantized(MODEL, recipe, statistics=statistics)) == set(named)
+
+
+@pytest.mark.parametrize("target", ["tflite-micro", "ethos-u", "litert-lm"])
+def test_other_targets_keep_their_operators_and_share_the_statistics(statistics, target):
+    result = quantized(MODEL, "int8-static", statistics=statistics, target=target)
+    assert [op.type for op in result.report.operators] == [
+        op.kind for op in read_model(MODEL).operators
+    ]
+    assert not floats(result)
+
+
+def test_statistics_from_another_target_still_serve():
+    statistics = Quantizer(MODEL).calibrate("int8-static", DATA, target="tflite-micro")
+    result = quantized(MODEL, "int8-static", statistics=statistics)
+    assert not slow(result) and "AVERAGE_POOL_2D" in floats(result)
+
+
+def test_the_default_target_starts_with_the_passes_of_every_target():
+    default = TargetKeys().prepare
+    assert load_target("litert").prepare[: len(default)] == default
+
+
+def test_a_result_that_others_need_is_not_clamped():
+    net = Net(count=4)
+    hidden = net.dense(net.input(2, 16))
+    model = net.bytes(raw=hidden, y=net.op("RELU", [hidden]))
+    assert worst_snr(model, quantized(model, "int8-static", net.data).to_bytes(), net.data) > 35
+
+
+def test_dynamic_layers_that_gain_nothing_are_weight_only():
+    result = quantized(MODEL, "int8-dynamic")
+    modes = [op.got.split(",")[0] for op in result.report.operators if op.got != "float"]
+    assert modes == ["weight-only"] * 3 + ["dynamic"]
+    assert not slow(result) and worst_snr(MODEL, result.to_bytes(), DATA) > 40
+    assert "DEPTHWISE_CONV_2D" in slow(quantized(MODEL, "int8-dynamic", strict=True))
+
+
+@pytest.mark.parametrize(("depth", "stride", "products"), [(8, 1, 1), (7, 1, 0), (8, 2, 0)])
+def test_an_int4_pointwise_convolution_is_a_matrix_product(depth, stride, products):
+    net = Net(count=8)
+    x = net.input(1, 4, 4, depth)
+    model = net.bytes(y=net.conv(x, size=1, stride=stride, activation="RELU"))
+    recipe = extended("int8-static", {"weights": {"dtype": "int4", "rounding": "gptq"}})
+    # These hold the measures of a convolution.
+    statistics = Quantizer(model).calibrate(recipe, net.data, target="tflite-micro")
+    result, plain = (
+        quantized(model, recipe, statistics=statistics, target=target)
+        for target in ("litert", "tflite-micro")
+    )
+    assert len(operators(result, "FULLY_CONNECTED")) == products
+    assert worst_snr(plain.to_bytes(), result.to_bytes(), net.data) > 45
+
+
+@pytest.mark.parametrize(("second", "conversions"), [("FULLY_CONNECTED", 1), ("LOGISTIC", 2)])
+def test_the_second_factor_of_a_product_has_no_zero_point(second, conversions):
+    net = Net(count=8)
+    x = net.input(samples=np.abs(net.normal(8, 1, 8, 8)))
+    right = net.op(second, [x]) if second == "LOGISTIC" else net.dense(x, 8, "RELU")
+    right = net.op("TRANSPOSE", [right, net.ints([0, 2, 1])])
+    model = net.bytes(y=net.op("BATCH_MATMUL", [x, right], options=Options("BatchMatMulOptions")))
+    result = quantized(model, "int8-static", net.data)
+    [product] = operators(result, "BATCH_MATMUL")
+    assert [tensor.form.zero for tensor in product.inputs] == [-128, 0]
+    assert kinds(result).count("QUANTIZE") == conversions
+    assert worst_snr(model, result.to_bytes(), net.data) > 38
+    assert slow(quantized(model, "int8-static", net.data, target="tflite-micro")) == {product.kind}
+
+
+def test_a_checked_result_is_timed_and_names_what_is_slow():
+    net = Net(count=2)
+    x = net.dense(net.input(samples=net.normal(2, 512, 8)), 32, "RELU")
+    model = Quantizer(net.bytes(y=net.op("RSQRT", [net.binary("ADD", x, net.const([1]))])))
+    # Its int8 kernel is hundreds of times slower, so no load on the machine can turn the order.
+    report = model.quantize("int8-static", net.data, strict=True).report
+    timing = report.timing
+    assert timing.time_ratio == round(timing.ms / timing.float_ms, 2)
+    assert (timing.costliest[0].type, timing.costliest[0].is_slow_kernel) == ("RSQRT", True)
+    assert "slower than float" in str(report) and "1 RSQRT" in str(report)
+    assert model.quantize("int8-static", net.data, target="tflite-micro").report.timing is None
