@@ -62,6 +62,12 @@ class Trained:
                         found._backwards(tensor)
         return found
 
+    def rounding_of(self, tensor: Tensor) -> Form | None:
+        """The form in which the model holds an activation's values, at once or before any use."""
+        if is_activation_form(tensor.form):
+            return tensor.form
+        return self.forms[tensor] if tensor in self.exact else None
+
     def _add(self, tensors: Sequence[Tensor], form: Form, *, is_exact: bool) -> None:
         self.forms |= dict.fromkeys(tensors, form)
         self.exact.update(tensors if is_exact else ())

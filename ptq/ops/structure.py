@@ -1,11 +1,12 @@
 """Checks that a graph is one that ptq can work on: well formed, and not quantized throughout."""
 
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from ptq.errors import ModelError
 from ptq.graph import Model, Operator, Subgraph
 from ptq.ops.folding import is_folded
-from ptq.ops.precision import FLOAT_PRECISION, precision_of
+from ptq.ops.precision import FLOAT_PRECISION, Mode, precision_of
 from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
 from ptq.ops.weights import Weights, weights_of
 
@@ -33,6 +34,17 @@ def require_change(model: Model, recipe: str, got: Iterable[tuple[int, str]]) ->
         if all(precision in (str(FLOAT_PRECISION), have[number]) for number, precision in got):
             rest = f", and {recipe} finds nothing left to quantize"
             raise _quantized(model.path or "the model", op, rest)
+
+
+def seem_swapped(original: Model, quantized: Model) -> bool:
+    """Whether the first holds integers, and the second has come no further."""
+
+    def progress(model: Model) -> int:
+        ops = (op for op in model.operators if op.kind not in CONVERSIONS)
+        return sum(get_args(Mode).index(precision_of(op).mode) for op in ops)
+
+    has_integers = any(t.form.is_quantized for op in original.operators for t in op.operands)
+    return has_integers and progress(original) >= progress(quantized)
 
 
 def already_quantized(model: Model) -> Operator | None:

@@ -6,19 +6,14 @@ change stand behind a DEQUANTIZE.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
-
-import numpy as np
 
 from ptq.graph import FLOAT, Buffer, DType, Editor, Model, Operator, Tensor
 from ptq.ops import precision_of, spec_of, weights_of
-from ptq.ops.grids import Grid, Levels, OnGrid
+from ptq.ops.grids import Grid, OnGrid
+from ptq.ops.pairs import conversion, odd_rounding, round_in_pairs
 from ptq.ops.seams import RELUS, is_seam
-from ptq.ops.versions import select_kernel
 from ptq.passes.base import Pass, PassContext, Rewrite
-
-_SUB_BYTE = (DType.INT2, DType.INT4, DType.UINT4)
 
 
 class RoundInPairs(Pass):
@@ -27,50 +22,11 @@ class RoundInPairs(Pass):
     keeps_activations = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return any(map(_odd_rounding, model.operators))
+        return any(map(odd_rounding, model.operators))
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        for editor in map(Editor, model.subgraphs):
-            for op in editor.graph.operators[:]:
-                if found := _odd_rounding(op):
-                    editor.replace(op, *_pair(*found, op.outputs[0]))
-                    old = op.operands[0]
-                    if old.producer and not old.readers and old not in editor.graph.outputs:
-                        editor.erase(old.producer)
+        round_in_pairs(model)
         return Rewrite("")
-
-
-def _odd_rounding(op: Operator) -> tuple[Tensor, Levels] | None:
-    """For the last operator of one: what it rounds, and to which levels."""
-    if op.kind not in ("FAKE_QUANT", "DEQUANTIZE") or not op.operands or op.operands[0].is_constant:
-        return None
-    source, first = op.operands[0], op.operands[0].producer
-    if levels := Levels.of_fake_quant(op):
-        return source, levels
-    is_pair = first and first.kind == "QUANTIZE" and first.operands[0].is_float
-    if first and is_pair and source.dtype in _SUB_BYTE and source.form.scale.size == 1:
-        return first.operands[0], Levels.of_form(source.form)
-    return None
-
-
-def _pair(source: Tensor, levels: Levels, result: Tensor) -> Iterator[Operator]:
-    """Where the integers reach more than a level too far, a clamp comes first."""
-    form = levels.form()
-    bounds = levels.least * levels.step, levels.greatest * levels.step
-    for kind, bound, end in zip(("MAXIMUM", "MINIMUM"), bounds, form.span, strict=True):
-        if abs(end - bound) > 1.5 * form.step:
-            name = f"{result.name}_{kind.lower()}"
-            constant = Tensor.constant(f"{name}_bound", np.array([bound], np.float32))
-            constant.shape = constant.shape if source.shape else ()
-            yield Operator(kind, [source, constant], [source := result.like(name, FLOAT)])
-    integers = result.like(f"{result.name}_{form.dtype}", form)
-    yield _conversion("QUANTIZE", source, integers)
-    yield _conversion("DEQUANTIZE", integers, result)
-
-
-def _conversion(kind: str, source: Tensor, result: Tensor) -> Operator:
-    select_kernel(op := Operator(kind, [source], [result]))
-    return op
 
 
 class DropClampedRelus(Pass):
@@ -117,7 +73,7 @@ class OpenHybridLayers(Pass):
                         values = OnGrid(old.size, old.real, grid)
                         buffer = buffers.setdefault((old.buffer, old.shape, old.form), values)
                         new = old.like(old.name, FLOAT, buffer)
-                        editor.insert_before(op, _conversion("DEQUANTIZE", old, new))
+                        editor.insert_before(op, conversion("DEQUANTIZE", old, new))
                         editor.set_input(op, weights.position, new)
         return Rewrite("")
 

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ptq.calibration import Measure, Request
-from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
+from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, data_inputs, data_outputs, spec_of
 from ptq.ops.grids import grid_of, keeps_integers, kept_form
+from ptq.ops.precision import unconverted
 from ptq.ops.seams import Trained, is_activation_form, is_seam, signed
 from ptq.ops.structure import computes_in_integers
 from ptq.planning.algorithm import (
@@ -32,6 +33,8 @@ def keep_quantized(
     choices: dict[Operator, Choice], chooser: Chooser, trained: Trained, strict: bool
 ) -> None:
     """Revises the choices for what the file has quantized. Those operators have none."""
+    sources = (unconverted(w.tensor) for choice in choices.values() for w in choice.weights)
+    in_use = {t.buffer for t in sources if any(map(computes_in_integers, t.readers))}
     for op, choice in list(choices.items()):
         if is_seam(op):
             del choices[op]
@@ -39,6 +42,7 @@ def keep_quantized(
             if choice.is_static and not strict and not choice.settings.is_pinned:
                 _follow_activations(choice, chooser, trained)
                 _stay_hybrid(choice, chooser)
+                _share_integers(choice, chooser, in_use)
         elif why := chooser.target.check(op).refusal:
             choices[op] = Choice(op, choice.settings, [], choice.asked, reasons=[why], runs=False)
         else:
@@ -67,6 +71,13 @@ def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
         if chooser.against(choice, own) is None:
             choice.got = own
             choice.reasons = ["no static kernel takes its integers; `strict` rounds them anew"]
+
+
+def _share_integers(choice: Choice, chooser: Chooser, in_use: Collection[Buffer | None]) -> None:
+    """A table whose integers a kept layer reads too would otherwise be stored twice."""
+    is_shared = any(unconverted(weights.tensor).buffer in in_use for weights in choice.weights)
+    if is_shared and not keeps_integers(choice.weights, choice.got):
+        chooser.keep_if_smaller(choice)
 
 
 def do_without_data(
@@ -186,7 +197,7 @@ def kept_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
         if any(choice.is_static for choice in choices.values()):
             yield f"Took over the scales with which the model rounds {count}."
         else:
-            yield f"The model still rounds {count} itself; `int8-static` takes those scales over."
+            yield f"The model's own rounding of {count} stays, since it is part of its function."
 
 
 def _listed(ops: Sequence[Operator]) -> str:
