@@ -6,7 +6,9 @@ matter are read by their layout, and a change leaves all other bytes as they are
 
 from __future__ import annotations
 
+import io
 import struct
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,8 +72,8 @@ class Description:
     name: str
     is_image: bool
     is_boxes: bool
-    has_labels: bool
-    """A file names the classes along one of its axes."""
+    label_file: str | None
+    """It names the classes along one of the axes."""
     normalization: Normalization | None
     stats: Mapping[str, int]
     """For `min` and `max`, where the metadata keeps its offset to them."""
@@ -85,6 +87,15 @@ def descriptions(model: Model) -> dict[Tensor, Description]:
         return dict(_described(model, Parser(entry.read().tobytes())))
     except (struct.error, ValueError):
         return {}
+
+
+def label_count(model: Model, said: Description) -> int:
+    """The lines of its label file, if that is attached."""
+    if not (said.label_file and model.archive):
+        return 0
+    archive = zipfile.ZipFile(io.BytesIO(model.archive))
+    is_attached = said.label_file in archive.namelist()
+    return len(archive.read(said.label_file).splitlines()) if is_attached else 0
 
 
 def restate_limits(model: Model, limits: Mapping[Tensor, tuple[float, float]]) -> None:
@@ -117,6 +128,7 @@ def _described(model: Model, parser: Parser) -> Iterator[tuple[Tensor, Descripti
 def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Description:
     content = table["content"] and parser.table(table["content"], _CONTENT)["type"]
     units = _tables(parser, table["units"], _UNIT)
+    files = _tables(parser, table["files"], _FILE)
     options = next((unit["options"] for unit in units if unit["type"] == _NORMALIZATION), 0)
     slots = parser.slots(at, _STATS.table, 2) if (at := table["stats"]) else ()
     if at:
@@ -125,7 +137,7 @@ def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Descr
         name=parser.text(table["name"]),
         is_image=content == _IMAGE or bool(not content and options and len(tensor.shape) == 4),
         is_boxes=content == _BOXES,
-        has_labels=any(f["type"] == _AXIS_LABELS for f in _tables(parser, table["files"], _FILE)),
+        label_file=next((parser.text(f["name"]) for f in files if f["type"] == _AXIS_LABELS), None),
         normalization=_normalization(parser, options) if options else None,
         stats={key: at + slot for key, slot in zip(_STATS.codes, slots, strict=False) if slot},
     )

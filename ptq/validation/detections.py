@@ -63,22 +63,29 @@ class Detections:
         overlaps = _overlaps(a.values[:, in_box], b.values[:, in_box])
         # Apps truncate a class that comes as a float.
         is_same = (a.values[:, None, is_id] == np.trunc(b.values[:, is_id])).all(-1)
-        ours, theirs = _pairs(overlaps := overlaps * is_same)
+        ours, theirs = _pairs(overlaps * is_same)
         missed = np.setdiff1d(np.arange(len(a.values)), ours)
         added = np.setdiff1d(np.arange(len(b.values)), theirs)
 
         score = _score_column(a.values, ~is_id & ~in_box)
-        lost = self._weights(a.values[missed], b, score, overlaps[missed], len(ours))
-        found = self._weights(b.values[added], a, score, overlaps.T[added], len(ours))
+
+        def shares(rows: Array, other: _Table, near: Array, alike: Array) -> tuple[Array, Array]:
+            """For each value, and for the count. Another class is an error of the class alone."""
+            real, whole = (
+                self._weights(rows, other, score, each, len(ours))[:, None]
+                for each in (near, near * alike)
+            )
+            return np.where(is_id, whole.round(), real), real.round().sum()
+
+        lost, fewer = shares(a.values[missed], b, overlaps[missed], is_same[missed])
+        found, more = shares(b.values[added], a, overlaps.T[added], is_same.T[added])
         size = max(len(rows) for side in sides for rows in side.values())
         exact, rounded = np.zeros((2, size, len(owners)))
         exact[: len(a.values)] = rounded[: len(a.values)] = a.values
         rounded[ours] = b.values[theirs]
         # An added one takes the row of a missed one, or of padding; the greater error counts.
         errors, free = np.zeros_like(exact), np.setdiff1d(np.arange(size), ours)[: len(added)]
-        # An id is there or not.
-        missing, extra = (np.where(is_id, w[:, None].round(), w[:, None]) for w in (lost, found))
-        errors[missed], extra = -missing * a.values[missed], extra * b.values[added]
+        errors[missed], extra = -lost * a.values[missed], found * b.values[added]
         errors[free] = np.where(abs(extra) > abs(errors[free]), extra, errors[free])
 
         result = Aligned(
@@ -87,7 +94,7 @@ class Detections:
             np.arange(len(a.values) + len(b.values)) < 2 * len(ours),
         )
         if self.count:
-            result.got[self.count] = want[self.count] + (found.round().sum() - lost.round().sum())
+            result.got[self.count] = want[self.count] + (more - fewer)
         return result
 
     def _rows(self, want: Outputs, got: Outputs) -> list[dict[str, Array]] | None:

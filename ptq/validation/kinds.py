@@ -9,7 +9,7 @@ from math import prod
 
 from ptq.graph import Model, Operator, Signature, Tensor
 from ptq.graph.custom import custom_options
-from ptq.graph.descriptions import Description, descriptions
+from ptq.graph.descriptions import Description, descriptions, label_count
 from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of
 from ptq.ops.bounds import DETECTION, whole_numbers
 from ptq.validation.detections import Detections
@@ -47,14 +47,17 @@ class OutputKinds:
                 kinds[name] = "detections"
             else:
                 is_sole = len(entry.outputs) - len(ids) == 1
-                is_scores = _is_scores(name, tensor, described.get(tensor), is_sole=is_sole)
+                is_scores = _is_scores(model, name, tensor, described.get(tensor), is_sole=is_sole)
                 kinds[name] = "scores" if is_scores else "values"
         return cls(kinds, lists)
 
 
-def _is_scores(name: str, tensor: Tensor, said: Description | None, *, is_sole: bool) -> bool:
+def _is_scores(
+    model: Model, name: str, tensor: Tensor, said: Description | None, *, is_sole: bool
+) -> bool:
     makers = {each.producer.kind for each in _moved_from(tensor) if each.producer}
-    if said and (said.is_boxes or said.has_labels):
+    # Published models have label files on the wrong output, so the number has to fit.
+    if said and (said.is_boxes or tensor.shape[-1:] == (label_count(model, said),)):
         return not said.is_boxes
     if makers and makers <= {"SOFTMAX", "LOG_SOFTMAX"}:
         return True

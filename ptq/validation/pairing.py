@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ptq.errors import ModelError
 from ptq.graph import Array, Model, Signature, Tensor
+from ptq.graph.descriptions import descriptions
 from ptq.text import counted
 
 _FIX = "give a float model and a quantized version of that same model"
@@ -19,10 +20,13 @@ class Pairing:
     entry: int
     inputs: dict[str, str]
     outputs: dict[str, str]
+    shifts: dict[str, Array]
+    """By the float entry's name: what makes an image input store each pixel as it is."""
 
     def feed(self, model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A sample of the float model, in the names and shapes of the quantized `model`."""
         tensors = model.entries[self.entry].inputs
+        inputs = {**inputs, **{name: inputs[name] + shift for name, shift in self.shifts.items()}}
         return {new: _fitted(inputs[old], tensors[new]) for old, new in self.inputs.items()}
 
 
@@ -32,7 +36,18 @@ def pair_entry(float_model: Model, quantized: Model, entry: int) -> Pairing:
         raise ModelError(f"the quantized model lacks the signature {ours.key!r}; {_FIX}")
     position = keys.index(ours.key) if ours.key in keys else entry
     theirs = quantized.entries[position]
-    return Pairing(position, _paired("input", ours, theirs), _paired("output", ours, theirs))
+    inputs, outputs = (_paired(side, ours, theirs) for side in ("input", "output"))
+    floats = {old: theirs.inputs[new] for old, new in inputs.items() if ours.inputs[old].is_float}
+    return Pairing(position, inputs, outputs, dict(_shifts(quantized, floats)))
+
+
+def _shifts(model: Model, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
+    """With a mean of 127.5, each real value lies between two levels. An app never rounds it."""
+    described = descriptions(model)
+    for name, tensor in inputs.items():
+        said, form = described[tensor].normalization if tensor in described else None, tensor.form
+        if said and said.stores_pixels(form):
+            yield name, ((said.mean.mean() - form.zero) * form.step).astype("float32")
 
 
 def _paired(side: str, ours: Signature, theirs: Signature) -> dict[str, str]:
