@@ -46,11 +46,11 @@ class Levels(NamedTuple):
         return np.asarray(np.floor(real / self.step + 0.5).clip(self.least, self.greatest))
 
     def form(self) -> Form:
-        """It saturates at the least level if it can. int16 may have to take coarser steps."""
+        """It saturates at the least level if it can. int16 takes the finest steps that reach."""
         if self.greatest - self.least < 256:
             is_centred = (self.least, self.greatest) == (-127, 127)
             return Form.per_tensor(DType.INT8, self.step, 0 if is_centred else -128 - self.least)
-        reach = max(1, -self.least / 32768, self.greatest / 32767)
+        reach = max(-self.least / 32768, self.greatest / 32767)
         return Form.per_tensor(DType.INT16, self.step * reach)
 
 
