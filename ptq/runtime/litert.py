@@ -8,6 +8,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from ptq.graph import Array, Model, model_bytes
+from ptq.ops.pairs import without_fake_quant
 from ptq.runtime.backends import refusals
 
 _REFERENCE_VERSIONS = {
@@ -32,6 +33,8 @@ class LiteRT:
         self, kernels: OpResolverType, model: Model, threads: int, *, lends: bool = False
     ) -> None:
         """One that `lends` gives views of its own memory, which the next call overwrites."""
+        if any(op.option("narrow_range") for op in model.operators):
+            model = without_fake_quant(model)
         self.model, self._lends = model, lends
         self._entries = model.entries
         content = None if model.path else model_bytes(model)

@@ -33,6 +33,7 @@ def validate(
     from ptq.bundle import is_bundle
     from ptq.data import data_files, load_labels
     from ptq.graph import read_model
+    from ptq.ops.structure import seem_swapped
     from ptq.runtime import backend_for, load_stream
     from ptq.transform.apps import misread_inputs
     from ptq.validation.comparison import compare
@@ -61,7 +62,7 @@ def validate(
         min_snr_db=min_snr,
         layers=None,
     )
-    if any(tensor.form.is_quantized for op in original.operators for tensor in op.operands):
+    if seem_swapped(original, read_model(quantized_path)):
         result.warnings.append(f"{float_path} is itself quantized; the float model comes first")
     result.warnings += misread_inputs(original, read_model(quantized_path))
     if layers or report is not None:

@@ -52,7 +52,9 @@ def torch_layer_norm(net, x):
 
 
 def flax_layer_norm(net, x):
-    mean, power = (math(net, "DIV", of_rows(net, t, "SUM"), 32) for t in (x, math(net, "SQUARE", x)))
+    mean, power = (
+        math(net, "DIV", of_rows(net, t, "SUM"), 32) for t in (x, math(net, "SQUARE", x))
+    )
     variance = math(net, "MAXIMUM", 0, math(net, "SUB", power, math(net, "SQUARE", mean)))
     factor = math(net, "MUL", math(net, "RSQRT", math(net, "ADD", variance, 1e-6)), gains(net))
     return math(net, "MUL", math(net, "SUB", x, mean), factor)
@@ -125,7 +127,11 @@ def added_constant(net, scores):
 
 
 def selected(net, scores):
-    return net.op("SELECT", [net.const(HIDDEN[None], bool), net.const(np.full((1, 8, 8), -3e38)), scores], scores.shape)
+    return net.op(
+        "SELECT",
+        [net.const(HIDDEN[None], bool), net.const(np.full((1, 8, 8), -3e38)), scores],
+        scores.shape,
+    )
 
 
 def added_input(net, scores):

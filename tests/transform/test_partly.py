@@ -223,3 +223,29 @@ def test_nothing_left_is_refused_by_plan_and_apply(recipe):
     for attempt in (Quantizer.plan, Quantizer.quantize):
         with pytest.raises(ptq.Error, match="already quantized"):
             attempt(Quantizer(done), recipe)
+
+
+def test_table_that_a_kept_layer_reads_is_not_stored_again():
+    net = Net(count=4)
+    table, ids = net.weights(16, 32), net.input(samples=net.rng.integers(0, 16, (4, 2), np.int32))
+    rows = net.op("GATHER", [table, ids], (2, 32), Options("GatherOptions"))
+    done = quantized(net.bytes(y=net.dense(rows, weights=table)), "int8-static", net.data)
+    with pytest.raises(ptq.Error, match="nothing left"):
+        Quantizer(done.to_bytes()).plan("int8-static")
+
+
+def narrow():
+    net = Net(count=8)
+    x = fake(net, net.input(2, 32), 0, 1, narrow=True)
+    x = net.dense(x, weights=fake(net, net.weights(16, 32), -0.2, 0.2, narrow=True))
+    return net.bytes(y=fake(net, x, 0, 1)), net.data
+
+
+@pytest.mark.parametrize(
+    "case", [(TRAINED, DATA), middle()[:2], narrow()], ids=["pairs", "int8", "narrow"]
+)
+def test_the_originals_own_rounding_is_no_error(case):
+    model, data = case
+    found = Quantizer(model).quantize("int8-static", data).validate(data, layers=True)
+    assert found.snr_db > 28 and not found.warnings and not found.layers.rules
+    assert min(op.own_snr_db for op in found.layers.operators) > 30

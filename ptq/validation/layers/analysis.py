@@ -16,7 +16,9 @@ from ptq.graph.calls import CALLS, called_by, inline_composites, traceable
 from ptq.inspection.sizes import operator_bytes
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops import CONVERSIONS, precision_of
+from ptq.ops.pairs import without_fake_quant
 from ptq.ops.precision import is_stored
+from ptq.ops.seams import Trained
 from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
 from ptq.runtime import Feedback, Probe
@@ -105,7 +107,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 def _inlined(path: Path) -> Model:
     """Quantization may have done so with any of its composites."""
-    model = read_model(path)
+    model = without_fake_quant(read_model(path))
     return replace(model, path=None) if inline_composites(model, lambda _: True) else model
 
 
@@ -142,8 +144,9 @@ def _work(
     pairings = {entry: pair_entry(original, quantized, entry) for entry in sorted(samples.entries)}
     unchanged = {entry: pair_entry(original, original, entry) for entry in pairings}
     rounding = MICRO if backend.endswith("micro") else LITERT
+    trained = Trained.of(original)
     graphs = {
-        ours: Attribution(quantized, theirs, match, rounding)
+        ours: Attribution(quantized, theirs, match, rounding, trained)
         for ours, theirs, match in _matches(original, quantized, pairings)
     }
     exact = _Stream(original, "litert", samples, unchanged)

@@ -15,6 +15,7 @@ from ptq.errors import ModelError
 from ptq.graph import FLOAT, Array, Form, Model, Operator, Subgraph, Tensor
 from ptq.ops import Scale, data_outputs, masks, precision_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
+from ptq.ops.seams import Trained
 from ptq.reference import Rounding, run_operator
 from ptq.validation.layers.gains import find_gains
 from ptq.validation.layers.matching import Match, activations, readers, real_values
@@ -72,8 +73,10 @@ class Tally:
 
 
 class Attribution:
-    def __init__(self, model: Model, graph: Subgraph, match: Match, rounding: Rounding) -> None:
-        self._model, self._rounding = model, rounding
+    def __init__(
+        self, model: Model, graph: Subgraph, match: Match, rounding: Rounding, trained: Trained
+    ) -> None:
+        self._model, self._rounding, self._trained = model, rounding, trained
         self.graph, self.match, self.gains = graph, match, find_gains(graph, match)
         self.tallies = {
             op: Tally() for op in match.operators if data_outputs(op) and op.kind != "READ_VARIABLE"
@@ -110,7 +113,7 @@ class Attribution:
         """The float model's values as the quantized one should have them."""
         if exact.size == tensor.size:
             exact = exact.reshape(tensor.shape) if exact.ndim != len(tensor.shape) else exact
-        gain = self.gains.get(unconverted(tensor))
+        gain, exact = self.gains.get(unconverted(tensor)), self._as_trained(tensor, exact)
         return exact if gain is None else exact * gain
 
     def meaningful(self, tensor: Tensor, values: Array) -> Array:
@@ -118,8 +121,14 @@ class Attribution:
 
     def _as_read(self, tensor: Tensor, values: Array) -> Array:
         """Without what every reader discards, such as the negative values before a RELU."""
-        domain = self._domains.get(unconverted(tensor))
+        domain, values = self._domains.get(unconverted(tensor)), self._as_trained(tensor, values)
         return values if domain is None else values.clip(*domain)
+
+    def _as_trained(self, tensor: Tensor, values: Array) -> Array:
+        """The original's own rounding is no error."""
+        original = self.match.original(tensor)
+        form = original and self._trained.rounding_of(original)
+        return form.decode(form.encode(values)) if form else values
 
     def _counts(self, tensor: Tensor, values: Array) -> Array | EllipsisType:
         """An index that leaves out masks and infinities."""
