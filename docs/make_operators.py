@@ -18,6 +18,7 @@ Any operator that is not listed, and any custom one, stays float and is reported
 - Weights list their types, with the finest granularity of each. Every operator with weights can
   also store them as float16, or as int8, int4 or int2 per channel, and compute in float.
 - A lookup in a constant table copies int8 rows in both static modes.
+- [LSTM and SVDF](recurrent.md) have integer kernels for some of their variants.
 
 | Operator | Scales | int8 | 16x8 | Static weights | Dynamic weights |
 | --- | --- | --- | --- | --- | --- |
