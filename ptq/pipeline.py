@@ -3,42 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from dataclasses import replace
 from itertools import chain
 
 from ptq.calibration import Measure, Measurements, Request
+from ptq.calibration.store import Store
 from ptq.errors import CheckError, listing
 from ptq.firmware.footprint import footprint_of
-from ptq.graph import DType, Model, Tensor
+from ptq.graph import Model
 from ptq.graph.calls import CALLS
 from ptq.ops import spec_of
 from ptq.ops.runtimes import needed_runtime
 from ptq.ops.seams import Trained
 from ptq.planning.algorithm import Context
 from ptq.planning.cache import Cache
-from ptq.planning.calls import Calls, Crossing
-from ptq.planning.carried import (
-    accumulators,
-    float_variables,
-    loop_conditions,
-    read_in_float,
-    unnamed_state,
-)
 from ptq.planning.choices import Choice, Chooser
-from ptq.planning.exactness import Exactness
-from ptq.planning.hazards import Hazard, Hazards
-from ptq.planning.ids import Ids
+from ptq.planning.ends import Ends
 from ptq.planning.job import Job
-from ptq.planning.kept import Side, do_without_data, keep_quantized, kept_notes
-from ptq.planning.kv_caches import KVCaches
+from ptq.planning.kept import do_without_data, keep_quantized, kept_notes
 from ptq.planning.manager import AlgorithmManager
-from ptq.planning.masks import find_masks
 from ptq.planning.pixels import clipped_pixels, pixel_ranges
 from ptq.planning.plan import Plan
 from ptq.planning.ranges import Ranges, all_ranges
-from ptq.planning.review import avoid, enforce, unite_variables
-from ptq.planning.saturation import saturate_masks
-from ptq.planning.speed import avoid_slow_kernels
+from ptq.planning.rehearsal import AssumedMeasurements, with_plain_methods
+from ptq.planning.review import enforce
+from ptq.planning.reviewer import Reviewer
 from ptq.planning.storage import keep_sparse, store_tables_once
 from ptq.planning.ties import Ties
 from ptq.recipe import Settings, stated_ranges
@@ -49,7 +38,7 @@ from ptq.transform.apps import refresh_descriptions
 
 
 class Pipeline:
-    """Each stage is a method, since `plan` and `calibrate` stop early."""
+    """Each stage is a method, since `plan`, `calibrate` and searches stop early."""
 
     def __init__(self, cache: Cache, job: Job) -> None:
         recipe, target = job.recipe, job.target
@@ -58,6 +47,7 @@ class Pipeline:
         keep = {tensor.name for tensor in stated_ranges(recipe, cache.model)}
         self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
         self.model = self._prepared.model
+
         self.chooser = Chooser(self.model, target, cache.constants)
         self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
         """What passes added to stay float, whatever the rules say."""
@@ -66,72 +56,30 @@ class Pipeline:
         keep_quantized(self.choices, self.chooser, self._trained, recipe.strict)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
-        self._ties = Ties(self.model, recipe.state)
-        self._manager = AlgorithmManager(self._ties, target, job.inputs, job.outputs)
+
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         stated = pixel_ranges(self.model, job.inputs) | stated_ranges(recipe, self.model)
         self.ranges = Ranges(stated, measurements, cache.constants)
-        self._ids = Ids(self.model, self._ties)
-        self._ids.claim(self._manager.inputs, self._manager.outputs, target, stated)
+        ties = Ties(self.model, recipe.state)
+        self._ends = ends = Ends(ties, job, self.ranges)
         self.ranges.take_over(self._trained.forms)
-        self._inputs, self._outputs = Side.both(self.model, job)
-        self._kv_caches = KVCaches(DType(recipe.kv_cache), self._ties, self.ranges)
-        self._masks: dict[Tensor, float] = {}
-        self._calls = Calls(self.choices, self.chooser, self._ties, self.ranges)
-        self._crossings: list[Crossing] = []
-        self._notes: list[str] = []
-        self._warnings: list[str] = []
+        self._manager = AlgorithmManager(ties, target, ends.inputs, ends.outputs)
+        self._alone = AlgorithmManager(ties, target, {}, {})
+        self._reviewer = Reviewer(self.choices, self.chooser, job, ties, self.ranges, ends)
 
-    def calibrate(self) -> None:
-        if self._cache.calibrator.is_saved:
-            self._give_way_to_statistics()
-        settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
-        enforce(settled, self._job.recipe.strict, self._job.target)
-        self.calibrate_for(self.choices.values())
-        self._warnings += self._calls.leave_unreached()
-
-    def calibrate_alternatives(self) -> None:
-        """So that saved statistics also serve the rules and targets that skip a pass."""
-        if any(choice.is_static for choice in self.choices.values()):
-            for each in self._prepared.alternatives:
-                self._cache.calibrator.measure(each.model, each.stage, all_ranges(each.model))
-
-    def review(self) -> None:
-        """Takes out of static mode what integers would ruin, as far as is known by now."""
-        choices, target, manager = self.choices, self._job.target, self._manager
-        if manager.inputs or any(choice.is_static for choice in choices.values()):
-            wants_integers = self._job.wants_integers
-            outputs = {tensor for graph in self.model.subgraphs for tensor in graph.outputs}
-            exactness = Exactness(choices, target, self.ranges, self._ties, outputs, wants_integers)
-            kept = self._prepared.keep_float
-            reason = "it holds outliers that `prepare` took out of a layer"
-            hazards = chain(
-                [Hazard(kept, reason, ignores_rules=True, widens=wants_integers)],
-                accumulators(self._ties),
-                loop_conditions(self._ties),
-                exactness,
-                [self._ids.hazard()],
-            )
-            narrow = {tensor for tensor, dtype in manager.outputs.items() if dtype.bits == 8}
-            self._warnings += avoid(hazards, choices, self.chooser, narrow)
-            if wants_integers:
-                self._notes += saturate_masks(choices, self.ranges, outputs)
-            self._masks = find_masks(self.model.operators, self.ranges)
-            rest = Hazards(choices, target, self.ranges, self._masks, wants_integers)
-            self._warnings += avoid(rest, choices, self.chooser, narrow)
-            self._warnings += exactness.rounded_inputs(manager.inputs)
-            avoid_slow_kernels(choices.values(), self.chooser, self._job)
-            if not self._job.recipe.strict:
-                avoid(float_variables(self._ties, choices), choices, self.chooser, narrow)
-                rounded = [*manager.inputs, *self._trained.forms]
-                avoid([exactness.idle_moves(rounded)], choices, self.chooser, narrow)
-            unite_variables(choices, self.chooser, self._ties)
-            if self._ties.slots:
-                exact = () if self._job.recipe.strict else read_in_float(self._ties, choices)
-                self._crossings = self._calls.settle({*exact, *self._masks})
-        else:
-            avoid_slow_kernels(choices.values(), self.chooser, self._job)
-        enforce(choices.values(), self._job.recipe.strict, target)
+    def plan(self) -> Report:
+        """Without data. It raises whatever `quantize` would for the graph alone."""
+        self.review()
+        assumed = AssumedMeasurements(self.model, self._prepared.stage, Store())
+        context = Context(assumed, self._cache.constants, {})
+        ranges = replace(self.ranges, measurements=assumed)
+        choices = list(map(with_plain_methods, self.choices.values()))
+        result = transform(self.model, self._solved(choices, ranges, context))
+        self._refuse_if_wrong(result)
+        report = self._report()
+        report.notes += variant_notes(result, self._job.target)
+        report.warnings += caveats(result, self._job.target)
+        return report
 
     def quantize(self) -> tuple[Model, Report]:
         self._manager.round_in_sequence(samples := self._cache.calibrator.samples)
@@ -139,44 +87,43 @@ class Pipeline:
             do_without_data(self.choices.values(), self.chooser, self._trained, self.ranges.stated)
         self.calibrate()
         self.review()
-        context = self._context()
-        plan = self._manager.plan(
-            self.choices.values(), self.ranges, self._masks, context, self._crossings
-        )
-        self._kv_caches.add_to(plan)
-        self._ids.add_to(plan)
-        plan.inputs |= self._inputs.converted()
-        plan.outputs |= self._outputs.converted()
-        result = transform(self.model, plan)
-        notes, warnings = refresh_metadata(result)
-        if refused := list(map(str, violations(result, self._job.target))):
-            raise CheckError(listing("the result would be wrong, so none is written", refused))
-        report = self.report()
-        report.needs_runtime = needed_runtime(result)
-        report.notes += variant_notes(result, self._job.target)
-        report.warnings += caveats(result, self._job.target)
-        report.notes += context.notes + notes + large_float_constants(result, self.choices)
-        report.notes += unnamed_state(self._ties, plan)
+        plan = self._solved(self.choices.values(), self.ranges, context := self._context())
+        self._refuse_if_wrong(result := transform(self.model, plan))
+        report = self._report()
+        report.notes += [*context.notes, *self._ends.unnamed_state(plan)]
         if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
             report.notes.append("sequential: left out, since it needs all samples as --data.")
-        notes, of_apps = refresh_descriptions(self.model, result)
-        report.notes += notes
-        report.warnings += warnings + of_apps
-        report.warnings += clipped_pixels(self.model, self.ranges)
-        if self._job.target.microcontroller:
-            report.footprint = footprint_of(result, self._job.target.compiler)
+        self._finish(result, report)
         return result, report
+
+    def calibrate(self) -> None:
+        if self._cache.calibrator.is_saved:
+            self._give_way_to_statistics()
+        settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
+        enforce(settled, self._job.recipe.strict, self._job.target)
+        self.calibrate_for(self.choices.values())
+        self._reviewer.after_calibration()
+
+    def calibrate_for(self, choices: Iterable[Choice]) -> None:
+        requests = self._manager.requests(choices, self.ranges.stated)
+        self.measure(chain(requests, self._ends.kv_caches.requests()))
+
+    def calibrate_alternatives(self) -> None:
+        """So that saved statistics also serve the rules and targets that skip a pass."""
+        if any(choice.is_static for choice in self.choices.values()):
+            for each in self._prepared.alternatives:
+                self._cache.calibrator.measure(each.model, each.stage, all_ranges(each.model))
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
         return self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
 
+    def review(self) -> None:
+        """Takes out of static mode what integers would ruin, as far as is known by now."""
+        self._reviewer.review(self._prepared.keep_float, self._trained.forms)
+
     def plan_of(self, choices: Collection[Choice]) -> Plan:
         """For some operators by themselves, in a model that is float everywhere else."""
-        return self._alone.plan(choices, self.ranges, self._masks, self._context())
-
-    def calibrate_for(self, choices: Iterable[Choice]) -> None:
-        requests = self._manager.requests(choices, self.ranges.stated)
-        self.measure(chain(requests, self._kv_caches.requests()))
+        return self._alone.plan(choices, self.ranges, self._reviewer.masks, self._context())
 
     def _give_way_to_statistics(self) -> None:
         """Older ones know nothing of recurrent layers, which then computed in float."""
@@ -187,29 +134,50 @@ class Pipeline:
                     why = "the statistics lack its ranges; run `ptq calibrate` again"
                     self.chooser.settle(choice, why)
 
-    @cached_property
-    def _alone(self) -> AlgorithmManager:
-        return AlgorithmManager(Ties(self.model), self._job.target, DType.FLOAT32, DType.FLOAT32)
-
     def _context(self) -> Context:
         return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)
 
-    def report(self) -> Report:
-        source = self._cache.model.source
+    def _solved(self, choices: Collection[Choice], ranges: Ranges, context: Context) -> Plan:
+        reviewed = self._reviewer
+        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.crossings)
+        self._ends.add_to(plan, ranges)
+        return plan
+
+    def _refuse_if_wrong(self, result: Model) -> None:
+        if refused := list(map(str, violations(result, self._job.target))):
+            raise CheckError(listing("the result would be wrong, so none is written", refused))
+
+    def _finish(self, result: Model, report: Report) -> None:
+        """Brings the metadata up to date, and reports what only the result shows."""
+        target = self._job.target
+        for notes, warnings in (refresh_metadata(result), refresh_descriptions(self.model, result)):
+            report.notes += notes
+            report.warnings += warnings
+        report.notes += [
+            *variant_notes(result, target),
+            *large_float_constants(result, self.choices),
+        ]
+        report.warnings += [*caveats(result, target), *clipped_pixels(self.model, self.ranges)]
+        report.needs_runtime = needed_runtime(result)
+        if target.microcontroller:
+            report.footprint = footprint_of(result, target.compiler)
+
+    def _report(self) -> Report:
+        source, job = self._cache.model.source, self._job
+        inputs, outputs = map(str, self._ends.sides)
         return Report(
-            recipe=self._job.recipe.name,
-            target=self._job.target.name,
-            inputs=str(self._inputs),
-            outputs=str(self._outputs),
+            recipe=job.recipe.name,
+            target=job.target.name,
+            inputs=inputs,
+            outputs=outputs,
             bytes_before=source.nbytes if source else 0,
             operators=operator_reports(self.model, self.choices),
             notes=[
                 *self._prepared.notes,
                 *kept_notes(self.model, self.choices),
-                *self._notes,
-                *self._kv_caches.notes(),
-                *self._ids.notes,
-                *slow_operators(self.choices, self._job.target),
+                *self._reviewer.notes,
+                *self._ends.notes(),
+                *slow_operators(self.choices, job.target),
             ],
-            warnings=[*self._job.warnings, *self._warnings, *self._ids.warnings],
+            warnings=[*job.warnings, *self._reviewer.warnings, *self._ends.ids.warnings],
         )

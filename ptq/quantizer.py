@@ -186,8 +186,7 @@ class Quantizer:
 
     def _planned(self, job: Job) -> Report:
         pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
-        pipeline.review()
-        self._require_change(report := pipeline.report())
+        self._require_change(report := pipeline.plan())
         return report
 
     def _require_change(self, report: Report) -> None:

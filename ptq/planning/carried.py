@@ -7,13 +7,10 @@ from math import nan
 
 from ptq.graph import Model, Operator, Tensor
 from ptq.graph.calls import CALLS, called_by, callees_of, slots_of
-from ptq.graph.states import successor
 from ptq.ops import data_inputs, data_outputs, spec_of
 from ptq.planning.choices import Choice
 from ptq.planning.hazards import Hazard
-from ptq.planning.plan import Plan
 from ptq.planning.ties import Ties
-from ptq.text import quoted
 
 _LASTING = 0.9
 """State that keeps this share of itself no longer follows changes of under five steps."""
@@ -42,30 +39,6 @@ def accumulators(ties: Ties) -> Iterator[Hazard]:
         if any(t in gains.sums and abs(gains.of[t]) >= _LASTING for t in writes):
             reason = "it works on state that adds up from call to call, as rounding errors would"
             yield Hazard([*accesses, *gains.readers], reason)
-
-
-def unnamed_state(ties: Ties, plan: Plan) -> Iterator[str]:
-    """A note on integer ends that look like state, and whose bytes could not be copied back."""
-    tied, pairs = {tensor for group in ties.states for tensor in group}, {}
-    for entry in ties.model.entries:
-        free = {name: t for name, t in entry.outputs.items() if t in plan.outputs and t not in tied}
-        # The first input is the signal, even where an output has its shape.
-        for name, tensor in entry.inputs.items():
-            if (
-                tensor in plan.inputs
-                and tensor not in tied
-                and tensor is not entry.subgraph.inputs[0]
-            ):
-                found = successor(tensor, free.values())
-                output = next((key for key in free if free[key] is found), None)
-                if output and plan.outputs[free.pop(output)] != plan.inputs[tensor]:
-                    pairs[name] = output
-    if pairs:
-        listed = ", ".join(f"{quoted(name)}: {quoted(output)}" for name, output in pairs.items())
-        yield (
-            "If you feed outputs back to inputs, name them in the recipe so that each pair gets "
-            f"one scale, such as `state: {{{listed}}}`."
-        )
 
 
 def loop_conditions(ties: Ties) -> Iterator[Hazard]:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ptq.calibration import Measure, Request
-from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Tensor
+from ptq.graph import Buffer, Model, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, data_inputs, data_outputs, spec_of
 from ptq.ops.grids import grid_of, keeps_integers, kept_form
 from ptq.ops.precision import unconverted
-from ptq.ops.seams import Trained, is_activation_form, is_seam, signed
+from ptq.ops.seams import Trained, is_seam
 from ptq.ops.structure import computes_in_integers
 from ptq.planning.algorithm import (
     Algorithm,
@@ -21,9 +21,6 @@ from ptq.planning.algorithm import (
     Transformation,
 )
 from ptq.planning.choices import Choice, Chooser
-from ptq.planning.job import Job
-from ptq.planning.ranges import form_for
-from ptq.targets import Target
 from ptq.text import counted
 
 _LISTED = 8
@@ -130,48 +127,6 @@ class KeepingIntegers(Algorithm):
             for operand in layer.operands
             if operand.weights and (form := kept_form(operand.weights, layer.precision))
         ]
-
-
-@dataclass
-class Side:
-    """The inputs or the outputs of a model. Integer ones change only if they have to."""
-
-    tensors: list[Tensor]
-    dtype: DType
-    is_stated: bool
-    target: Target
-
-    @classmethod
-    def both(cls, model: Model, job: Job) -> tuple[Side, Side]:
-        graphs, stated = [entry.subgraph for entry in model.entries], job.recipe.io
-        inputs = [tensor for graph in graphs for tensor in graph.inputs]
-        outputs = [tensor for graph in graphs for tensor in graph.outputs]
-        return (
-            cls(inputs, job.inputs, stated.inputs is not None, job.target),
-            cls(outputs, job.outputs, stated.outputs is not None, job.target),
-        )
-
-    def converted(self) -> dict[Tensor, Form]:
-        integers = (tensor for tensor in self.tensors if is_activation_form(tensor.form))
-        return {
-            tensor: _in_type(tensor.form, self.dtype)
-            for tensor in integers
-            if self.is_stated or tensor.dtype not in self.target.io
-        }
-
-    def __str__(self) -> str:
-        forms = self.converted()
-        reals = (t for t in self.tensors if t.is_float or t.form.is_quantized)
-        types = (self.dtype if t.is_float or t in forms else t.dtype for t in reals)
-        return " and ".join(dict.fromkeys(types)) or self.dtype
-
-
-def _in_type(form: Form, dtype: DType) -> Form:
-    if not dtype.is_integer:
-        return FLOAT
-    wanted, form = DType.INT8 if dtype is DType.UINT8 else dtype, signed(form)
-    form = form if form.dtype is wanted else form_for(form.span, wanted)
-    return form if dtype is wanted else Form.per_tensor(dtype, form.step, form.zero + 128)
 
 
 def kept_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:

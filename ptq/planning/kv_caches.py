@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ptq.calibration import Measure, Range, Request
 from ptq.errors import RecipeError
@@ -22,8 +22,8 @@ _HEADROOM = {DType.INT8: 1, DType.INT16: 4}
 class KVCaches:
     """State that leaves each signature through a DYNAMIC_UPDATE_SLICE of itself."""
 
-    def __init__(self, dtype: DType, ties: Ties, ranges: Ranges) -> None:
-        self._dtype, self._ranges = dtype, ranges
+    def __init__(self, dtype: DType, ties: Ties, stated: Collection[Tensor]) -> None:
+        self._dtype, self._stated = dtype, stated
         states = [] if dtype is DType.FLOAT32 else ties.states
         self._caches = [group for group in states if _is_cache(group)]
         self._others = len(states) - len(self._caches)
@@ -35,13 +35,11 @@ class KVCaches:
 
     def requests(self) -> Iterator[Request[Measure]]:
         for group in self._caches if self._dtype.is_integer else ():
-            yield from (
-                Request(Range, t) for t in self._seen(group) if t not in self._ranges.stated
-            )
+            yield from (Request(Range, t) for t in self._seen(group) if t not in self._stated)
 
-    def add_to(self, plan: Plan) -> None:
+    def add_to(self, plan: Plan, ranges: Ranges) -> None:
         for group in self._caches:
-            form = self._form(group)
+            form = self._form(group, ranges)
             plan.inputs |= {tensor: form for tensor in group if tensor.producer is None}
             for op in _updates(group):
                 plan.outputs[op.outputs[0]] = form
@@ -62,16 +60,16 @@ class KVCaches:
 
     def _seen(self, group: list[Tensor]) -> list[Tensor]:
         """The tensors whose ranges decide the scale."""
-        stated = [tensor for tensor in group if tensor in self._ranges.stated]
+        stated = [tensor for tensor in group if tensor in self._stated]
         return stated or [op.operands[1] for op in _updates(group)]
 
-    def _form(self, group: list[Tensor]) -> Form:
+    def _form(self, group: list[Tensor], ranges: Ranges) -> Form:
         """Symmetric, since the caller starts with a cache of zero bytes."""
         if not self._dtype.is_integer:
             return PLAIN[self._dtype]
         seen = self._seen(group)
-        low, high = union(*(each.limits for each in map(self._ranges.of, seen) if each))
-        room = 1 if seen[0] in self._ranges.stated else _HEADROOM[self._dtype]
+        low, high = union(*(each.limits for each in map(ranges.of, seen) if each))
+        room = 1 if seen[0] in self._stated else _HEADROOM[self._dtype]
         return form_for((room * low, room * high), self._dtype, symmetric=True)
 
 

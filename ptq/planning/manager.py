@@ -31,15 +31,10 @@ from ptq.targets import Target
 
 
 class AlgorithmManager:
-    def __init__(self, ties: Ties, target: Target, inputs: DType, outputs: DType) -> None:
+    def __init__(self, ties: Ties, target: Target, inputs: Boundary, outputs: Boundary) -> None:
         self.ties, self._model, self._target = ties, ties.model, target
+        self.inputs, self.outputs = inputs, outputs
         self._algorithm = cache(lambda settings: KeepingIntegers(algorithm_of(settings)))
-        graphs = dict.fromkeys(entry.subgraph for entry in self._model.entries)
-        self.inputs = _boundary((t for graph in graphs for t in graph.inputs), inputs)
-        self.outputs = _boundary((t for graph in graphs for t in graph.outputs), outputs)
-        for output, _ in ties.fed_back:
-            self.outputs.pop(output, None)
-            self.outputs |= _boundary([output], inputs)
         self._samples: Samples | None = None
 
     def round_in_sequence(self, samples: Samples | None) -> None:
@@ -144,10 +139,6 @@ def _in_parallel(settings: Settings) -> Settings:
     if not settings.weights.sequential:
         return settings
     return replace(settings, weights=settings.weights.model_copy(update={"sequential": False}))
-
-
-def _boundary(tensors: Iterable[Tensor], dtype: DType) -> Boundary:
-    return {tensor: dtype for tensor in tensors if tensor.is_float and dtype.is_integer}
 
 
 def _signed(side: Boundary) -> Boundary:

@@ -101,8 +101,7 @@ class BundleQuantizer:
             if is_plain := is_static and section != self.bundle.main:
                 job = without_data(job, section.name)
             pipeline = Pipeline(Cache(self._models[section], Calibrator(), is_dry=True), job)
-            pipeline.review()
-            parts[section] = Part(pipeline.model, pipeline.report())
+            parts[section] = Part(pipeline.model, pipeline.plan())
             parts[section].report.notes += [_UNCALIBRATED] * is_plain
         return self._report(parts)
 
