@@ -46,7 +46,7 @@ class LiteRT:
                 experimental_op_resolver_type=kernels,
             )
         self._indices = {t: i for graph in model.subgraphs for i, t in enumerate(graph.tensors)}
-        self._has_state = any(tensor.is_variable for tensor in self._indices)
+        self._states = [[t for t in graph.tensors if t.is_variable] for graph in model.subgraphs]
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
 
     @refusals()
@@ -81,8 +81,11 @@ class LiteRT:
         return partial(self._interpreter._interpreter.Invoke, graph)
 
     def reset(self) -> None:
-        if self._has_state and self._shapes:
-            self._interpreter.reset_all_variables()
+        """LiteRT's own way reaches only the first subgraph, and fails if that has not run."""
+        for graph in self._shapes:
+            for tensor in self._states[graph]:
+                zeros = np.full(tensor.shape, tensor.form.zero, tensor.dtype.numpy)
+                self._interpreter._interpreter.SetTensor(self._indices[tensor], zeros, graph)
 
 
 class _Outputs(Mapping[str, Array]):

@@ -9,6 +9,7 @@ from ptq.runtime import BACKENDS, exposed, open_backend, run_real
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr
 from tests.ops.cases import CASES
+from tests.recurrent_layers import svdf
 from tests.reference.trials import INT8, MICRO, Trial, needs_micro
 
 every_backend = pytest.mark.parametrize(
@@ -92,3 +93,13 @@ def test_micro_refuses_other_signatures_and_other_shapes():
         backend.run(1, {"x": np.zeros(4, np.float32)})
     with pytest.raises(ModelError, match=r"cannot resize input 'x' from \[4\] to \[5\]"):
         backend.run(0, {"x": np.zeros(5, np.float32)})
+
+
+def test_reset_reaches_the_state_of_every_signature():
+    nets = Net(count=1), Net(count=1)
+    entries = [net.signature(f"s{i}", y=svdf(net, net.input(1, 4))) for i, net in enumerate(nets)]
+    backend = open_backend("litert", Model([each.subgraph for each in entries], entries))
+    feed = {"x": nets[1].data["x"][0]}
+    first, second = (backend.run(1, feed)["y"] for _ in range(2))
+    backend.reset()
+    assert backend.run(1, feed)["y"].tolist() == first.tolist() != second.tolist()
