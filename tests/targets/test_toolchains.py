@@ -9,6 +9,7 @@ import pytest
 from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.graph import model_bytes, read_model
+from ptq.runtime import backend_for
 from ptq.targets import load_target, violations
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr, worst_snr
@@ -47,9 +48,11 @@ def accepted(key, target, recipes):
 
 
 def assert_follows_litert(run, model, data, content, margin):
-    want, theirs, ours = outputs(model, data), run(content, data), outputs(content, data)
+    want, theirs = outputs(model, data), run(content, data)
+    ours = outputs(content, data) if backend_for(read_model(content)) == "litert" else None
     for name, values in want.items():
-        least = min(snr(values, ours[name]) - margin, 60)
+        # What LiteRT lacks, the 16x8 LSTM, loses only what its int8 weights do.
+        least = min(snr(values, ours[name]) - margin, 60) if ours else 35
         assert snr(values, theirs[name].reshape(values.shape)) > least
 
 
