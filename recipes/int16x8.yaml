@@ -1,4 +1,6 @@
-# Integers throughout, with int16 activations: more exact than int8, and slower. Needs data.
+# int16 activations, for microcontrollers and NPUs: more exact than int8. Needs data.
+#
+# On a desktop CPU it takes 36 to 60 times as long as float; use int8-dynamic there.
 min_snr: 15
 prepare: [balance]
 rules:

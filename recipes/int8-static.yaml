@@ -1,7 +1,8 @@
-# Integers throughout, for microcontrollers, NPUs and the fastest CPU kernels. Needs data.
+# Integer layers, for microcontrollers, NPUs and the fastest CPU kernels. Needs data.
 #
-# Activations get the range that they had on the samples. `io: int8` makes the inputs and outputs
-# integers too; add `strict: true` to be sure that no operator stays float.
+# Activations get the range that they had on the samples. On a CPU, a few cheap operators stay
+# float, which is faster there. `io: int8` ends that, and makes the inputs and outputs integers
+# too; add `strict: true` to be sure that no operator stays float.
 min_snr: 15
 prepare: [balance]
 rules:

@@ -57,7 +57,7 @@ class Timing(Record):
     """Only of a result that is slower than float."""
 
     def lines(self) -> list[str]:
-        times = f"{_duration(self.ms)} against {_duration(self.float_ms)}"
+        times = " against ".join(map(_duration, (self.ms, self.float_ms)))
         lines = [f"{self.time_ratio:.2f} times the float model's on this CPU: {times}"]
         if costs := [f"{each.share:.0%} in {each.count} {each.type}" for each in self.costliest]:
             lines.append(f"slower than float; it spends {', '.join(costs)}")
@@ -89,21 +89,23 @@ def _default_target() -> Target:
 def _measured(original: Path, result: Path, samples: Samples) -> Iterator[Timing]:
     """The times come first by themselves, in case an operator cannot run alone."""
     [sample], before, after = samples, read_model(original), read_model(result)
-    calls = [_stored(sample, before, model) for model in (before, after)]
-    old, new = _least_ms([_repeater(*call) for call in calls], _ROUNDS)
+    calls = [stored_call(sample, before, model) for model in (before, after)]
+    old, new = least_ms([repeater(*call) for call in calls], _ROUNDS)
     timing = Timing(ms=new, float_ms=old, time_ratio=round(new / old, 2))
     yield timing
     if new > max(_SLOWER * old, old + _NOTICEABLE_MS):
         yield timing.model_copy(update={"costliest": _costliest(*calls[1], new)})
 
 
-def _stored(sample: Sample, original: Model, model: Model) -> tuple[Model, int, dict[str, Array]]:
+def stored_call(
+    sample: Sample, original: Model, model: Model
+) -> tuple[Model, int, dict[str, Array]]:
     pairing = pair_entry(original, model, sample.entry)
     inputs = model.entries[pairing.entry].encoded(pairing.feed(model, sample.inputs))
     return model, pairing.entry, inputs
 
 
-def _repeater(model: Model, entry: int, inputs: Mapping[str, Array]) -> Callable[[], object]:
+def repeater(model: Model, entry: int, inputs: Mapping[str, Array]) -> Callable[[], object]:
     from ptq.runtime.litert import default_kernels
 
     backend = default_kernels(model, 1)
@@ -111,16 +113,18 @@ def _repeater(model: Model, entry: int, inputs: Mapping[str, Array]) -> Callable
     return backend.repeater(entry)
 
 
-def _least_ms(calls: Sequence[Callable[[], object]], rounds: tuple[int, int]) -> list[float]:
+def least_ms(
+    calls: Sequence[Callable[[], object]], rounds: tuple[int, int], seconds: float = _SECONDS
+) -> list[float]:
     """They take turns, so that a busy spell of the machine hits all alike."""
-    end, (fewest, most) = process_time() + _SECONDS, rounds
+    end, (fewest, most) = process_time() + seconds, rounds
     least = [_seconds(call, 1) for call in calls]
     for done in range(1, most):
         if done >= fewest and process_time() > end:
             break
-        bursts = (ceil(_BURST_SECONDS / seconds) for seconds in least)
+        bursts = (ceil(_BURST_SECONDS / each) for each in least)
         least = list(map(min, least, map(_seconds, calls, bursts)))
-    return [1000 * seconds for seconds in least]
+    return [1000 * each for each in least]
 
 
 def _seconds(call: Callable[[], object], count: int) -> float:
@@ -153,8 +157,8 @@ def _costliest(
         first = segments[0]
         counts[group := _group(first)] += len(segments)
         if process_time() < end:
-            call = _repeater(as_model(first), 0, {name: values[name] for name in first.inputs})
-            spent[group] += len(segments) * _least_ms([call], (2, 3))[0]
+            call = repeater(as_model(first), 0, {name: values[name] for name in first.inputs})
+            spent[group] += len(segments) * least_ms([call], (2, 3))[0]
     whole = max(sum(spent.values()), total_ms)
     found = [
         OperatorTime(**group._asdict(), count=counts[group], share=round(spent[group] / whole, 2))
@@ -181,4 +185,4 @@ def _group(segment: Segment) -> _Group:
 
 
 def _duration(ms: float) -> str:
-    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms" if ms >= 0.1 else f"{1000 * ms:.1f} us"
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
