@@ -15,7 +15,7 @@ from ptq.firmware.lifetimes import Lifetimes, aligned
 from ptq.graph import Model, Operator, Tensor
 
 # The sizes of the interpreter's records, with 64-bit pointers.
-_ALLOCATORS = 488
+_ALLOCATORS = 504
 """With room for the padding between them and what follows."""
 _SUBGRAPH, _TENSOR, _NODE, _POINTER = 24, 24, 64, 8
 _VARIABLES, _VARIABLE = 16, 40

@@ -32,6 +32,7 @@ class Footprint(Record):
     """What `--io` would give, where float inputs and outputs cost RAM."""
     compiler: str | None
     multiplications: int
+    """Of layers, in one call. Those within custom or compiled operators are not seen."""
     uncounted: list[str]
     """Custom operators, whose kernels may want more of the arena."""
 
@@ -43,13 +44,14 @@ class Footprint(Record):
         yield printable(f"Flash      {byte_size(file_bytes)}{before}: {parts}")
         for number, line in enumerate(self._arena()):
             yield printable(f"{'' if number else 'Arena':<11}{line}")
-        yield f"Work       {self.multiplications:,} multiplications"
+        if self.multiplications:
+            yield f"Work       {self.multiplications:,} multiplications"
 
     def _arena(self) -> Iterator[str]:
         if self.arena_bytes is None:
             yield f"{self.compiler} decides it; `ptq inspect` reads it from the compiled model"
             return
-        yield f"{_bytes(self.arena_bytes)} of RAM, estimated for TFLite Micro"
+        yield f"{_bytes(self.arena_bytes)}, estimated for TFLite Micro's reference kernels"
         if self.arena_peak:
             yield f"the peak is at {self.arena_peak}"
         if io := self.integer_io:

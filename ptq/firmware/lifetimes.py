@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from ptq.firmware.kernels import Needs, nbytes
-from ptq.graph import Model, Operator, Subgraph, Tensor
+from ptq.graph import Array, Model, Operator, Subgraph, Tensor
 
 ALIGNMENT = 16
 OFFLINE_PLAN = "OfflineMemoryAllocation"
@@ -51,7 +51,7 @@ class Lifetimes:
         }
         self.blocks = [*self.tensors.values(), *(b for bs in self._scratch.values() for b in bs)]
         self.steps: list[Operator | None] = [None]
-        self._walk(model.subgraphs[0], 0)
+        self._walk(model.subgraphs[0], ())
 
     def peak(self) -> tuple[int, Operator | None]:
         """The most bytes that live at once, and the first operator at which they do."""
@@ -70,16 +70,17 @@ class Lifetimes:
 
         return max(idle, self.peak()[0] if len(live) > _MOST_BLOCKS else _extent(live))
 
-    def _walk(self, graph: Subgraph, depth: int) -> None:
+    def _walk(self, graph: Subgraph, callers: tuple[Subgraph, ...]) -> None:
+        if graph in callers or len(callers) > _MOST_DEPTH or len(self.steps) > _MOST_STEPS:
+            return
         self._use(map(self.tensors.get, graph.inputs))
         for op in graph.operators:
             self.steps.append(op)
             written = [*map(self.tensors.get, op.outputs), *self._scratch.get(op, ())]
             self._use(written)
-            may_call = depth < _MOST_DEPTH and len(self.steps) < _MOST_STEPS
-            for callee in op.options.callees if op.options and may_call else ():
+            for callee in op.options.callees if op.options else ():
                 self.steps.append(op)
-                self._walk(self._model.subgraphs[callee], depth + 1)
+                self._walk(self._model.subgraphs[callee], (*callers, graph))
             self._use([*written, *map(self.tensors.get, op.operands)])
         self._use(map(self.tensors.get, graph.outputs))
 
@@ -108,14 +109,20 @@ def _extent(blocks: list[Block]) -> int:
     """The largest block comes first, the later of equal ones, and takes the lowest gap it fits."""
     order = sorted(blocks, key=lambda block: (block.offset >= 0, block.nbytes))[::-1]
     firsts, lasts = np.array([b.first for b in order]), np.array([b.last for b in order])
-    spans: list[tuple[int, int]] = []
+    lows, highs = np.zeros((2, len(order)), np.int64)
     for count, block in enumerate(order):
         if (start := block.offset) < 0:
-            start = 0
-            meets = (firsts[:count] <= block.last) & (lasts[:count] >= block.first)
-            for low, high in sorted(map(spans.__getitem__, meets.nonzero()[0].tolist())):
-                if low - start >= block.nbytes:
-                    break
-                start = max(start, high)
-        spans.append((start, start + block.nbytes))
-    return max((high for _, high in spans), default=0)
+            [others] = ((firsts[:count] <= block.last) & (lasts[:count] >= block.first)).nonzero()
+            others = others[lows[others].argsort()]
+            start = _lowest_gap(lows[others], highs[others], block.nbytes)
+        lows[count], highs[count] = start, start + block.nbytes
+    return int(highs.max(initial=0))
+
+
+def _lowest_gap(lows: Array, highs: Array, nbytes: int) -> int:
+    """Between stretches that are sorted by their starts, or after them."""
+    if not len(lows) or lows[0] >= nbytes:
+        return 0
+    ends = np.maximum.accumulate(highs)
+    [gaps] = (lows[1:] - ends[:-1] >= nbytes).nonzero()
+    return int(ends[gaps[0] if len(gaps) else -1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ptq.firmware.footprint import footprint_of
+from ptq.firmware.footprint import footprint_of, is_compiled
 from ptq.graph import DType, Model, Operator, Tensor, read_model
 from ptq.inspection.records import (
     Inspection,
@@ -114,6 +114,9 @@ def _problems(model: Model, target: Target) -> list[tuple[Status, Problem]]:
     from ptq.firmware.stripping import misread_zero_points
     from ptq.targets import findings
 
+    found = [*misread_zero_points(model, target), *findings(model, target)]
+    if target.compiler and is_compiled(model):
+        found = [each for each in found if not (each.op and each.op.custom_code == "ethos-u")]
     return [
         (
             status,
@@ -124,5 +127,5 @@ def _problems(model: Model, target: Target) -> list[tuple[Status, Problem]]:
                 problem=problem,
             ),
         )
-        for op, problem, status in [*misread_zero_points(model, target), *findings(model, target)]
+        for op, problem, status in found
     ]

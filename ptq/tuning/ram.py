@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.errors import CheckError, Error
-from ptq.firmware.footprint import Footprint
+from ptq.firmware.footprint import Footprint, IntegerIO
 from ptq.firmware.kernels import needs_of, operand
 from ptq.firmware.lifetimes import Lifetimes
 from ptq.graph import Array, DType, Form, Operator, Tensor
@@ -66,7 +66,12 @@ class RamLimit(NamedTuple):
         selections = (narrowest, [0] * len(space.units), widest)
         leanest = min(map(tuple, selections), key=arena)
         if arena(leanest) > nbytes:
-            raise CheckError(_out_of_reach(nbytes, footprint(leanest)))
+            least, io = footprint(leanest), footprint(tuple(narrowest)).integer_io
+            peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
+            raise CheckError(
+                f"no model has an arena of at most {nbytes:,} bytes; the leanest needs "
+                f"{least.arena_bytes:,}{peak}. {_way_out(nbytes, space, io)}"
+            )
         return cls(nbytes, arena, leanest)
 
 
@@ -181,15 +186,12 @@ def _needs(choice: Choice) -> tuple[int, int]:
     return running + sum(needs.scratch), tables + sum(needs.tables)
 
 
-def _out_of_reach(nbytes: int, least: Footprint) -> str:
-    peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
-    if (io := least.integer_io) and io.arena_bytes <= nbytes:
-        way = f"Add --io {io.dtype}, with which it needs {io.arena_bytes:,}"
-    elif io:
-        way = f"Even with --io {io.dtype} it needs {io.arena_bytes:,}, so allow more"
-    else:
-        way = "Allow more, shrink the model, or start from a recipe that lets activations be int8"
-    return (
-        f"no model has an arena of at most {nbytes:,} bytes; "
-        f"the leanest needs {least.arena_bytes:,}{peak}. {way}"
-    )
+def _way_out(nbytes: int, space: Space, io: IntegerIO | None) -> str:
+    if io and io.arena_bytes <= nbytes:
+        return f"Add --io {io.dtype}, with which {io.arena_bytes:,} are enough"
+    if io:
+        return f"With --io {io.dtype} it still needs {io.arena_bytes:,}, so allow more"
+    narrowest = (choice for unit in space.units for choice in min(unit.options, key=_own_bytes))
+    if any(choice.is_static for choice in narrowest):
+        return "Allow more, or give the model smaller activations"
+    return "Only static mode saves RAM, so start from a recipe such as int8-static"

@@ -7,7 +7,7 @@ from functools import cache
 from math import inf, log10, sqrt
 
 from ptq.errors import CheckError
-from ptq.firmware.footprint import Footprint, footprint_of
+from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, model_size
 from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
@@ -174,11 +174,8 @@ class Search:
         return self._judge.verdict(lambda source: self.quantized(selection, source)[0], stage)
 
     def _build(self, selection: Selection) -> tuple[int, Footprint | None]:
-        model, _ = self.quantized(selection, self._source)
-        target = self._job(selection).target
-        return model_size(model), footprint_of(
-            model, target.compiler
-        ) if target.microcontroller else None
+        model, report = self.quantized(selection, self._source)
+        return model_size(model), report.footprint
 
     def _size(self, selection: Selection) -> int:
         return self._built(selection)[0]

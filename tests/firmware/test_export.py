@@ -26,9 +26,14 @@ MICRO = ("--target", "tflite-micro")
 
 
 @cache
-def cnn():
+def cnn_result():
     model, data = small_cnn(count=2)
-    return quantized(model, "int8-static", data, target="tflite-micro", io="int8").to_bytes()
+    return quantized(model, "int8-static", data, target="tflite-micro", io="int8")
+
+
+@cache
+def cnn():
+    return cnn_result().to_bytes()
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +59,7 @@ _FIRMWARE = """
 #include "net.h"
 #define ADD(name) int Add##name() { return fprintf(stderr, #name " "); }
 struct Resolver { ADD(Add) ADD(AveragePool2D) ADD(Conv2D) ADD(DepthwiseConv2D) ADD(FullyConnected)
-                  ADD(Mul) ADD(Reshape) ADD(Softmax) };
+                  ADD(Mean) ADD(Mul) ADD(Reshape) ADD(Softmax) };
 int main() {
   Resolver resolver;
   g_net_register_ops(resolver);
@@ -74,11 +79,10 @@ def test_a_firmware_gets_the_model_its_operators_and_an_arena_that_suffices(fold
     compiled("main.cc", "net.cc", "-o", "firmware")
     done = subprocess.run([folder / "firmware"], capture_output=True, check=True)
     *methods, count, arena, channels, classes, scale, zero = done.stderr.decode().split()
-    assert " ".join(methods) == (
-        "Add AveragePool2D Conv2D DepthwiseConv2D FullyConnected Reshape Softmax"
-    )
+    kinds = {op.kind.replace("_", "") for op in read_model(cnn()).operators}
+    assert [method.upper() for method in methods] == sorted(kinds)
     form = read_model(cnn()).subgraphs[0].inputs[0].form
-    assert (count, channels, classes) == ("7", "3", "10")
+    assert (count, channels, classes) == (str(len(kinds)), "3", "10")
     assert (float.fromhex(scale), int(zero)) == (form.step, form.zero)
     assert stored_outputs(done.stdout, int(arena)) == stored_outputs(cnn())
 
@@ -124,6 +128,15 @@ def test_without_strip_the_array_is_the_file(folder):
     result = export("log.cpp")
     assert (array_of(folder / "log.cpp"), result.stderr) == (cnn(), "")
     assert "log_model_size" in (folder / "log.h").read_text()
+
+
+def test_a_result_exports_for_its_own_target(folder):
+    export("a.cc", "--strip", "--name", "net", *MICRO)
+    exported = cnn_result().export("b.cc", name="net", strip=True)
+    assert exported.paths == ["b.cc", "b.h"] and "LiteRT" in exported.warnings[0]
+    assert all(
+        (folder / f"a.{s}").read_text() == (folder / f"b.{s}").read_text() for s in ("cc", "h")
+    )
 
 
 def test_buffers_outside_the_flatbuffer_are_brought_in(folder, monkeypatch):

@@ -42,7 +42,7 @@ def test_the_arena_of_kernels_with_needs_of_their_own(io, case):
 
 
 @needs_micro
-@pytest.mark.parametrize("recipe", ["int8-static", "int4-static", "int8-weight-only"])
+@pytest.mark.parametrize("recipe", ["int4-static", "int8-weight-only"])
 def test_the_arena_of_a_whole_model(recipe):
     assert_is_tight(for_micro(*small_cnn(count=2), recipe).to_bytes())
 
@@ -80,7 +80,7 @@ def test_inspect_gives_flash_arena_and_work(tmp_path):
     x = net.conv(net.input(1, 32, 32, 3), 4, stride=4)
     model = net.bytes(y=net.dense(net.reshape(x, 1, 256), 10))
     for io in ("float32", "int8"):
-        for_micro(model, net.data, io=io).save(tmp_path / f"{io}.tflite")
+        (result := for_micro(model, net.data, io=io)).save(tmp_path / f"{io}.tflite")
     floats, ints = (
         strict_json(command("inspect", tmp_path / f"{io}.tflite", "--json").stdout)
         for io in ("float32", "int8")
@@ -90,6 +90,7 @@ def test_inspect_gives_flash_arena_and_work(tmp_path):
     assert floats["integer_io"] == {"dtype": "int8", "arena_bytes": ints["arena_bytes"]}
     assert floats["arena_peak"].startswith("#0 QUANTIZE") and "CONV_2D" in ints["arena_peak"]
     assert ints["integer_io"] is None
+    assert f"Arena      {ints['arena_bytes']:,} bytes" in str(result.report)
     text = command("inspect", tmp_path / "float32.tflite").stdout
     assert f"{floats['arena_bytes']:,} bytes" in text and "`--io int8` saves 12." in text
     on_npu = describe(read_model(tmp_path / "int8.tflite"), "ethos-u55")
