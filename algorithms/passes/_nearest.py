@@ -11,13 +11,12 @@ class NearestLowering(Lowering):
     is_optional = True
 
     def status(self, op: Operator, context: PassContext) -> Status:
-        status = context.status(op)
-        if not any(tensor.is_float for tensor in op.operands + op.outputs):
-            return status
-        if status is Status.REFUSED:
-            return Status.RISKY if context.target.check(op, Precision("float")).runs else status
-        is_as_asked = context.target.check(op, context.asked(op)).runs
-        return status if is_as_asked else max(status, Status.SLOW)
+        """Stands for nearness, not speed: as asked, in the mode that was asked, or in float."""
+        if context.target.check(op, context.asked(op)).runs:
+            return Status.FAST
+        if context.status(op) is not Status.REFUSED:
+            return Status.SLOW
+        return Status.RISKY if context.target.check(op, Precision("float")).runs else Status.REFUSED
 
     def way_status(self, op: Operator, context: PassContext) -> Status:
         return self.status(op, context)

@@ -16,9 +16,8 @@ def save_onnx(model: Model, path: PathLike, target: PathLike | None = None) -> i
     from ptq.export.conversion import to_onnx
     from ptq.targets import load_target
 
-    load_target(target)
     check_output(path, [model.path])
-    proto = to_onnx(model)
+    proto = to_onnx(model, load_target(target).onnx if target else None)
     with atomic_output(path, [model.path]) as file:
         file.write(proto.SerializeToString())
     return int(proto.opset_import[0].version)

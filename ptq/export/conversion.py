@@ -16,6 +16,7 @@ from ptq.export.nodes import Inexpressible
 from ptq.graph import Model, Operator, Signature, Tensor
 from ptq.ops import CONVERSIONS, OPERATORS, Scale, data_inputs, data_outputs, spec_of
 from ptq.progress import tracked
+from ptq.targets.onnx_keys import OnnxKeys
 from ptq.text import byte_size, printable
 
 CONVERTERS = {
@@ -29,30 +30,37 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 """What a converter raises on operands or options that no kernel would take either."""
 
 
-def to_onnx(model: Model) -> ModelProto:
-    entry, *others = model.entries
+def to_onnx(model: Model, style: OnnxKeys | None = None) -> ModelProto:
+    style = style or OnnxKeys()
+    entry, *others = (model.copy() if style.fixed_shapes else model).entries
     problems = _Problems()
     if others:
         keys = ", ".join(repr(signature.key) for signature in model.entries)
         problems.add("an ONNX model has one entry point; keep one signature", keys)
     proto = ModelProto(producer_name="ptq", producer_version=version("ptq"))
-    g = _converted(proto, entry, problems)
+    g = _converted(proto, entry, style, problems)
     problems.raise_all()
     proto.opset_import.add(version=g.opset)
     proto.ir_version = helper.find_min_ir_version_for(proto.opset_import)
     _check(proto)
+    if style.fixed_shapes:
+        _infer_outputs(proto)
     # The shapes inside were there to be checked. Runtimes infer them.
     del proto.graph.value_info[:]
     return proto
 
 
-def _converted(proto: ModelProto, entry: Signature, problems: "_Problems") -> Graph:
+def _converted(
+    proto: ModelProto, entry: Signature, style: OnnxKeys, problems: "_Problems"
+) -> Graph:
     source = entry.subgraph
     proto.graph.name = entry.key or source.name or "main"
-    g = Graph(proto.graph, source, [*entry.inputs, *entry.outputs])
+    g = Graph(proto.graph, source, [*entry.inputs, *entry.outputs], style)
     for name, tensor in _in_order(entry.inputs, source.inputs):
         g.hold(tensor, name)
         with problems.noting(f"input {name!r}"):
+            if style.fixed_shapes:
+                _fix_shape(tensor)
             _declare(proto, "input", name, tensor)
     for op in tracked("Exporting", source.operators):
         g.scope = f"{op.kind.lower()}_{op.number}"
@@ -69,6 +77,23 @@ def _converted(proto: ModelProto, entry: Signature, problems: "_Problems") -> Gr
             elif entry.inputs[name] is not tensor:
                 raise Inexpressible("an input has the same name, which ONNX forbids; rename one")
     return g
+
+
+def _fix_shape(tensor: Tensor) -> None:
+    """A 1 is what converters store for any free size, and only for a batch is it of use."""
+    for axis, (size, stated) in enumerate(zip(tensor.shape, tensor.open_shape, strict=True)):
+        if axis and stated < 0 and size == 1:
+            raise Inexpressible(
+                f"the target needs fixed sizes, and the file has none on axis {axis}"
+            )
+    tensor.shape_signature = None
+
+
+def _infer_outputs(proto: ModelProto) -> None:
+    """Their free sizes follow from the inputs; the stored ones need not be right."""
+    inferred = shape_inference.infer_shapes(proto, data_prop=True).graph.output
+    for output, found in zip(proto.graph.output, inferred, strict=True):
+        output.CopyFrom(found)
 
 
 def _in_order(named: dict[str, Tensor], order: list[Tensor]) -> list[tuple[str, Tensor]]:

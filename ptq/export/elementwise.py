@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import pi, sqrt
 
 from ptq.export.graph import BOUNDS, Converter, Graph, real_type
-from ptq.graph import Operator, Tensor
+from ptq.graph import DType, Operator, Tensor
 from ptq.graph.sparsity import densified
 
 
@@ -53,6 +53,13 @@ def _floor_mod(g: Graph, op: Operator, a: str, b: str) -> str:
 
 def _hard_swish(g: Graph, op: Operator, x: str) -> str:
     return g.node("Mul", x, g.node("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+
+
+def _log(g: Graph, op: Operator, x: str) -> str:
+    source = op.operands[0]
+    if g.needs_units(source) and source.dtype is DType.INT16:
+        x = g.node("Abs", x)  # QNN's 16-bit Log is wrong. Two nodes in a row run in float.
+    return g.node("Log", x)
 
 
 def _gelu(g: Graph, op: Operator, x: str) -> str:
@@ -126,7 +133,7 @@ CONVERTERS: dict[str, Converter] = {
     "ABS": _chain("Abs"),
     "NEG": _chain("Neg"),
     "EXP": _chain("Exp"),
-    "LOG": _chain("Log"),
+    "LOG": _each(_log),
     "SQUARE": _each(lambda g, op, x: g.node("Mul", x, x)),
     "SQRT": _chain("Sqrt"),
     "RSQRT": _chain("Sqrt", "Reciprocal"),

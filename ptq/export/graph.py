@@ -10,18 +10,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import GraphProto, ValueInfoProto, helper
 
 from ptq.export.nodes import BASE_OPSET, WIDE_OPSET, Inexpressible, Nodes, element_type
 from ptq.graph import Array, DType, Form, Operator, Subgraph, Tensor
+from ptq.targets.onnx_keys import OnnxKeys
 
 Order = tuple[int, ...]
 """For each axis of an ONNX value, the tensor's axis that it holds."""
 NCHW: Order = (0, 3, 1, 2)
 BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
+_CLAMPS = BOUNDS | {"RELU": (0, np.inf)}
 _BYTES = (DType.INT8, DType.UINT8)
-_ACTIVATION_TYPES = (*_BYTES, DType.INT16)
+_ACTIVATION_TYPES = (*_BYTES, DType.INT16, DType.UINT16)
 
 
 class Held(NamedTuple):
@@ -33,7 +36,10 @@ class Held(NamedTuple):
 
 
 class Graph(Nodes):
-    def __init__(self, proto: GraphProto, source: Subgraph, reserved: Iterable[str]) -> None:
+    def __init__(
+        self, proto: GraphProto, source: Subgraph, reserved: Iterable[str], style: OnnxKeys
+    ) -> None:
+        self.style = style
         used = [t for op in source.operators for t in (*op.operands, *op.outputs)]
         quantized = [t for t in (*used, *source.inputs) if t.form.is_quantized]
         is_wide = any(t.form.block_size or t.dtype.bits in (2, 4, 16) for t in quantized)
@@ -102,12 +108,39 @@ class Graph(Nodes):
             self.proto.value_info.append(described(held.value, tensor, axes, held.form.dtype))
 
     def activate(self, function: str, value: str, result: Tensor) -> str:
+        if function in _CLAMPS and self.needs_units(result):
+            return self._clamped(value, result, *_CLAMPS[function])
         if function in BOUNDS:
             dtype = real_type(result)
             return self.node("Clip", value, *(self.number(b, dtype) for b in BOUNDS[function]))
         if function not in ("NONE", "RELU"):
             raise Inexpressible(f"the fused activation {function} is not supported")
         return self.node("Relu", value) if function == "RELU" else value
+
+    def needs_units(self, tensor: Tensor) -> bool:
+        """Whether each node on the way to this tensor must have a QuantizeLinear of its own."""
+        return self.style.node_units and tensor.form.is_quantized
+
+    def rounded(self, value: str, like: Tensor) -> str:
+        """Ends a node unit, where one is needed, with values that `like` can hold."""
+        if not self.needs_units(like):
+            return value
+        order = plain(len(like.shape))
+        return self._decode(self._encode(value, order, self._inner(like.form), like), like)
+
+    def quantized(self, values: ArrayLike, form: Form) -> str:
+        """A constant operand for a node unit."""
+        return self.real(Tensor.constant("", form.encode(np.asarray(values)), form))
+
+    def _clamped(self, value: str, result: Tensor, least: float, greatest: float) -> str:
+        """Only at bounds where QuantizeLinear does not saturate. QNN loses a Clip in 16 bits."""
+        form = result.form
+        if form.span[0] < least - form.step / 2:
+            bound = [self.quantized(least, form)] if least else []
+            value = self.node("Max" if least else "Relu", self.rounded(value, result), *bound)
+        if form.span[1] > greatest + form.step / 2:
+            value = self.node("Min", self.rounded(value, result), self.quantized(greatest, form))
+        return value
 
     def _inner(self, form: Form) -> Form:
         """The same real values, in the type that the graph uses for them."""
@@ -116,6 +149,8 @@ class Graph(Nodes):
         # On x86 without VNNI, onnxruntime's products of uint8 and int8 saturate.
         if form.dtype is DType.INT8 and form.is_quantized and self._is_unsigned:
             return replace(form, dtype=DType.UINT8, zero_point=form.zero_point + 128)
+        if form.dtype is DType.INT16 and form.is_quantized and self.style.unsigned_int16:
+            return replace(form, dtype=DType.UINT16, zero_point=form.zero_point + 32768)
         return form
 
     def _fetch(self, tensor: Tensor, order: Order, form: Form | None = None) -> Held:
@@ -174,9 +209,11 @@ class Graph(Nodes):
             return self.initializer(_arranged(tensor.real(), order), DType.FLOAT32, tensor.name)
         # A constant that is read in two orders is stored in the first.
         first = self._stored_orders.setdefault((tensor.buffer, tensor.shape, len(order)), order)
+        if self.style.node_units:
+            first = order  # No node may stand between a layer and its weights.
         form, values = self._inner(tensor.form), tensor.stored()
-        if (tensor.dtype, form.dtype) == _BYTES:
-            values = values.view(np.uint8) ^ 0x80
+        if form.dtype in (DType.UINT8, DType.UINT16) and form.dtype is not tensor.dtype:
+            values = values.view(form.dtype.value) ^ (1 << form.dtype.bits - 1)
         value = self.initializer(_arranged(values, first), form.dtype, tensor.name)
         return self._transposed(self._decode(Held(value, first, form), tensor), first, order)
 

@@ -9,10 +9,11 @@ from ptq.export.graph import NCHW, Converter, Graph, Order, plain
 from ptq.export.movement import extended
 from ptq.export.nodes import Inexpressible
 from ptq.export.windows import padding, strides
-from ptq.graph import Form, Operator, Options, Tensor
+from ptq.graph import Array, DType, Form, Operator, Options, Tensor
 from ptq.ops import precision_of
 
 _CHANNELS_LAST_FIRST = (3, 0, 1, 2)
+_MOST_BIAS = 0.9 * 2**31
 
 
 def _bias(op: Operator, position: int, x: Tensor, weights: Tensor) -> list[Tensor]:
@@ -25,8 +26,31 @@ def _bias(op: Operator, position: int, x: Tensor, weights: Tensor) -> list[Tenso
     return [replace(bias, form=Form(bias.dtype, scale, axis=0 if scale.size > 1 else None))]
 
 
+def _constants(
+    g: Graph, op: Operator, position: int, x: Tensor, weights: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """The weights, and the bias if there is one."""
+    bias = _bias(op, position, x, weights)
+    if g.style.node_units and bias and bias[0].dtype is DType.INT64 and weights.is_constant:
+        weights = _with_room(weights, bias[0].stored().ravel())
+        form = Form(DType.INT32, x.form.scale * weights.form.scale, axis=bias[0].form.axis)
+        bias = [Tensor.constant(bias[0].name, form.encode(bias[0].real()), form)]
+    return weights, bias
+
+
+def _with_room(weights: Tensor, bias: Array) -> Tensor:
+    """Coarser steps for channels whose weights are so slight that the bias overflows 32 bits."""
+    factors = np.maximum(np.abs(bias) / _MOST_BIAS, 1)
+    if factors.max() == 1:
+        return weights
+    scale = weights.form.scale * (factors if weights.form.axis is not None else factors.max())
+    form = replace(weights.form, scale=scale.astype(np.float32))
+    return Tensor.constant(weights.name, form.encode(weights.real()), form)
+
+
 def _convolution(g: Graph, op: Operator) -> None:
-    x, weights = op.operands[:2]
+    x = op.operands[0]
+    weights, bias = _constants(g, op, 2, x, op.operands[1])
     order = NCHW if op.kind == "CONV_2D" else _CHANNELS_LAST_FIRST
     _, depth, *kernel = (weights.shape[axis] for axis in order)
     dilations = [op.option("dilation_h_factor"), op.option("dilation_w_factor")]
@@ -34,7 +58,7 @@ def _convolution(g: Graph, op: Operator) -> None:
         "Conv",
         g.real(x, NCHW),
         g.real(weights, order),
-        *map(g.real, _bias(op, 2, x, weights)),
+        *map(g.real, bias),
         group=x.shape[3] // depth,
         kernel_shape=kernel,
         strides=strides(op),
@@ -45,7 +69,8 @@ def _convolution(g: Graph, op: Operator) -> None:
 
 
 def _transposed_convolution(g: Graph, op: Operator) -> None:
-    _, weights, x = op.operands[:3]
+    x = op.operands[2]
+    weights, bias = _constants(g, op, 3, x, op.operands[1])
     kernel, steps = np.array(weights.shape[1:3]), np.array(strides(op))
     before, after = np.array(x.open_shape[1:3]), np.array(op.outputs[0].open_shape[1:3])
     if min(*before, *after) < 0:
@@ -58,7 +83,7 @@ def _transposed_convolution(g: Graph, op: Operator) -> None:
         "ConvTranspose",
         g.real(x, NCHW),
         g.real(weights, _CHANNELS_LAST_FIRST),
-        *map(g.real, _bias(op, 3, x, weights)),
+        *map(g.real, bias),
         kernel_shape=kernel.tolist(),
         strides=steps.tolist(),
         pads=[*start.tolist(), *np.maximum(end, 0).tolist()],
@@ -78,21 +103,22 @@ def _mediapipe_transposed_convolution(g: Graph, op: Operator) -> None:
 def _fully_connected(g: Graph, op: Operator) -> None:
     if op.option("weights_format"):
         raise Inexpressible("shuffled weights are not supported")
-    x, weights = op.operands[:2]
-    # OpenCV refuses a DequantizeLinear here, and onnxruntime finds the integers again.
-    bias = [
-        Tensor.constant(b.name, b.real()) if b.is_constant else b for b in _bias(op, 2, x, weights)
-    ]
-    g.finish(op, _linear(g, op, (0, 1), bias, op.option("keep_num_dims")))
+    weights, bias = _constants(g, op, 2, *op.operands[:2])
+    if not g.style.node_units:
+        # OpenCV refuses a DequantizeLinear here, and onnxruntime finds the integers again.
+        bias = [Tensor.constant(b.name, b.real()) if b.is_constant else b for b in bias]
+    g.finish(op, _linear(g, op, weights, (0, 1), bias, op.option("keep_num_dims")))
 
 
-def _linear(g: Graph, op: Operator, order: Order, bias: list[Tensor], keeps_rank: bool) -> str:
+def _linear(
+    g: Graph, op: Operator, weights: Tensor, order: Order, bias: list[Tensor], keeps_rank: bool
+) -> str:
     """The product with a matrix, which `order` makes [outputs, inputs]."""
-    x, weights = op.operands[:2]
+    x = op.operands[0]
     units, depth = (weights.shape[axis] for axis in order)
-    rows = (
-        g.real(x) if x.shape[1:] == (depth,) else g.node("Reshape", g.real(x), g.ints([-1, depth]))
-    )
+    rows = g.real(x)
+    if x.shape[1:] != (depth,):
+        rows = g.rounded(g.node("Reshape", rows, g.ints([-1, depth])), x)
     # onnxruntime rounds the float input of a MatMul with integer weights to int8, but not a Gemm's.
     if precision_of(op).mode == "dynamic":
         y = g.node("MatMul", rows, g.real(weights, order[::-1]))
@@ -101,6 +127,7 @@ def _linear(g: Graph, op: Operator, order: Order, bias: list[Tensor], keeps_rank
         y = g.node("Gemm", rows, g.real(weights, order), *map(g.real, bias), transB=1)
     if not keeps_rank or len(x.shape) == 2:
         return y
+    y = g.rounded(y, op.outputs[0])
     return g.node("Reshape", y, extended(g, x, plain(len(x.shape) - 1), [units]))
 
 
@@ -111,7 +138,7 @@ def _batch_matmul(g: Graph, op: Operator) -> None:
 
     a, b = op.operands
     if g.constant(b) and len(b.shape) == 2 and not op.option("adj_x"):
-        y = _linear(g, op, (0, 1) if op.option("adj_y") else (1, 0), [], keeps_rank=True)
+        y = _linear(g, op, b, (0, 1) if op.option("adj_y") else (1, 0), [], keeps_rank=True)
     else:
         y = g.node("MatMul", side(a, op.option("adj_x")), side(b, op.option("adj_y")))
     g.finish(op, y)

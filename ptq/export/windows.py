@@ -10,7 +10,7 @@ import numpy as np
 from ptq.export.graph import NCHW, Converter, Graph, plain
 from ptq.export.movement import extended, padded
 from ptq.export.nodes import Inexpressible
-from ptq.graph import Operator
+from ptq.graph import Form, Operator
 
 
 def strides(op: Operator) -> list[int]:
@@ -37,8 +37,30 @@ def padding(
 def _pool(kind: str, g: Graph, op: Operator) -> None:
     x = g.real(op.operands[0], NCHW)
     kernel = [op.option("filter_height"), op.option("filter_width")]
-    y = g.node(kind, x, kernel_shape=kernel, strides=strides(op), **padding(op, kernel))
+    pads = padding(op, kernel)
+    if kind == "AveragePool" and g.needs_units(op.outputs[0]) and any(pads.get("pads", [1])):
+        y = _padded_average(g, op, x, kernel, pads.get("pads", []))
+    else:
+        y = g.node(kind, x, kernel_shape=kernel, strides=strides(op), **pads)
     g.finish(op, y, order=NCHW)
+
+
+def _padded_average(g: Graph, op: Operator, x: str, kernel: list[int], pads: list[int]) -> str:
+    """QNN's integer pool gets padding wrong. So pad with zeros, and make up for counting them."""
+    image, [result] = op.operands[0], op.outputs
+    if min(image.open_shape[1:3]) < 0:
+        raise Inexpressible("with padding, its height and width must be fixed")
+    x = g.rounded(g.node("Pad", x, g.ints([0, 0, *pads[:2], 0, 0, *pads[2:]])), image)
+    y = g.rounded(g.node("AveragePool", x, kernel_shape=kernel, strides=strides(op)), image)
+    covered = []
+    for axis, (width, stride) in enumerate(zip(kernel, strides(op), strict=True)):
+        starts = np.arange(result.shape[1 + axis]) * stride - pads[axis]
+        covered.append(np.minimum(starts + width, image.shape[1 + axis]) - np.maximum(starts, 0))
+    factors = prod(kernel) / np.outer(*covered)
+    least, greatest = result.dtype.limits
+    zero = least if result.dtype.bits == 8 else 0
+    form = Form.per_tensor(result.dtype, 1 / max((greatest - zero) // factors.max(), 1), zero)
+    return g.node("Mul", y, g.quantized(factors[None, None], form))
 
 
 def _resize(mode: str, g: Graph, op: Operator) -> None:

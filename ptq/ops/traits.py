@@ -41,11 +41,22 @@ def _is_flattening(op: Operator) -> bool:
     return len({tensor.shape[-1:] for tensor in op.operands[:2]}) > 1
 
 
+def _merges_rows(op: Operator) -> bool:
+    shape = op.operands[0].shape if op.operands else ()
+    return not op.option("keep_num_dims") and max(shape[1:-1], default=1) > 1
+
+
+def _changes_depth(op: Operator) -> bool:
+    return len({tensor.shape[-1:] for tensor in op.operands[:1] + op.outputs}) > 1
+
+
 TRAITS: dict[str, Callable[[Operator], bool]] = {
     "pointwise": lambda op: _filter_shape(op)[1:3] == (1, 1),
     "grouped": _is_grouped,
     "single_step": _is_single_step,
     "flattening": _is_flattening,
+    "merging_rows": _merges_rows,
+    "changing_depth": _changes_depth,
     "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,
     "thin": _is_thin,

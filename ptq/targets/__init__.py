@@ -1,6 +1,6 @@
 """Targets: the one oracle that says what runs where."""
 
-from ptq.targets.legality import Finding, caveats, findings, variant_notes, violations
+from ptq.targets.legality import Finding, caveats, findings, shortcomings, variant_notes, violations
 from ptq.targets.target import Target, Verdict, load_target
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "caveats",
     "findings",
     "load_target",
+    "shortcomings",
     "variant_notes",
     "violations",
 ]

@@ -68,6 +68,11 @@ def caveats(model: Model, target: Target) -> list[str]:
     return _sentences(f"on {target.name},", _caveats(model, target))
 
 
+def shortcomings(model: Model, target: Target) -> list[str]:
+    """A warning for each reason for which something is refused, risky or slow."""
+    return _sentences(f"on {target.name},", findings(model, target))
+
+
 def variant_notes(model: Model, target: Target) -> list[str]:
     """What the target's variants would refuse, or compute wrongly."""
     notes = []

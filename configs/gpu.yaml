@@ -1,0 +1,65 @@
+# LiteRT's GPU accelerator. What it does not take runs on the CPU, and counts as slow.
+extends: litert
+io: [float32, int8, uint8]
+dynamic_is_weight_only: true
+prepare: [lower_masks, lower_arithmetic, rescale_normalizations, unstride_pointwise, flatten_dense,
+  flatten_gather, squeeze_as_reshape]
+kernels:
+  - activations: int16
+    except_ops: [QUANTIZE, DEQUANTIZE]
+    runs: false
+    why: the GPU leaves int16 to the CPU, and computes wrongly what little of it it takes
+  - mode: [dynamic, static]
+    ops: [CONV_2D, DEPTHWISE_CONV_2D]
+    weights: int4
+    runs: false
+    why: the GPU leaves int4 convolutions to the CPU
+  - mode: weight_only
+    weights: [int16, int8, uint8, int4, int2]
+    except_ops: [CONV_2D, DEPTHWISE_CONV_2D, DEQUANTIZE, TRANSPOSE_CONV]
+    runs: false
+    why: only convolutions load on the GPU with integer weights behind a DEQUANTIZE
+  - {ops: EMBEDDING_LOOKUP, mode: static, runs: false, why: the GPU computes it wrongly with an integer result}
+  - {ops: EMBEDDING_LOOKUP, granularity: block, runs: false, why: the GPU crashes on a table in blocks}
+  - ops: [BIDIRECTIONAL_SEQUENCE_LSTM, BIDIRECTIONAL_SEQUENCE_RNN, LSTM, RNN, SVDF,
+      UNIDIRECTIONAL_SEQUENCE_LSTM, UNIDIRECTIONAL_SEQUENCE_RNN]
+    runs: false
+    why: LiteRT's CompiledModel, which drives the GPU, loads no model with state tensors
+  - {ops: EMBEDDING_LOOKUP_SPARSE, runs: false, why: it does not load on the GPU}
+limits:
+  - ops: CONV_2D
+    mode: [dynamic, static]
+    traits: pointwise
+    max_stride: 1
+    why: the GPU computes a strided 1x1 convolution with integer weights wrongly
+  - ops: CONV_2D
+    mode: weight_only
+    weights: [int16, int8, uint8, int4, int2]
+    traits: grouped
+    why: the GPU computes groups wrongly with integer weights behind a DEQUANTIZE
+  - ops: DEPTHWISE_CONV_2D
+    mode: weight_only
+    weights: [int16, int8, uint8, int4, int2]
+    traits: changing_depth
+    why: the GPU crashes on a depth multiplier with integer weights behind a DEQUANTIZE
+  - {ops: FULLY_CONNECTED, traits: flattening, why: the GPU computes it wrongly if it has to flatten its input}
+  - ops: FULLY_CONNECTED
+    mode: [dynamic, static]
+    traits: merging_rows
+    why: with integer weights, the GPU computes it wrongly if it has to merge the rows of its input
+slow:
+  - except_ops: [ABS, ADD, ADD_N, ARG_MAX, ATAN2, AVERAGE_POOL_2D, BATCH_MATMUL, CAST, CEIL,
+      CONCATENATION, CONV_2D, COS, CUMSUM, DENSIFY, DEPTHWISE_CONV_2D, DEPTH_TO_SPACE, DEQUANTIZE, DIV,
+      DYNAMIC_UPDATE_SLICE, ELU, EMBEDDING_LOOKUP, EQUAL, EXP, FLOOR, FLOOR_DIV, FLOOR_MOD,
+      FULLY_CONNECTED, GATHER, GELU, GREATER, GREATER_EQUAL, HARD_SWISH, LEAKY_RELU, LESS, LESS_EQUAL,
+      LOG, LOGICAL_AND, LOGICAL_NOT, LOGICAL_OR, LOGISTIC, MAXIMUM, MAX_POOL_2D, MEAN, MINIMUM,
+      MIRROR_PAD, MUL, NEG, NOT_EQUAL, PACK, PAD, PADV2, POW, PRELU, QUANTIZE, REDUCE_MAX, REDUCE_MIN,
+      REDUCE_PROD, RELU, RELU6, RELU_N1_TO_1, RESHAPE, RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR,
+      REVERSE_V2, ROUND, RSQRT, SELECT, SELECT_V2, SIGN, SIN, SLICE, SOFTMAX, SPACE_TO_DEPTH, SPLIT,
+      SPLIT_V, SQRT, SQUARE, SQUARED_DIFFERENCE, STRIDED_SLICE, SUB, SUM, TANH, TILE, TOPK_V2,
+      TRANSPOSE, TRANSPOSE_CONV, UNPACK]
+    why: the GPU leaves this operator to the CPU
+  - {max_rank: 4, why: the GPU leaves that to the CPU}
+  - {ops: [SELECT, TOPK_V2], mode: static, why: "the GPU takes it only in float"}
+  - {ops: GATHER, traits: nested_indices, why: the GPU takes it only with a vector of indices}
+  - {ops: [EMBEDDING_LOOKUP, GATHER], weights: float16, why: the GPU leaves it to the CPU with a float16 table}

@@ -1,0 +1,126 @@
+"""Runs a result on tflite-runtime 2.14, LiteRT's GPU accelerator or Qualcomm's emulator."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ptq import Quantizer
+from ptq.errors import RecipeError
+from ptq.export.conversion import to_onnx
+from ptq.graph import model_bytes, read_model
+from ptq.ops import weights_of
+from ptq.ops.limits import Status
+from ptq.targets import findings, load_target
+from tests.builder import Net
+from tests.judges import outputs, snr
+
+OLD_PYTHON, VULKAN = os.environ.get("PTQ_OLD_PYTHON"), os.environ.get("PTQ_VULKAN")
+needs_old = pytest.mark.skipif(not OLD_PYTHON, reason="needs tflite-runtime; see `make test-old`")
+needs_gpu = pytest.mark.skipif(not VULKAN, reason="needs software Vulkan; see `make test-gpu`")
+_WEIGHTLESS = ("int8-static", "int16x8")
+
+
+def results(build, target, recipes):
+    """Samples, and each distinct result that the target allows, with its report."""
+    net = Net(count=4)
+    model, found = build(net), {}
+    has_weights = any(map(weights_of, model.operators))
+    quantizer = Quantizer(model_bytes(model))
+    for recipe in (each for each in recipes if has_weights or each in _WEIGHTLESS):
+        try:
+            result = quantizer.quantize(recipe, net.data, target=target, check=False)
+        except RecipeError as error:
+            assert f"cannot run on {target}" in str(error)
+        else:
+            found[result.to_bytes()] = result.report
+    return net.data, found
+
+
+def is_fast(content, target):
+    return all(
+        f.status is not Status.SLOW for f in findings(read_model(content), load_target(target))
+    )
+
+
+def agreement(content, data, theirs):
+    """With LiteRT's CPU, in dB, for the worst output."""
+    ours = outputs(content, data)
+    return min(snr(want, theirs[name].reshape(want.shape)) for name, want in ours.items())
+
+
+def run_on_old(content, data):
+    return _in_child(OLD_PYTHON, "old", content, data, {})[0]
+
+
+def run_on_gpu(content, data):
+    """The outputs, and whether the GPU took every operator."""
+    folder = Path(VULKAN).resolve()
+    driver = next(folder.glob("share/vulkan/icd.d/lvp_*"))
+    variables = {"LD_LIBRARY_PATH": str(folder / "lib"), "VK_DRIVER_FILES": str(driver)}
+    found, log = _in_child(sys.executable, "gpu", content, data, variables)
+    # What XNNPACK takes counts as accelerated too, so the log has to tell the rest.
+    return found, "Accelerated: True" in log and "not supported by GPU" not in log
+
+
+def run_on_qnn(content, data):
+    """The outputs of the export, and whether the NPU took every node."""
+    import onnx
+    import onnxruntime
+
+    model, options = read_model(content), onnxruntime.SessionOptions()
+    options.add_provider_for_devices(*_qnn())
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = Path(folder, "compiled.onnx")
+        options.add_session_config_entry("ep.context_enable", "1")
+        options.add_session_config_entry("ep.context_embed_mode", "1")
+        options.add_session_config_entry("ep.context_file_path", str(compiled))
+        proto = to_onnx(model, load_target("qnn").onnx)
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, enable_fallback=False
+        )
+        nodes = onnx.load(compiled).graph.node if compiled.exists() else proto.graph.node
+    [entry] = model.entries
+    stored = entry.encoded(data)
+    count = len(next(iter(stored.values())))
+    feeds = ({name: np.array(each[i]) for name, each in stored.items()} for i in range(count))
+    columns = zip(*(session.run(list(entry.outputs), feed) for feed in feeds), strict=True)
+    found = {
+        name: tensor.form.decode(np.stack(column))
+        for (name, tensor), column in zip(entry.outputs.items(), columns, strict=True)
+    }
+    return found, all(node.op_type == "EPContext" for node in nodes)
+
+
+@cache
+def _qnn():
+    """The emulator, as the NPU of a Snapdragon 8 Gen 3."""
+    import onnxruntime
+    import onnxruntime_qnn as qnn
+
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+    devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == qnn.EP_NAME]
+    return devices[:1], {
+        "backend_path": qnn.get_qnn_htp_path(),
+        "offload_graph_io_quantization": "0",
+        "soc_model": "57",
+        "htp_arch": "75",
+    }
+
+
+def _in_child(python, runtime, content, data, variables):
+    [entry] = read_model(content).entries
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model.tflite").write_bytes(content)
+        np.savez(Path(folder, "inputs.npz"), **entry.encoded(data))
+        command = [python, Path(__file__).with_name("child.py"), runtime, folder]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        stored = dict(np.load(Path(folder, "outputs.npz")))
+    return {name: y.form.decode(stored[name]) for name, y in entry.outputs.items()}, done.stderr

@@ -1,0 +1,151 @@
+"""What the targets gpu, cmsis-nn and litert-2.14 refuse, and how results get around it."""
+
+import numpy as np
+import pytest
+
+from ptq.errors import RecipeError
+from ptq.graph import model_bytes, read_model
+from ptq.ops.limits import Status
+from ptq.ops.runtimes import needed_runtime
+from ptq.targets import findings, load_target, violations
+from tests.builder import Net
+from tests.judges import outputs, snr, worst_snr
+from tests.ops.cases import CASES
+from tests.shortcuts import kinds, operators, quantized
+from tests.targets.layers import LAYERS
+from tests.targets.toolchains import needs, run_on_micro
+
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+
+def built(key):
+    net = Net(count=4)
+    return model_bytes((LAYERS | CASES)[key](net)), net.data
+
+
+def inner(result):
+    return " ".join(kind for kind in kinds(result) if "QUANTIZE" not in kind)
+
+
+@pytest.mark.parametrize(
+    ("target", "key", "recipe", "expected"),
+    [
+        ("gpu", "pointwise_stride_2", "int8-dynamic", "MAX_POOL_2D CONV_2D"),
+        ("gpu", "dense_flattening", "int8-weight-only", "RESHAPE FULLY_CONNECTED"),
+        ("gpu", "GATHER:table", "int8-weight-only", "RESHAPE EMBEDDING_LOOKUP RESHAPE"),
+        ("gpu", "EMBEDDING_LOOKUP", "int8-static", "GATHER"),
+        ("gpu", "EXPAND_DIMS", "fp16", "RESHAPE"),
+        ("litert-2.14", "dense_rank_3", "int16x8", "RESHAPE FULLY_CONNECTED RESHAPE"),
+        ("cmsis-nn", "dense_rank_5", "int8-static", "RESHAPE FULLY_CONNECTED RESHAPE"),
+        ("cmsis-nn", "groups_of_one", "int16x8", "DEPTHWISE_CONV_2D"),
+        ("cmsis-nn", "transposed_with_relu6", "int16x8", "TRANSPOSE_CONV RELU6"),
+    ],
+)
+def test_a_rewrite_keeps_the_function_and_the_scales_per_channel(target, key, recipe, expected):
+    model, data = built(key)
+    result = quantized(model, recipe, data, target=target)
+    assert inner(result) == expected
+    assert findings(read_model(result.to_bytes()), load_target(target)) == [] or "16" in recipe
+    assert worst_snr(model, result.to_bytes(), data) > 33
+    layers = [op for op in result.report.operators if "CON" in op.type]
+    assert all(op.got.endswith("per channel") for op in layers)
+
+
+def test_a_free_batch_stays_free():
+    model, data = built("free_batch")
+    result = quantized(model, "int16x8", data, target="litert-2.14")
+    assert "RESHAPE" in kinds(result)
+    assert worst_snr(model, result.to_bytes(), {"x": data["x"].reshape(2, 2, 4, 16)}) > 33
+
+
+@needs("tflite_micro", "tflite-micro")
+def test_many_groups_come_apart_and_run_on_micro():
+    model, data = built("twelve_groups")
+    result = quantized(model, "int16x8", data, target="cmsis-nn")
+    assert len(operators(result, "CONV_2D")) == 12
+    assert snr(outputs(model, data)["y"], run_on_micro(result.to_bytes(), data)["y"]) > 40
+
+
+@pytest.mark.parametrize(
+    ("key", "recipe", "runtime"),
+    [
+        ("dense_rank_3", "int8-dynamic", "2.17.0"),
+        ("dense_rank_3", "int16x8", "2.19.0"),
+        ("BATCH_MATMUL:weights", "int8-dynamic", "2.19.0"),
+        ("TRANSPOSE_CONV", "int8-dynamic", "2.17.0"),
+        ("dense_rank_3", "int4-weight-only", "2.18.0"),
+    ],
+)
+def test_a_result_states_its_runtime_and_the_old_target_follows_that(key, recipe, runtime):
+    model, data = built(key)
+    result = quantized(model, recipe, data)
+    written = read_model(result.to_bytes())
+    stated = dict(written.metadata)["min_runtime_version"].read().tobytes().rstrip(b"\0").decode()
+    assert stated == result.report.needs_runtime == runtime and runtime in str(result.report)
+    assert runtime[:4] in violations(written, load_target("litert-2.14"))[0].why
+    old = quantized(model, recipe, data, target="litert-2.14")
+    assert int(old.report.needs_runtime.split(".")[1]) <= 14
+    assert "int8 weights" in old.report.operators[len(old.report.operators) // 2].got
+
+
+def test_the_runtime_covers_operators_outside_the_table_and_versions_that_say_too_little():
+    net = Net()
+    model = net.bytes(y=net.op("SIGN", [net.dense(net.input(1, 64), 128)]))
+    assert quantized(model, "fp16").report.needs_runtime == "2.11.0"
+    understated = read_model(quantized(model, "int8-dynamic").to_bytes())
+    for op in understated.operators:
+        op.version = 1
+    assert needed_runtime(understated) == "2.17.0"
+
+
+def test_a_runtime_must_be_text_since_yaml_reads_2_20_as_2_2(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("extends: litert\nruntime: 2.20")
+    with pytest.raises(RecipeError, match="runtime"):
+        load_target(path)
+
+
+def test_int16_and_int4_give_way_on_the_gpu_and_inspect_names_what_is_wrong_or_slow():
+    model, data = built("pointwise_stride_2")
+    assert (
+        quantized(model, "int16x8", data, target="gpu")
+        .report.operators[0]
+        .got.startswith("weight-only")
+    )
+    gpu = load_target("gpu")
+    [wrong] = findings(read_model(quantized(model, "int8-static", data).to_bytes()), gpu)
+    assert wrong.status is Status.REFUSED and "1x1" in wrong.why
+    [slow] = findings(read_model(built("GATHER_ND")[0]), gpu)
+    assert slow.status is Status.SLOW and "CPU" in slow.why
+
+
+def test_micro_notes_what_cmsis_nn_would_refuse():
+    model, data = built("FULLY_CONNECTED")
+    [note] = quantized(model, "int16x8", data, target="tflite-micro").report.notes
+    assert "cmsis-nn would refuse #0 FULLY_CONNECTED" in note and "--target cmsis-nn" in note
+    result = quantized(model, "int16x8", data, target="cmsis-nn")
+    _, weights, bias = operators(result, "FULLY_CONNECTED")[0].operands
+    assert (weights.form.scale.size, bias.dtype, result.report.notes) == (1, "int64", [])
+
+
+def test_a_variant_is_found_beside_the_target_that_names_it(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("extends: litert\nvariants: old.yaml")
+    with pytest.raises(RecipeError, match=r"old\.yaml"):
+        load_target(path)
+    (tmp_path / "old.yaml").write_text("extends: litert\nruntime: '2.5'")
+    notes = quantized(built("dense_rank_3")[0], "int4-dynamic", target=path).report.notes
+    assert any(note.startswith("old would refuse") for note in notes)
+
+
+def test_users_of_cmsis_nn_learn_that_its_lstm_forgets():
+    model, data = built(LSTM)
+    result = quantized(model, "int8-static", data, target="cmsis-nn")
+    assert any("zero state" in warning for warning in result.report.warnings)
+    [risk] = findings(read_model(result.to_bytes()), load_target("cmsis-nn"))
+    assert risk.status is Status.RISKY
+    # With one step a call it can only be streaming.
+    stream = read_model(model)
+    for tensor in stream.subgraphs[0].inputs + stream.subgraphs[0].outputs:
+        tensor.shape = (1, 1, tensor.shape[2])
+    steps = {"x": np.ascontiguousarray(data["x"][:, :, :1])}
+    [op] = quantized(model_bytes(stream), "int8-static", steps, target="cmsis-nn").report.operators
+    assert not op.got.startswith("static") and "forgets" in op.reasons[0]
