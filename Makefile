@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLE := examples/digits
+DESTINATIONS := tests/targets/test_destinations.py
+# tflite-runtime has no wheel for a later Python.
+OLD_PYTHON ?= python3.11
 
-.PHONY: demo test test-tvm lint docs
+.PHONY: demo test test-tvm test-qnn test-gpu test-old lint docs
 
 demo: .venv/.installed
 	mkdir -p build
@@ -14,6 +17,15 @@ test: .venv/.installed-dev
 test-tvm: .venv/.installed-dev .venv/.installed-tvm
 	$(BIN)/pytest tests/targets -k tvm
 
+test-qnn: .venv/.installed-dev .venv/.installed-qnn
+	$(BIN)/pytest -n auto $(DESTINATIONS) -k test_qnn
+
+test-gpu: .venv/.installed-dev build/vulkan/.installed
+	PTQ_VULKAN=build/vulkan $(BIN)/pytest -n auto $(DESTINATIONS) -k test_gpu
+
+test-old: .venv/.installed-dev build/litert-2.14/.installed
+	PTQ_OLD_PYTHON=build/litert-2.14/bin/python $(BIN)/pytest -n auto $(DESTINATIONS) -k test_old
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,6 +33,15 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python docs/make_operators.py > docs/operators.md
+
+build/vulkan/.installed:
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
+	touch $@
+
+build/litert-2.14/.installed:
+	$(OLD_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet tflite-runtime==2.14.0 'numpy<2'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

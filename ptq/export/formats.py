@@ -8,7 +8,7 @@ from ptq.export import save_onnx
 from ptq.files import PathLike, check_output
 from ptq.firmware.files import Exported, save_source, save_stripped
 from ptq.graph import read_model
-from ptq.targets import load_target
+from ptq.targets import load_target, shortcomings
 from ptq.text import byte_size
 
 _SOURCE = (".cc", ".cpp", ".cxx")
@@ -52,4 +52,5 @@ def export_model(
         return save_stripped(graph, path, load_target(target), inputs)
     opset = save_onnx(graph, path, target=target)
     summary = f"Wrote {path}: {byte_size(path.stat().st_size)}, opset {opset}"
-    return Exported(paths=[str(path)], summary=[summary], warnings=[])
+    warnings = shortcomings(graph, load_target(target)) if target else []
+    return Exported(paths=[str(path)], summary=[summary], warnings=warnings)
