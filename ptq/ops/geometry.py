@@ -1,4 +1,4 @@
-"""Which positions a window, a slice or a reduction reads. A damaged operator reads none."""
+"""Which positions a window, resize, slice or reduction reads. A damaged operator reads none."""
 
 from typing import NamedTuple
 
@@ -58,6 +58,16 @@ def sides_of(op: Operator) -> list[Side]:
         total = max(side.reach - 1 - (length - 1) % stride, 0) * (op.option("padding") == "SAME")
         sides.append(side._replace(padding=(total // 2, total - total // 2)))
     return sides if len(sides) == 2 else []
+
+
+def scale_factors(op: Operator) -> list[float]:
+    """Of a resize, down and across. A single pixel is only repeated, and has none."""
+    sizes, corners = image_sizes(op), bool(op.option("align_corners"))
+    if not op.kind.startswith("RESIZE_") or any(old < 1 for old, _ in sizes):
+        return []
+    if all(old == 1 for old, _ in sizes):
+        return []
+    return [(new - corners) / (old - corners) if old > 1 else new for old, new in sizes]
 
 
 def reduced_axes(op: Operator) -> list[int]:

@@ -8,6 +8,7 @@ from ptq.graph import DType, Operator
 from ptq.graph.options import option_names
 from ptq.ops import Mode, Precision
 from ptq.ops.dimensions import DIMENSIONS
+from ptq.ops.shape_traits import SHAPE_TRAITS
 from ptq.ops.traits import TRAITS
 from ptq.recipe.fields import (
     ActivationType,
@@ -23,8 +24,9 @@ from ptq.recipe.schema import NameOrPath
 from ptq.targets.onnx_keys import OnnxKeys
 from ptq.targets.recurrent import RecurrentKeys
 
+_TRAITS = TRAITS | SHAPE_TRAITS
 _Most = Annotated[StrictInt, Field(ge=0)] | None
-_Trait = Annotated[str, AfterValidator(lambda name: one_of(name, TRAITS, "trait"))]
+_Trait = Annotated[str, AfterValidator(lambda name: one_of(name, _TRAITS, "trait"))]
 
 
 class Entry(Section):
@@ -75,8 +77,19 @@ class Bounds(Entry):
     max_dilation: _Most = None
     max_kernel_size: _Most = None
     """The longer side of a convolution's or a pool's window."""
+    max_kernel_height: _Most = None
     max_axis_length: _Most = None
     """Of an axis that is reduced or normalized; for other operators, of any axis."""
+    max_term_count: _Most = None
+    """How many values a layer, a pool or a reduction takes into one."""
+    max_channel_count: _Most = None
+    """The last axis of the input."""
+    max_row_count: _Most = None
+    """The product of the input's other axes."""
+    max_plane_count: _Most = None
+    """The product of all axes of the input but the two shortest."""
+    max_scale_factor: _Most = None
+    """Of a resize."""
 
     @model_validator(mode="after")
     def _names_real_options(self) -> Self:
@@ -90,7 +103,7 @@ class Bounds(Entry):
         """What the entry holds against an operator that it covers."""
         if any(op.option(name) not in values for name, values in self.options.items()):
             return None
-        if not all(TRAITS[name](op) for name in self.traits):
+        if not all(_TRAITS[name](op) for name in self.traits):
             return None
         case = " and ".join(f"{name} {op.option(name)}" for name in self.options)
         case = case and f" with {case}"
