@@ -28,6 +28,7 @@ limits:
   - {ops: ARG_MAX, max_axis_length: 127, why: "Vela takes no more, and ptq can divide it only if its result is int32"}
   - {ops: ARG_MAX, traits: inner_axis, why: Vela takes it only along the last axis}
   - {ops: [BATCH_MATMUL, SUM, TRANSPOSE], max_axis_length: 65536}
+  - {ops: SUM, traits: inner_axis, max_row_count: 65536, max_channel_count: 65536}
   - {ops: TRANSPOSE, max_plane_count: 65536}
 
   - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], max_batch: 1, max_scale_factor: 8}

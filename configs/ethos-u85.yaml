@@ -43,6 +43,9 @@ limits:
     why: Vela needs its axes, sizes and offsets as constants
 
   - {ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV], max_term_count: 65536}
+  - ops: [AVERAGE_POOL_2D, CONV_2D, DEPTHWISE_CONV_2D, MAX_POOL_2D, MEAN, RESIZE_BILINEAR,
+      RESIZE_NEAREST_NEIGHBOR]
+    max_channel_count: 65536
   - {ops: [AVERAGE_POOL_2D, MAX_POOL_2D], max_kernel_height: 256, max_term_count: 65536}
   - ops: AVERAGE_POOL_2D
     traits: padded
@@ -52,7 +55,7 @@ limits:
     traits: irregular_size
     why: Vela needs a result of the input's size times the stride, plus the overlap if it is VALID
 
-  - {ops: MEAN, max_rank: 4, max_batch: 1, max_axis_length: 4096, max_channel_count: 65536}
+  - {ops: MEAN, max_rank: 4, max_batch: 1, max_axis_length: 4096}
   - {ops: MEAN, activations: int16, max_term_count: 65536}
   - ops: MEAN
     traits: reduces_channels
@@ -60,7 +63,7 @@ limits:
   - {ops: [ARG_MAX, SOFTMAX], max_axis_length: 65536}
   - {ops: SOFTMAX, max_row_count: 65536}
 
-  - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], max_scale_factor: 1024}
+  - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], max_scale_factor: 1024, max_axis_length: 65536}
   - {ops: RESIZE_BILINEAR, traits: irregular_scale, why: Vela resizes only upwards by powers of two}
   - ops: RESIZE_NEAREST_NEIGHBOR
     options: {align_corners: true}

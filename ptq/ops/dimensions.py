@@ -48,6 +48,13 @@ def summed_values(op: Operator) -> int:
     return prod(kernel_of(op) if op.option("filter_width") else _axes(op))
 
 
+def _channels(op: Operator) -> int:
+    """A SUM takes all that follows the first of its axes as channels."""
+    shape = _input_shape(op)
+    axes = reduced_axes(op) if op.kind == "SUM" else []
+    return prod(shape[axes[0] + 1 :] if axes else shape[-1:])
+
+
 def _planes(op: Operator) -> int:
     """Leading axes of size 1 do not count if a TRANSPOSE leaves them, and at most three others."""
     shape = _input_shape(op)
@@ -66,7 +73,7 @@ DIMENSIONS: dict[str, Callable[[Operator], Iterable[int]]] = {
     "kernel_height": lambda op: kernel_of(op)[:1],
     "axis_length": _axes,
     "term_count": lambda op: [summed_values(op)],
-    "channel_count": lambda op: _input_shape(op)[-1:],
+    "channel_count": lambda op: [_channels(op)],
     "row_count": lambda op: [prod(_input_shape(op)[:-1])],
     "plane_count": lambda op: [_planes(op)],
     "scale_factor": lambda op: map(ceil, scale_factors(op)),

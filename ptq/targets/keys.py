@@ -83,9 +83,9 @@ class Bounds(Entry):
     max_term_count: _Most = None
     """How many values a layer, a pool or a reduction takes into one."""
     max_channel_count: _Most = None
-    """The last axis of the input."""
+    """The last axis of the input; for a SUM, all that follow the first summed one."""
     max_row_count: _Most = None
-    """The product of the input's other axes."""
+    """The product of all axes of the input but the last."""
     max_plane_count: _Most = None
     """The product of all axes of the input but the two shortest."""
     max_scale_factor: _Most = None
