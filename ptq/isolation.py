@@ -153,6 +153,7 @@ def serve() -> None:
     for module in sys.argv[1:]:
         import_module(module)
     gc.freeze()  # Collecting after each job then looks at far less.
+    modules = len(sys.modules)
 
     def send(kind: str, content: object = None) -> None:
         pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
@@ -172,6 +173,8 @@ def serve() -> None:
                 do_one()
                 # A graph is full of cycles, and its file stays mapped until they are collected.
                 gc.collect()
+                if modules != (modules := len(sys.modules)):
+                    gc.freeze()
                 send("end")
         except Exception as error:
             send("end", _explained(error))
