@@ -51,7 +51,8 @@ class Normalizations:
         for each in self._all():
             if not self._fits(each, DType.INT16):
                 reason = "the variances in a normalization span more than int16 holds"
-                yield Hazard(each.ops, reason)
+                # Where there is no way to float, int16 still does better than int8.
+                yield from (Hazard(each.ops, reason, widens=widens) for widens in (True, False))
                 continue
             stream = list(self._coarse_makers(each))
             if stream or not self._fits(each, DType.INT8):
