@@ -14,6 +14,8 @@ import pytest
 
 from ptq.graph import read_model
 
+NPUS = {"ethos-u55": "ethos-u55-128", "ethos-u85": "ethos-u85-256"}
+
 
 def needs(module, package):
     return pytest.mark.skipif(find_spec(module) is None, reason=f"needs {package}")
@@ -62,13 +64,13 @@ def run_on_tvm(content, data):
     return _outputs(content, data, call)
 
 
-def left_on_cpu_by_vela(content):
+def left_on_cpu_by_vela(content, target="ethos-u55"):
     """The number of operators that Vela does not place on the NPU, and all that it printed."""
     from ethosu.vela.vela import main
 
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as printed:
         (path := Path(folder, "model.tflite")).write_bytes(content)
-        main([str(path), "--accelerator-config", "ethos-u55-128", "--output-dir", folder])
+        main([str(path), "--accelerator-config", NPUS[target], "--output-dir", folder])
     return int(re.search(r"CPU operators = (\d+)", printed.getvalue())[1]), printed.getvalue()
 
 
