@@ -22,6 +22,9 @@ slow:
     ops: BATCH_MATMUL
     traits: second_zero_point
     why: XNNPACK takes it only if its second input has a zero point of 0
+  - mode: static
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    why: the integer LSTM is for microcontrollers and NPUs; on a desktop CPU the dynamic mode is several times faster
   - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
   - {mode: [dynamic, static], ops: [CONV_2D, DEPTHWISE_CONV_2D], weights: int4, why: XNNPACK takes no int4 convolution}
   - mode: [dynamic, static]

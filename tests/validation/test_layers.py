@@ -6,6 +6,8 @@ from ptq.graph import model_bytes, read_model
 from ptq.validation.layers.matching import match_graphs
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr
+from tests.passes.spellings import gelu, keras_layer_norm
+from tests.shortcuts import quantized
 from tests.validation.pairs import quantize, written
 
 COARSE = {"select": {"index": 2}, "weights": {"dtype": "int4", "granularity": "tensor"}}
@@ -141,3 +143,13 @@ def test_the_walk_goes_on_after_a_fused_activation():
     match = match_graphs(ours, theirs, {theirs.inputs[0]: ours.inputs[0]})
     assert [twin.number for twin in match.operators.values()] == [0, 2]
     assert match.original(theirs.operators[0].outputs[0]).producer.kind == "RELU"
+
+
+def test_steps_of_a_lowered_operator_count_as_that_operator():
+    net = Net(count=4)
+    model = net.bytes(y=gelu(net, net.dense(keras_layer_norm(net, net.input(1, 8, 32)))))
+    result = quantized(model, "int8-static", net.data, target="ethos-u")
+    layers = result.validate(net.data, layers=True).layers
+    assert layers.unmatched == []
+    assert {"SQUARED_DIFFERENCE", "GELU"} <= {op.type for op in layers.operators}
+    assert min(min(op.own_snr_db, op.accumulated_snr_db) for op in layers.operators) > 25

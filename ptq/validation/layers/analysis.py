@@ -186,7 +186,9 @@ def _unmatched(graphs: Iterable[Attribution]) -> list[int]:
         op.number
         for graph in graphs
         for op in graph.graph.operators
-        if op.kind not in CONVERSIONS and not all(map(graph.match.original, op.outputs))
+        if op.kind not in CONVERSIONS
+        and op not in graph.match.parts
+        and not all(map(graph.match.original, op.outputs))
     ]
 
 

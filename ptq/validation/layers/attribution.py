@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import inf
 from types import EllipsisType
 
@@ -99,8 +100,20 @@ class Attribution:
         def ideal(tensor: Tensor) -> Array:
             if is_stored(tensor):
                 return real_values(tensor)
-            original = self.match.original(tensor)
-            return self.rescaled(tensor, exact(original)) if original else computed(tensor)
+            if original := self.match.original(tensor):
+                return self.rescaled(tensor, exact(original))
+            if (op := unconverted(tensor).producer) and op in self.match.parts:
+                with suppress(ModelError):
+                    return of_part(op)[unconverted(tensor)]
+            return computed(tensor)
+
+        @cache
+        def of_part(op: Operator) -> Values:
+            """Its error is that of the operator which it helps to replace."""
+            read = (tensor for tensor in op.operands if not tensor.is_constant)
+            return self._as_it_is(
+                op, {tensor: tensor.form.encode(ideal(tensor)) for tensor in read}
+            )
 
         self.runs += 1
         with np.errstate(all="ignore"):
@@ -177,8 +190,7 @@ class Attribution:
             tally.inputs[tensor] += noise(base, fed)
         if len(rounded) > 1:
             fed = self._in_float(op, {**inputs, **rounded})
-        results = run_operator(self._model, op, stored, self._rounding)
-        found = {t: t.form.decode(y) for t, y in zip(op.outputs, results, strict=True)}
+        found = self._as_it_is(op, stored)
         # Clipping may be harmless, so its effect on the readers is what counts.
         fed = {t: y.clip(*t.form.span) if self._is_passed_on(t) else y for t, y in fed.items()}
         tally.output = (tally.output or 0) + noise(fed, found)
@@ -189,6 +201,10 @@ class Attribution:
             and tensor not in self._results
             and all(op in self.tallies for op in tensor.readers)
         )
+
+    def _as_it_is(self, op: Operator, stored: Values) -> Values:
+        results = run_operator(self._model, op, stored, self._rounding)
+        return {t: t.form.decode(y) for t, y in zip(op.outputs, results, strict=True)}
 
     def _in_float(self, op: Operator, inputs: Values) -> Values:
         plain = {

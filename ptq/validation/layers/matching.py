@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
@@ -27,6 +28,8 @@ class Match:
 
     operators: dict[Operator, Operator]
     tensors: dict[Tensor, Tensor]
+    parts: set[Operator] = field(default_factory=set)
+    """Steps of an operator that was replaced by several. The last of those is its match."""
 
     def original(self, tensor: Tensor) -> Tensor | None:
         return self.tensors.get(unconverted(tensor))
@@ -37,7 +40,9 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
     for op in quantized.operators:
         if op.kind in CONVERSIONS:
             continue
-        if twin := _twin(op, match, unmatched):
+        if unmatched.has_part(op):
+            match.parts.add(op)
+        elif twin := _twin(op, match, unmatched):
             unmatched.take(twin)
             match.operators[op] = twin
             if op.kind in CALLS:
@@ -101,6 +106,11 @@ class _Unmatched:
     def next_like(self, op: Operator) -> list[Operator]:
         return list(islice(self._by_kind[_kind(op)], LOOKAHEAD))
 
+    def has_part(self, op: Operator) -> bool:
+        """By the name that a lowering gives to its steps."""
+        whole = re.fullmatch(rf"(.*)_\d+_{op.kind.lower()}", op.name, re.DOTALL)
+        return bool(whole and self._by_name.get(whole[1]) and not self._by_name.get(op.name))
+
     def namesake(self, op: Operator) -> Operator | None:
         named = self._by_name[op.name]
         fits = len(named) == 1 and named[0] in self and _sizes(named[0]) == _sizes(op)
@@ -117,13 +127,17 @@ def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
         likeness = round(_likeness(op, other), 1)
         return likeness, other.name == op.name, other.options == op.options, -other.number
 
+    namesake = unmatched.namesake(op)
+    is_lowered = any(unconverted(tensor).producer in match.parts for tensor in op.operands)
+    if namesake and (is_lowered or namesake.kind != op.kind):
+        return namesake
     near = {r: None for source in sources if source for r in readers(source)}
     alike = (other for other in near if _kind(other) == _kind(op) and other in unmatched)
     if found := [other for other in alike if _is_rescaling(other) == _is_rescaling(op)]:
         most = max(map(shared_inputs, found))
         found = [other for other in found if shared_inputs(other) == most]
     # Here the converter has added, removed or replaced an operator.
-    elif namesake := unmatched.namesake(op):
+    elif namesake:
         return namesake
     elif not _is_rescaling(op) or None in sources:
         found = [other for other in unmatched.next_like(op) if _likeness(op, other) > 0.5]
