@@ -9,7 +9,7 @@ from pathlib import Path
 from ptq.errors import ModelError
 from ptq.files import PathLike, atomic_output, check_output
 from ptq.firmware import source
-from ptq.firmware.footprint import footprint_of, is_compiled
+from ptq.firmware.footprint import footprint_of, is_compiled, uncalled_signatures
 from ptq.firmware.names import checked_symbol, method_of, symbol_for
 from ptq.firmware.stripping import has_short_zero_points, rewritable, stripped
 from ptq.graph import Model, ModelFile, read_model
@@ -43,7 +43,7 @@ def save_stripped(
     summary = [f"Wrote      {path}", *_summary(model, result, target, is_stripped=True)]
     if target.microcontroller:
         summary += footprint_of(result).lines(file.size)
-    warnings = [*_losses(result), *_obstacles(model, target)]
+    warnings = [*_losses(model, result), *_obstacles(_called(model, result), target)]
     return Exported(paths=[str(path)], summary=summary, warnings=warnings)
 
 
@@ -73,7 +73,10 @@ def save_source(
         *footprint_of(result).lines(len(content)),
     ]
     runner = target if target.microcontroller else load_target(_MICRO)
-    warnings = [*(_losses(result) if strip else ()), *_obstacles(model, runner)]
+    warnings = [
+        *(_losses(model, result) if strip else ()),
+        *_obstacles(_called(model, result), runner),
+    ]
     return Exported(paths=[str(path), str(header_path)], summary=summary, warnings=warnings)
 
 
@@ -99,12 +102,20 @@ def _summary(model: Model, result: Model, target: Target, *, is_stripped: bool) 
             yield f"           for a firmware, `--target {_MICRO}` drops more"
 
 
-def _losses(result: Model) -> Iterator[str]:
+def _losses(model: Model, result: Model) -> Iterator[str]:
+    lost = ", ".join(map(repr, uncalled_signatures(model)))
+    if lost and len(result.subgraphs) < len(model.subgraphs):
+        yield f"the stripped model lacks {lost}, since TFLite Micro calls only the first subgraph"
     if has_short_zero_points(result):
         yield (
             "LiteRT can no longer load the stripped model, since only TFLite Micro reads one zero "
             "point for all channels; keep the original for `ptq validate` and other tools"
         )
+
+
+def _called(model: Model, result: Model) -> Model:
+    """The original has the names that messages need, unless it holds more than the result."""
+    return model if len(model.subgraphs) == len(result.subgraphs) else result
 
 
 def _obstacles(model: Model, target: Target) -> Iterator[str]:
@@ -121,11 +132,10 @@ def _obstacles(model: Model, target: Target) -> Iterator[str]:
         found = [each for each in found if not each.op or each.op.kind != "CUSTOM"]
         for name in sorted({op.custom_code or "" for op in model.operators if not method_of(op)}):
             yield f"the firmware has to register the custom operator {name!r} itself"
-        main = model.subgraphs[0]
-        if idle := [repr(entry.key) for entry in model.entries if entry.subgraph is not main]:
+        if idle := ", ".join(map(repr, uncalled_signatures(model))):
             yield (
-                f"TFLite Micro calls only the first subgraph, yet spends flash and RAM on "
-                f"{', '.join(idle)}; convert a model with one signature"
+                f"TFLite Micro cannot call {idle}, yet spends flash and RAM on it, and may fail to "
+                f"load it; `--strip --target {_MICRO}` keeps only the first subgraph"
             )
     if found:
         fix = f"quantize the float model with `--target {target.name}`"

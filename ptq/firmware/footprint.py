@@ -35,6 +35,8 @@ class Footprint(Record):
     """Of layers, in one call. Those within custom or compiled operators are not seen."""
     uncounted: list[str]
     """Custom operators, whose kernels may want more of the arena."""
+    uncalled: list[str]
+    """Signatures other than the first subgraph's, which TFLite Micro prepares but cannot call."""
 
     def lines(self, file_bytes: int) -> Iterator[str]:
         """For a summary."""
@@ -59,6 +61,10 @@ class Footprint(Record):
             yield f"`--io {io.dtype}` saves {saving}, and leaves {_bytes(io.arena_bytes)}"
         if self.uncounted:
             yield f"without what {', '.join(self.uncounted)} may ask for"
+        if self.uncalled:
+            keys = ", ".join(map(repr, self.uncalled))
+            yield f"with {keys}, which TFLite Micro cannot call and may fail to load"
+            yield "`ptq export --strip --target tflite-micro` keeps only the first subgraph"
 
 
 def footprint_of(model: Model, compiler: str = "") -> Footprint:
@@ -73,8 +79,15 @@ def footprint_of(model: Model, compiler: str = "") -> Footprint:
         integer_io=_integer_io(model, arena.nbytes) if arena else None,
         compiler=None if arena else compiler,
         multiplications=multiplications(model),
+        uncalled=uncalled_signatures(model),
         uncounted=sorted({op.custom_code or "" for op in model.operators if not is_known(op)}),
     )
+
+
+def uncalled_signatures(model: Model) -> list[str]:
+    return [
+        entry.key or "" for entry in model.signatures if entry.subgraph is not model.subgraphs[0]
+    ]
 
 
 def is_compiled(model: Model) -> bool:

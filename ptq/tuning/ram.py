@@ -34,6 +34,10 @@ Terms = dict[int, float]
 """Bytes for each variable."""
 
 
+class OutOfRam(CheckError):
+    """Not even the leanest model fits."""
+
+
 def require_arena(target: Target) -> None:
     if target.compiler:
         raise Error(
@@ -68,7 +72,7 @@ class RamLimit(NamedTuple):
         if arena(leanest) > nbytes:
             least, io = footprint(leanest), footprint(tuple(narrowest)).integer_io
             peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
-            raise CheckError(
+            raise OutOfRam(
                 f"no model has an arena of at most {nbytes:,} bytes; the leanest needs "
                 f"{least.arena_bytes:,}{peak}. {_way_out(nbytes, space, io)}"
             )

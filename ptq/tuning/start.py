@@ -19,6 +19,7 @@ from ptq.recipe.schema import Rule
 from ptq.text import printable
 
 DEFAULT = "int8-static-accurate"
+_LEAN = "int8-static"
 _WEIGHT_METHODS = {DType.INT4: "int4-static", DType.INT8: DEFAULT}
 _ACTIVATION_METHODS = {DType.INT8: DEFAULT, DType.INT16: "int16x8-accurate"}
 _NAMED = 6
@@ -43,6 +44,14 @@ class Start:
     def with_default_target(self, target: str) -> Start:
         recipe = self.recipe.model_copy(update={"target": self.recipe.target or target})
         return Start(recipe, has_methods=self._has_methods)
+
+    def leaner(self) -> Start | None:
+        """The default start without its steps that add operators, and so cost RAM."""
+        steps = load_recipe(_LEAN).prepare
+        if self._has_methods or self.general.mode == "float" or self.recipe.prepare == steps:
+            return None
+        recipe = self.recipe.model_copy(update={"name": f"lean {DEFAULT}", "prepare": steps})
+        return Start(recipe, has_methods=False)
 
     def rule(self, old: Settings, precision: Precision) -> Keys:
         """The fewest keys that take an operator from its settings to a precision."""

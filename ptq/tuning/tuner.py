@@ -19,7 +19,7 @@ from ptq.targets import load_target
 from ptq.text import counted
 from ptq.tuning.goals import Goal
 from ptq.tuning.judge import Judge
-from ptq.tuning.ram import require_arena
+from ptq.tuning.ram import OutOfRam, require_arena
 from ptq.tuning.scores import Drop, Metric, metric_drop, top1_drop
 from ptq.tuning.search import Search
 from ptq.tuning.sensitivity import Effort
@@ -70,8 +70,7 @@ def tune(
     samples = load_stream(data, model, start.recipe.state)
     judge = Judge.cross_validating(model, samples, _drop(goal, samples, labels, metric))
     source = Cache(model, Calibrator(samples))
-    space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, model))
-    search = Search(source, start, space, judge, _EFFORT, max_ram=goal.max_ram)
+    start, space, search = _search(source, start, judge, goal)
     best = search.best(goal)
 
     quantized, report = search.quantized(best.selection, source)
@@ -117,6 +116,16 @@ def tune(
     result._time(samples, space.job.target)
     result._warn_if_poor()
     return result
+
+
+def _search(source: Cache, start: Start, judge: Judge, goal: Goal) -> tuple[Start, Space, Search]:
+    space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, source.model))
+    try:
+        return start, space, Search(source, start, space, judge, _EFFORT, max_ram=goal.max_ram)
+    except OutOfRam:
+        if leaner := start.leaner():
+            return _search(source, leaner, judge, goal)
+        raise
 
 
 def input_files(start: Start, data: Data, labels: PathLike | Array | None) -> list[PathLike | None]:

@@ -14,6 +14,7 @@ from ptq.export.formats import export_model
 from ptq.firmware import source
 from ptq.graph import Model, Operator, model_bytes, read_model, writer
 from ptq.graph.buffers import Stored
+from ptq.graph.calls import renumber_callees
 from tests.builder import Net, small_cnn
 from tests.firmware.micro import needs_micro, stored_outputs
 from tests.judges import outputs
@@ -189,6 +190,17 @@ def test_stripping_keeps_state_and_is_silent_where_litert_still_loads(folder):
         assert not export_model(content, "s.tflite", strip=True, target="tflite-micro").warnings
         assert stored_outputs((folder / "s.tflite").read_bytes()) == stored_outputs(content)
         Interpreter("s.tflite").allocate_tensors()
+
+
+@needs_micro
+def test_stripping_drops_a_signature_that_would_keep_the_model_from_loading(folder):
+    first, second = CASES["WHILE"](Net(count=1)), CASES["MEAN"](Net(count=1))
+    want = stored_outputs(model_bytes(first))
+    second.signatures[0].key = "mean"
+    renumber_callees(first, {1: 2, 2: 3})
+    first.subgraphs[1:1], first.signatures[1:] = second.subgraphs, second.signatures
+    [warning] = export_model(model_bytes(first), "s.tflite", strip=True, target=MICRO[1]).warnings
+    assert "lacks 'mean'" in warning and stored_outputs((folder / "s.tflite").read_bytes()) == want
 
 
 def test_litert_keeps_signatures_and_metadata(folder):

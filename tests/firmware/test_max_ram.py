@@ -1,5 +1,6 @@
 """`tune --max-ram`."""
 
+import numpy as np
 import pytest
 
 from ptq import Error, Quantizer
@@ -32,6 +33,19 @@ def test_a_bound_out_of_reach_names_the_peak_and_the_way_out(monkeypatch):
     quantizer, data = funnel()
     with pytest.raises(CheckError, match=r"leanest needs .* peak at .* Add --io int8"):
         quantizer.tune(data, max_ram=7000, min_snr=10)
+
+
+def test_the_default_start_gives_up_steps_that_cost_ram(monkeypatch):
+    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)
+    net = Net(count=8)
+    x = net.input(16, 32, samples=net.normal(8, 16, 32) * np.float32([50] + 31 * [1]))
+    quantizer = Quantizer(net.bytes(y=net.dense(net.op("ABS", [x]), 4)))
+    chip = {"target": "tflite-micro", "io": "int8"}
+    plain = quantizer.quantize("int8-static", net.data, check=False, **chip)
+    bound = plain.report.footprint.arena_bytes
+    with pytest.raises(CheckError, match="the leanest needs"):
+        quantizer.tune(net.data, max_ram=bound, start="int8-static-accurate", **chip)
+    assert quantizer.tune(net.data, max_ram=bound, **chip).tuning.arena_bytes <= bound
 
 
 @pytest.mark.parametrize(
