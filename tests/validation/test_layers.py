@@ -80,9 +80,9 @@ def test_rescaled_channels_are_no_error(tmp_path, inserted):
     model, data = chain()
     prepared, _ = chain([0.6, 1.7, 1.2], inserted=inserted)
     layers = written(tmp_path, model, quantize(prepared, data), data).layers()
-    assert len(layers.operators) == 4
+    assert len(layers.operators) == 3  # The RELU is fused.
     assert min(min(op.own_snr_db, op.accumulated_snr_db) for op in layers.operators) > 26
-    assert {op.index for op in layers.operators if op.rescaled} == (set() if inserted else {0, 1})
+    assert {op.index for op in layers.operators if op.rescaled} == (set() if inserted else {0})
     assert not layers.warnings()
 
 

@@ -129,7 +129,9 @@ def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
 
     namesake = unmatched.namesake(op)
     is_lowered = any(unconverted(tensor).producer in match.parts for tensor in op.operands)
-    if namesake and (is_lowered or namesake.kind != op.kind):
+    if namesake and (
+        is_lowered or namesake.kind not in (op.kind, op.option("fused_activation_function"))
+    ):
         return namesake
     near = {r: None for source in sources if source for r in readers(source)}
     alike = (other for other in near if _kind(other) == _kind(op) and other in unmatched)
