@@ -205,16 +205,19 @@ def _is_root(x: Tensor, factor: Tensor) -> bool:
 
 def _subtract_once(editor: Editor, context: PassContext) -> None:
     """LayerNorm often has the difference already that SQUARED_DIFFERENCE made for itself."""
-    first: dict[object, Tensor] = {}
+    own = {*context.pinned, *editor.graph.outputs}
+    first: dict[object, Operator] = {}
     for op in [op for op in editor.graph.operators if op.kind == "SUB" and op.outputs[0].is_float]:
         key = *op.operands, op.option("fused_activation_function", "NONE"), context.asked(op)
-        result, twin = op.outputs[0], first.setdefault(key, op.outputs[0])
-        if (
-            twin is not result
-            and result not in editor.graph.outputs
-            and result not in context.pinned
-        ):
-            for reader in list(result.readers):
-                for position in [at for at, each in enumerate(reader.inputs) if each is result]:
-                    editor.set_input(reader, position, twin)
+        if (twin := first.setdefault(key, op)) is op:
+            continue
+        # The model's own tensor is the one to keep, since statistics and users know it.
+        spare, kept = sorted(
+            [twin.outputs[0], op.outputs[0]], key=lambda t: t in editor.graph.tensors
+        )
+        if spare not in own:
             editor.erase(op)
+            editor.set_output(twin, 0, kept)
+            for reader in list(spare.readers):
+                for position in [at for at, each in enumerate(reader.inputs) if each is spare]:
+                    editor.set_input(reader, position, kept)
