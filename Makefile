@@ -11,7 +11,9 @@ demo: .venv/.installed
 	mkdir -p build
 	$(BIN)/ptq apply int8-static $(EXAMPLE)/model.tflite --data $(EXAMPLE)/calibration.npz -o build/digits.int8.tflite
 
+# Under PYTHONDONTWRITEBYTECODE, every child process would compile the source again.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q ptq algorithms
 	$(BIN)/pytest -n auto
 
 test-tvm: .venv/.installed-dev .venv/.installed-tvm

@@ -26,6 +26,8 @@ _REFERENCE_VERSIONS = {
 """LiteRT 2.3 registers these reference kernels only up to a version, though they do more."""
 _LENT_VALUES = 1024
 """Smaller tensors are copied all the same; an empty one has no memory to lend."""
+_THREADED_VALUES = 1 << 16
+"""In a smaller model, threads spend more time waiting for each other than computing."""
 
 
 class LiteRT:
@@ -42,7 +44,7 @@ class LiteRT:
             self._interpreter = Interpreter(
                 model_path=model.path,
                 model_content=content,
-                num_threads=threads,
+                num_threads=1 if _is_tiny(model) else threads,
                 experimental_op_resolver_type=kernels,
             )
         self._indices = {t: i for graph in model.subgraphs for i, t in enumerate(graph.tensors)}
@@ -86,6 +88,12 @@ class LiteRT:
             for tensor in self._states[graph]:
                 zeros = np.full(tensor.shape, tensor.form.zero, tensor.dtype.numpy)
                 self._interpreter._interpreter.SetTensor(self._indices[tensor], zeros, graph)
+
+
+def _is_tiny(model: Model) -> bool:
+    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    is_fixed = all(-1 not in tensor.open_shape for tensor in tensors)
+    return is_fixed and sum(tensor.size for tensor in tensors) < _THREADED_VALUES
 
 
 class _Outputs(Mapping[str, Array]):

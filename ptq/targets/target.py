@@ -156,10 +156,19 @@ class Target(TargetKeys):
 
 
 def load_target(source: PathLike | None) -> Target:
+    """A built-in one is loaded once, and so remembers its verdicts."""
+    is_built_in = source is None or (isinstance(source, str) and source in built_in("target"))
+    return (_loaded_once if is_built_in else _loaded)(source)
+
+
+def _loaded(source: PathLike | None) -> Target:
     target = _merged(source)
     for variant in target.variants:
         _merged(variant)  # Its errors come before any work is done.
     return target
+
+
+_loaded_once = cache(_loaded)
 
 
 def _merged(source: PathLike | None) -> Target:
