@@ -17,7 +17,11 @@ class PointwiseAsMatmul(Lowering):
     def ways(self, op: Operator, context: PassContext) -> Iterator[Replacement]:
         image, filters = op.operands[:2]
         is_strided = (op.option("stride_h"), op.option("stride_w")) != (1, 1)
-        if is_strided or filters.shape[1:] != (1, 1, *image.shape[3:]) or not _is_plain(filters):
+        if (
+            is_strided
+            or filters.shape[1:] != (1, 1, *image.shape[3:])
+            or not has_plain_values(filters)
+        ):
             return
         matrix = Tensor(filters.name, filters.shape[::3], filters.form, filters.buffer)
         activation = op.option("fused_activation_function")
@@ -29,7 +33,7 @@ class PointwiseAsMatmul(Lowering):
         yield way
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def has_plain_values(tensor: Tensor) -> bool:
     """Stored as floats. A new tensor would lose a sparse layout, or scales from training."""
     if tensor.producer and tensor.producer.kind == "DEQUANTIZE":
         tensor = tensor.producer.operands[0]

@@ -35,7 +35,9 @@ _SLOWER = 1.1
 """Below this ratio, the difference may be noise."""
 _NOTICEABLE_MS = 0.01
 _NAMED_SHARE = 0.1
-_NO_GAIN = "none of these is a slow kernel; int8 gains only on a CPU with VNNI or Arm's dot product"
+_NO_GAIN = (
+    "none is a known slow kernel; int8 gains little on a CPU without VNNI or Arm's dot product"
+)
 
 
 class OperatorTime(Record):
