@@ -5,19 +5,29 @@
 needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
 prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
-  slow_pool_as_mean, fuse_activations, pointwise_as_matmul]
-# These alone set off the last three passes, and float for speed. `slow: []` turns all that off.
+  slow_pool_as_mean, split_depthwise, fuse_activations, pointwise_as_matmul]
+# These alone set off the last four passes, and float for speed. `slow: []` turns all that off.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
     why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes 36 to 60 times as long as float
   - activations: int8
-    ops: [ABS, HARD_SWISH, PRELU, RELU, RELU6, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
-    why: XNNPACK takes it only in float, and its int8 kernel is 20 or more times slower
+    ops: [ABS, HARD_SWISH, PRELU, RELU, RELU6, RELU_0_TO_1, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
+    why: XNNPACK does not take it in int8, and its own int8 kernel is 20 or more times slower than float
   - activations: int8
-    ops: [AVERAGE_POOL_2D, SOFTMAX]
+    ops: [AVERAGE_POOL_2D, L2_NORMALIZATION, SOFTMAX]
     traits: large
-    why: XNNPACK takes it only in float, and its int8 kernel is 2 to 8 times slower
+    why: XNNPACK does not take it in int8, and its own int8 kernel is 2 to 8 times slower than float
+  - activations: int8
+    ops: LEAKY_RELU
+    traits: flat_slope
+    why: XNNPACK takes no slope below 1/256 in int8, and its own int8 kernel is 40 times slower than float
+  - activations: int8
+    ops: DEPTHWISE_CONV_2D
+    options: {depth_multiplier: 1}
+    traits: large
+    max_term_count: 25
+    why: XNNPACK's int8 code for larger kernels is 6 times slower than float
   - activations: int8
     ops: BATCH_MATMUL
     traits: second_zero_point

@@ -60,6 +60,7 @@ TRAITS: dict[str, Callable[[Operator], bool]] = {
     "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,
     "thin": _is_thin,
+    "flat_slope": lambda op: abs(op.option("alpha", 1)) < 1 / 256,
     "odd_depth": lambda op: any(sum(t.shape[-1:]) % 2 for t in op.operands[1:2]),
     "second_zero_point": lambda op: any(t.form.zero_point.any() for t in op.operands[1:2]),
 }

@@ -120,6 +120,27 @@ def test_an_int4_pointwise_convolution_is_a_matrix_product(depth, stride, produc
     assert worst_snr(plain.to_bytes(), result.to_bytes(), net.data) > 45
 
 
+@pytest.mark.parametrize(
+    ("kernel", "pieces", "fields"),
+    [
+        ((1, 31), 2, {}),
+        ((7, 7), 3, {"stride_h": 2, "stride_w": 2}),
+        ((9, 4), 2, {"dilation_h_factor": 2}),
+        ((5, 5), 1, {}),
+    ],
+)
+def test_a_large_depthwise_kernel_is_a_sum_of_small_ones(kernel, pieces, fields):
+    net = Net(count=8)
+    x, weights = net.input(1, 12, 16, 8), net.weights(1, *kernel, 8, axis=3)
+    y = net.depthwise(x, stride=fields.get("stride_h", 1), activation="RELU", weights=weights)
+    x.shape_signature, y.shape_signature = ((-1, *each.shape[1:]) for each in (x, y))
+    net.operators[0].options = net.operators[0].options.replace(**fields)
+    result = quantized(model := net.bytes(y=y), "int8-static", net.data)
+    assert kinds(result).count("DEPTHWISE_CONV_2D") == pieces
+    assert not slow(result) and not floats(result)
+    assert worst_snr(model, result.to_bytes(), net.data) > 32
+
+
 @pytest.mark.parametrize(("second", "conversions"), [("FULLY_CONNECTED", 1), ("LOGISTIC", 2)])
 def test_the_second_factor_of_a_product_has_no_zero_point(second, conversions):
     net = Net(count=8)
