@@ -17,7 +17,7 @@ _SLOPE = 1.702
 _LINEAR, _CUBIC = 2 * sqrt(2 / pi), 0.044715
 _REACH = 5
 """Beyond it the gate is 0 or 1. Cutting there keeps the cube's range small."""
-_X = np.concatenate([[-1000, -30], np.linspace(-6, 6, 61), [30, 1000]])
+_X = np.concatenate([[-100, -20], np.linspace(-6, 6, 61), [20, 100]])
 _EXACT = _X * np.array([1 + erf(x / sqrt(2)) for x in _X]) / 2
 _BY_TANH = _X * (1 + np.tanh(_LINEAR / 2 * (_X + _CUBIC * _X**3))) / 2
 

@@ -49,9 +49,8 @@ class _Arithmetic(IntegerLowering):
 
     def status(self, op: Operator, context: PassContext) -> Status:
         """A variance may turn out to need int16."""
-        is_variance = op.kind == "SQUARED_DIFFERENCE" and any(
-            reader.kind in REDUCTIONS for reader in op.outputs[0].readers
-        )
+        is_centred = op.kind == "SQUARED_DIFFERENCE" and len({t.size for t in op.operands}) > 1
+        is_variance = is_centred and any(each.kind in REDUCTIONS for each in op.outputs[0].readers)
         wide = Precision("static", activations=DType.INT16)
         if is_variance and needs_integers(op, context) and not context.target.check(op, wide).runs:
             return Status.REFUSED

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ptq.calibration import Range
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import Precision, Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.limits import Status
@@ -18,6 +19,8 @@ FEW_LEVELS = 8
 _JOIN_LEVELS = {DType.INT8: 32, DType.INT16: 512}
 """A part of a join that is left with fewer levels counts as flattened."""
 _RUINED_LEVELS = 4
+_ATTENTION_LEVELS = 32
+"""The errors of many small weights add up, so these take int16 sooner."""
 
 
 @dataclass(frozen=True)
@@ -123,30 +126,24 @@ class Hazards:
 
     def _kernels(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         status, why = self.target.check(op, self.choices[op].got)
+        forms = spec_of(op).fixed
         if status is Status.RISKY:
             yield Hazard([op], why)
-            return
-        form = spec_of(op).fixed.get(dtype)
-        if form is None:
-            return
-        output, seen = op.outputs[0], self.ranges.of(op.outputs[0])
-        if seen is None:
-            return
-
-        def is_resolved(form: Form, levels: int = FEW_LEVELS) -> bool:
-            return not (0 < seen.peak < levels * form.step or seen.low < 1.1 * form.span[0])
-
-        wide = spec_of(op).fixed[DType.INT16]
-        widens = self.wants_integers and dtype is DType.INT8 and is_resolved(wide)
-        widens = widens and self.target.check(op, next(widened(self.choices[op]))).runs
-        # int16 costs less than float, so it is taken sooner.
-        if not is_resolved(form, _JOIN_LEVELS[dtype] if widens else FEW_LEVELS):
-            yield Hazard(
-                [op],
-                f"{output} runs from {seen.low:.3g} to {seen.high:.3g}, which the fixed {dtype} "
-                f"scale of {op.kind} cannot resolve",
-                widens=widens,
+        elif dtype in forms and (seen := self.ranges.of(output := op.outputs[0])):
+            uses = _uses(output) if self.wants_integers else set()
+            widens = (
+                bool(uses)
+                and dtype is DType.INT8
+                and self.target.check(op, next(widened(self.choices[op]))).runs
+                and _resolves(forms[DType.INT16], seen, FEW_LEVELS)
             )
+            levels = _ATTENTION_LEVELS if widens and "BATCH_MATMUL" in uses else FEW_LEVELS
+            if not _resolves(forms[dtype], seen, levels):
+                reason = (
+                    f"{output} runs from {seen.low:.3g} to {seen.high:.3g}, which the fixed "
+                    f"{dtype} scale of {op.kind} cannot resolve"
+                )
+                yield Hazard([op], reason, widens=widens)
 
     def _levels(self, span: float, tensor: Tensor, dtype: DType) -> float:
         return float("inf") if tensor in self.masks else self.ranges.levels(span, tensor, dtype)
@@ -155,3 +152,14 @@ class Hazards:
 def _only_rescales(op: Operator) -> bool:
     has_constant = any(tensor.is_constant for tensor in op.operands)
     return spec_of(op).scale is Scale.SAME or (op.kind in ("ADD", "SUB", "MUL") and has_constant)
+
+
+def _resolves(form: Form, seen: Range, levels: int) -> bool:
+    return not (0 < seen.peak < levels * form.step or seen.low < 1.1 * form.span[0])
+
+
+def _uses(tensor: Tensor) -> set[str]:
+    """The types of the operators that compute with its values, moved or not."""
+    moves = [op for op in tensor.readers if spec_of(op).scale is Scale.SAME]
+    later = (_uses(output) for op in moves for output in data_outputs(op))
+    return {op.kind for op in tensor.readers if op not in moves}.union(*later)

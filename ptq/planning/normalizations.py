@@ -76,9 +76,10 @@ class Normalizations:
                 yield Normalization(tensor, ops, roots)
 
     def _fits(self, normalization: Normalization, dtype: DType) -> bool:
-        """Before calibration, everything does."""
+        """Before calibration everything does, and so does a range that the recipe states."""
         for root, mean in normalization.roots.items():
-            if (seen := self.ranges.of(variance := root.operands[0])) is None or seen.high <= 0:
+            seen = self.ranges.of(variance := root.operands[0])
+            if seen is None or seen.high <= 0 or variance in self.ranges.stated:
                 continue
             least = _VARIANCE_LEVELS if dtype is DType.INT8 else FEW_LEVELS
             if dtype is DType.INT16 and root.kind in self.target.int16_tables:
@@ -104,7 +105,8 @@ class Normalizations:
             op = tensor.producer
             if op not in self.choices or op is None or not self.choices[op].is_static:
                 continue
-            if self.ranges.levels(quiet, tensor, DType.INT8) >= FEW_LEVELS:
+            levels = self.ranges.levels(quiet, tensor, DType.INT8)
+            if levels >= FEW_LEVELS or tensor in self.ranges.stated:
                 continue
             choice = self.choices[op]
             if any(self.target.check(op, each).runs for each in widened(choice)):
