@@ -27,7 +27,7 @@ from ._probing import REDUCTIONS, axes_of, scalar
 
 _NEVER_NEGATIVE = ("ABS", "EXP", "LOGISTIC", "RELU", "RELU6", "RSQRT", "SOFTMAX", "SQRT", "SQUARE")
 _KEEPS_SIGN = ("ADD", "DIV", "MEAN", "MUL", "REDUCE_MAX", "RESHAPE", "SUM", "TRANSPOSE")
-_TINY = 1e-24
+_TINY = 2.0**-80
 """Keeps the root of 0 from becoming 0 times infinity."""
 
 
@@ -196,10 +196,9 @@ def _is_never_negative(tensor: Tensor, depth: int = 12) -> bool:
 
 def _is_root(x: Tensor, factor: Tensor) -> bool:
     """Whether their product is one that `_root` made."""
-    shifted = (
-        factor.producer.operands[0] if factor.producer and factor.producer.kind == "RSQRT" else x
-    )
-    return shifted.producer is not None and x in shifted.producer.operands
+    root = factor.producer
+    shift = root.operands[0].producer if root and root.kind == "RSQRT" else None
+    return bool(shift and shift.operands[0] is x and scalar(shift.operands[-1]) == _TINY)
 
 
 def _subtract_once(editor: Editor, context: PassContext) -> None:
