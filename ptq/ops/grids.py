@@ -65,6 +65,7 @@ class Grid:
     """The least and the greatest multiple."""
     dtype: DType | None = None
     """Set if a hybrid kernel computed with these integers. They then keep their type."""
+    in_blocks: bool = False
 
     @classmethod
     def of_integers(cls, tensor: Tensor) -> Grid | None:
@@ -77,7 +78,7 @@ class Grid:
             return np.asarray([values.min((0, 2)), values.max((0, 2))] - form.zero_point)
 
         run = form.block_size or prod(tensor.shape[(form.axis or 0) + 1 :])
-        return cls(form.scale, run, _extremes(multiples))
+        return cls(form.scale, run, _extremes(multiples), in_blocks=bool(form.block_size))
 
     @classmethod
     def of_levels(cls, levels: Levels, real: Callable[[], Array]) -> Grid:
@@ -99,9 +100,9 @@ class Grid:
 
     @property
     def granularity(self) -> Granularity:
-        if self.steps.size == 1:
-            return "tensor"
-        return self.run if self.steps.dtype == np.float16 else "channel"
+        if self.in_blocks:
+            return self.run
+        return "tensor" if self.steps.size == 1 else "channel"
 
     def data_form(self) -> Form | None:
         """For a kernel that reads the constant as data, which may have a zero point."""
@@ -158,7 +159,9 @@ def keeps_integers(weights: Sequence[Weights], precision: Precision) -> bool:
 
 def as_rounded(asked: Precision, weights: Sequence[Weights]) -> Precision:
     """What a rule means for weights that are rounded already: their own scales, where they fit."""
-    if not (weights and asked.granularity and (grid := grid_of(weights[0].tensor))):
+    grid = grid_of(weights[0].tensor) if weights and asked.granularity else None
+    # Only dynamic kernels read blocks. For any other, the rule's type rounds them best.
+    if grid is None or grid.in_blocks:
         return asked
     own = asked._replace(granularity=grid.granularity)
     if grid.dtype:

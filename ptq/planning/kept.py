@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ptq.calibration import Measure, Request
 from ptq.graph import Buffer, Model, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, data_inputs, data_outputs, spec_of
+from ptq.ops import FLOAT_PRECISION, Precision, data_inputs, data_outputs, spec_of
 from ptq.ops.grids import grid_of, keeps_integers, kept_form
 from ptq.ops.precision import unconverted
 from ptq.ops.seams import Trained, is_seam
@@ -62,9 +62,9 @@ def _follow_activations(choice: Choice, chooser: Chooser, trained: Trained) -> N
 
 def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
     """Where only the dynamic kernel takes the integers that a layer came with."""
-    is_hybrid = any((grid := grid_of(w.tensor)) and grid.dtype for w in choice.weights)
-    if is_hybrid and not keeps_integers(choice.weights, choice.got):
-        own = choice.asked._replace(mode="dynamic", activations=None)
+    grid = grid_of(choice.weights[0].tensor) if choice.weights else None
+    if grid and grid.dtype and not keeps_integers(choice.weights, choice.got):
+        own = Precision("dynamic", grid.dtype, grid.granularity)
         if chooser.against(choice, own) is None:
             choice.got = own
             choice.reasons = ["no static kernel takes its integers; `strict` rounds them anew"]

@@ -249,3 +249,15 @@ def test_the_originals_own_rounding_is_no_error(case):
     found = Quantizer(model).quantize("int8-static", data).validate(data, layers=True)
     assert found.snr_db > 28 and not found.warnings and not found.layers.rules
     assert min(op.own_snr_db for op in found.layers.operators) > 30
+
+
+def test_blocks_stay_dynamic_unless_the_recipe_is_strict():
+    net = Net(count=4)
+    model = net.bytes(y=net.dense(net.dense(net.input(2, 64)), 8))
+    model = quantized(model, extended("int4-dynamic", {"select": {"index": 1}, "mode": "float"}))
+    [old, _] = operators(model, LAYER)
+    assert old.inputs[1].form.block_size
+    [kept, _] = operators(quantized(model.to_bytes(), "int8-static", net.data), LAYER)
+    assert precision_of(kept) == precision_of(old) and same_integers(kept, old.inputs[1])
+    strict = quantized(model.to_bytes(), "int8-static", net.data, strict=True)
+    assert worst_snr(model.to_bytes(), strict.to_bytes(), net.data) > 30
