@@ -157,8 +157,9 @@ class Target(TargetKeys):
 
 def load_target(source: PathLike | None) -> Target:
     """A built-in one is loaded once, and so remembers its verdicts."""
-    is_built_in = source is None or (isinstance(source, str) and source in built_in("target"))
-    return (_loaded_once if is_built_in else _loaded)(source)
+    if source is None or (isinstance(source, str) and source in built_in("target")):
+        return _loaded_once(source)
+    return _loaded(source)
 
 
 def _loaded(source: PathLike | None) -> Target:
