@@ -7,7 +7,18 @@ from math import erf, pi, sqrt
 
 import numpy as np
 
-from ptq.plugin import DType, Editor, Model, Operator, Options, Pass, PassContext, Rewrite, Tensor
+from ptq.plugin import (
+    DType,
+    Editor,
+    Model,
+    Operator,
+    Options,
+    Pass,
+    PassContext,
+    Rewrite,
+    Status,
+    Tensor,
+)
 
 from ._integers import IntegerLowering, binary, needs_integers, pruning
 from ._lowering import Replacement
@@ -43,6 +54,11 @@ class FuseGelu(Pass):
 class ApproximateGelu(IntegerLowering):
     kinds = ("GELU",)
     note = "LOGISTIC approximates {}, to within 0.021 in int8 and 0.0005 otherwise."
+
+    def status(self, op: Operator, context: PassContext) -> Status:
+        """The int16 kernel interpolates 512 points over its input's range, which outliers set."""
+        is_coarse = needs_integers(op, context) and context.asked(op).activations is DType.INT16
+        return Status.REFUSED if is_coarse else context.status(op)
 
     def ways(self, op: Operator, context: PassContext) -> Iterator[Replacement]:
         way, [x] = Replacement(op), op.operands

@@ -24,6 +24,7 @@ from ._gelu import ApproximateGelu, FuseGelu
 from ._integers import IntegerLowering, binary, needs_integers
 from ._lowering import Replacement
 from ._probing import REDUCTIONS, axes_of, scalar
+from ._tables import BalanceTables
 
 _NEVER_NEGATIVE = ("ABS", "EXP", "LOGISTIC", "RELU", "RELU6", "RSQRT", "SOFTMAX", "SQRT", "SQUARE")
 _KEEPS_SIGN = ("ADD", "DIV", "MEAN", "MUL", "REDUCE_MAX", "RESHAPE", "SUM", "TRANSPOSE")
@@ -86,7 +87,7 @@ class _Arithmetic(IntegerLowering):
         return rewrite
 
 
-_STEPS = (FuseGelu(), ApproximateGelu(), _Arithmetic())
+_STEPS = (FuseGelu(), ApproximateGelu(), _Arithmetic(), BalanceTables())
 
 
 def _power(way: Replacement, x: Tensor, exponent: float) -> None:
