@@ -8,14 +8,15 @@ kernels:
     runs: false
     why: Vela leaves this operator to the CPU
 limits:
-  - {traits: int64, except_ops: ARG_MAX, why: the NPU does not compute in int64}
-  - {traits: boolean, why: the NPU has no booleans}
+  - {traits: int64, mode: plain, ops: [EXPAND_DIMS, RESHAPE, SQUEEZE], why: the NPU does not compute in int64}
+  - {traits: boolean, mode: plain, ops: [EXPAND_DIMS, MIRROR_PAD, RESHAPE, SQUEEZE], why: the NPU has no booleans}
 
   - ops: [AVERAGE_POOL_2D, CONV_2D, MAX_POOL_2D]
     traits: padded
     max_stride: 3
     why: Vela takes larger strides only without padding
   - {ops: CONV_2D, traits: dilated, max_stride: 3, why: Vela takes larger strides only without dilation}
+  - {ops: CONV_2D, traits: grouped, max_stride: 3, why: Vela takes larger strides only without groups}
   - ops: [AVERAGE_POOL_2D, CONV_2D]
     traits: follows_pad
     max_stride: 3
@@ -36,6 +37,10 @@ limits:
   - ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR]
     traits: uneven_scale
     why: Vela needs the same factor down and across
+  - ops: RESIZE_NEAREST_NEIGHBOR
+    options: {align_corners: true}
+    traits: unscaled_axis
+    why: with align_corners, Vela fails unless both axes grow
   - {ops: RESIZE_BILINEAR, options: {half_pixel_centers: true}, max_scale_factor: 2}
   - ops: RESIZE_BILINEAR
     options: {half_pixel_centers: true}

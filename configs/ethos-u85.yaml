@@ -31,11 +31,19 @@ kernels:
     except_ops: [ADD, EQUAL, EXPAND_DIMS, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL, LOGICAL_AND,
       LOGICAL_NOT, LOGICAL_OR, MIRROR_PAD, MUL, NOT_EQUAL, RESHAPE, SQUEEZE, SUB, SUM]
 limits:
-  - {traits: free_size, why: Vela needs fixed sizes on every axis but the first; export the model with them}
-  - {traits: scalar, why: Vela takes no computed tensor of rank 0; keep an axis of size 1}
-  - {traits: empty, why: Vela takes no empty tensor}
+  # These spare float and custom operators, which a target that extends this one may give to the CPU.
+  - traits: free_size
+    mode: [static, plain]
+    except_ops: CUSTOM
+    why: Vela needs fixed sizes on every axis but the first; export the model with them
+  - traits: scalar
+    mode: [static, plain]
+    except_ops: CUSTOM
+    why: Vela takes no computed tensor of rank 0; keep an axis of size 1
+  - {traits: empty, mode: [static, plain], except_ops: CUSTOM, why: Vela takes no empty tensor}
   - traits: int64
-    except_ops: [ARG_MAX, EXPAND_DIMS, GATHER, RESHAPE, SQUEEZE]
+    mode: plain
+    except_ops: [CUSTOM, EXPAND_DIMS, RESHAPE, SQUEEZE]
     why: the NPU does not compute in int64
   - traits: computed_parameters
     except_ops: [GATHER, RESHAPE, SELECT, SELECT_V2, UNIDIRECTIONAL_SEQUENCE_LSTM]

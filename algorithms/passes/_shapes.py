@@ -17,7 +17,7 @@ _PART_COUNTS = (2, 4, 8, 16, 32, 64)
 
 
 class ShapeLowering(Lowering):
-    is_optional = True
+    """It is not optional: without it the operator is refused, and nothing would name the fix."""
 
     def is_wanted(self, op: Operator, status: Status, context: PassContext) -> bool:
         """The new operators spell out every size but the batch, so those must be known."""

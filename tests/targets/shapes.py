@@ -17,7 +17,17 @@ def _window(x, kernel, stride, padding, activation, dilation=1):
     return sizes, fields | {"padding": padding, "fused_activation_function": activation}
 
 
-def conv(net, x, kernel=3, stride=1, padding="SAME", activation="NONE", dilation=1, multiplier=0):
+def conv(
+    net,
+    x,
+    kernel=3,
+    stride=1,
+    padding="SAME",
+    activation="NONE",
+    dilation=1,
+    multiplier=0,
+    groups=1,
+):
     """With a multiplier, it is depthwise."""
     sizes, fields = _window(x, kernel, stride, padding, activation, dilation)
     fields["dilation_h_factor"], fields["dilation_w_factor"] = _pair(dilation)
@@ -26,7 +36,7 @@ def conv(net, x, kernel=3, stride=1, padding="SAME", activation="NONE", dilation
         kind, weights = "DEPTHWISE_CONV_2D", net.weights(1, *_pair(kernel), depth, axis=3)
         options = Options("DepthwiseConv2DOptions", depth_multiplier=multiplier, **fields)
     else:
-        kind, weights = "CONV_2D", net.weights(depth, *_pair(kernel), x.shape[3])
+        kind, weights = "CONV_2D", net.weights(depth, *_pair(kernel), x.shape[3] // groups)
         options = Options("Conv2DOptions", **fields)
     bias = net.const(0.3 * net.normal(depth))
     return net.op(kind, [x, weights, bias], (x.shape[0], *sizes, depth), options, version=2)

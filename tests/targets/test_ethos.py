@@ -41,6 +41,7 @@ BEYOND = {
         n, pad(n, x, (0, 0), (3, 3), (3, 3), (0, 0)), 7, 4, "VALID"
     ),
     "stride_with_dilation": lambda n, x: conv(n, x, 2, (4, 1), "VALID", dilation=2),
+    "stride_with_groups": lambda n, x: conv(n, x, 2, 4, "VALID", groups=2),
     "depthwise_stride": lambda n, x: conv(n, x, 5, (4, 5), multiplier=2),
     "max_pool_stride": lambda n, x: pool(n, x, "MAX", 5, 4),
     "average_pool_stride": lambda n, x: pool(n, x, "AVERAGE", 3, 4, activation="RELU"),
@@ -74,7 +75,8 @@ def beyond_limits(free_batch=False):
 def float_u55(tmp_path_factory):
     """It has the same limits, but leaves the rewrites in float, where they must be exact."""
     (path := tmp_path_factory.mktemp("targets") / "float-u55.yaml").write_text(
-        "extends: ethos-u55\nio: float32\nkernels: [{mode: float, except_ops: [GATHER, REVERSE_V2]}]"
+        "extends: ethos-u55\nio: float32\n"
+        "kernels: [{mode: float, except_ops: [GATHER, REVERSE_V2]}]"
     )
     return path
 

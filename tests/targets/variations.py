@@ -38,7 +38,10 @@ def _window(r, x, longest, dilation=(1, 1)):
 
 def _conv(r, net, x):
     dilation = _pair(r, [1, 1, 1, 2, 3])
-    return shapes.conv(net, x, *_window(r, x, 8, dilation), dilation, r.choice([0, 0, 1, 2]))
+    groups = r.choice([1, 2]) if x.shape[3] == 4 else 1
+    return shapes.conv(
+        net, x, *_window(r, x, 8, dilation), dilation, r.choice([0, 0, 1, 2]), groups
+    )
 
 
 def _pool(r, net, x):
