@@ -111,6 +111,10 @@ def _has_activation(op: Operator, _: Precision) -> bool:
     return bool(op.option("fused_activation_function", "NONE") != "NONE")
 
 
+def _is_dilated(op: Operator, _: Precision) -> bool:
+    return any(op.option(f"dilation_{axis}_factor", 1) > 1 for axis in "dhw")
+
+
 _INT4, _INT8, _INT16 = DType.INT4, DType.INT8, DType.INT16
 _FEATURES = (
     _Feature((2, 0), "FULLY_CONNECTED", condition=lambda op, _: op.option("keep_num_dims")),
@@ -120,8 +124,10 @@ _FEATURES = (
     _Feature((2, 8), "FULLY_CONNECTED", activations=_INT16, condition=_rank_above(2)),
     _Feature((2, 9), "CONV_2D", condition=lambda op, _: TRAITS["grouped"](op)),
     _Feature((2, 9), "BIDIRECTIONAL_SEQUENCE_LSTM", "dynamic"),
+    _Feature((2, 9), "CONV_3D_TRANSPOSE", condition=lambda op, _: op.input(3)),
     _Feature((2, 10), "FULLY_CONNECTED", "static", granularity="channel"),
     _Feature((2, 12), "TRANSPOSE", condition=_rank_above(5)),
+    _Feature((2, 12), "UNIDIRECTIONAL_SEQUENCE_LSTM", "static"),
     _Feature((2, 13), "ADD", condition=_broadcasts_rank_5),
     _Feature((2, 13), "TRANSPOSE_CONV", condition=_has_activation),
     _Feature((2, 15), "MUL", condition=_broadcasts_rank_5),
@@ -138,6 +144,7 @@ _FEATURES = (
     _Feature((2, 22), "FULLY_CONNECTED", "dynamic", _INT4, "tensor"),
     _Feature((2, 22), "FULLY_CONNECTED", "dynamic", _INT4, "channel"),
     _Feature((2, 22), "BATCH_MATMUL", "static", _INT8, activations=_INT16),
+    _Feature((2, 22), "CONV_3D", condition=_is_dilated),
     _Feature((2, 22), "TILE", activations=_INT16),
 )
 """Most came without a new version, so an earlier runtime may load them and compute garbage."""

@@ -1,6 +1,6 @@
-"""Runs a model in a process of its own: `python child.py old|gpu FOLDER`.
+"""Runs models in a process of their own: `python child.py old|gpu FOLDER...`.
 
-The folder holds model.tflite and inputs.npz, and gets outputs.npz, all in stored values. The old
+Each folder holds model.tflite and inputs.npz, and gets outputs.npz, all in stored values. The old
 runtime's environment has nothing but numpy.
 """
 
@@ -40,10 +40,15 @@ def gpu(path):
     return call
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[2])
-    call = {"old": old, "gpu": gpu}[sys.argv[1]](str(folder / "model.tflite"))
+def run(runtime, folder):
+    call = {"old": old, "gpu": gpu}[runtime](str(folder / "model.tflite"))
     data = dict(np.load(folder / "inputs.npz"))
     count = len(next(iter(data.values())))
     rows = [call({name: np.array(each[i]) for name, each in data.items()}) for i in range(count)]
     np.savez(folder / "outputs.npz", **{name: [row[name] for row in rows] for name in rows[0]})
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[2:]:
+        print("Next model", file=sys.stderr, flush=True)
+        run(sys.argv[1], Path(argument))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,20 +20,23 @@ from ptq.ops.limits import Status
 from ptq.targets import findings, load_target
 from tests.builder import Net
 from tests.judges import outputs, snr
+from tests.shortcuts import extended
 
 OLD_PYTHON, VULKAN = os.environ.get("PTQ_OLD_PYTHON"), os.environ.get("PTQ_VULKAN")
 needs_old = pytest.mark.skipif(not OLD_PYTHON, reason="needs tflite-runtime; see `make test-old`")
 needs_gpu = pytest.mark.skipif(not VULKAN, reason="needs software Vulkan; see `make test-gpu`")
+INT4_STATIC = extended("int8-static", {"weights": {"dtype": "int4"}})
 _WEIGHTLESS = ("int8-static", "int16x8")
 
 
-def results(build, target, recipes):
-    """Samples, and each distinct result that the target allows, with its report."""
+def results(build, targets, recipes):
+    """Samples, and each distinct result that the targets allow, with its report."""
     net = Net(count=4)
     model, found = build(net), {}
     has_weights = any(map(weights_of, model.operators))
     quantizer = Quantizer(model_bytes(model))
-    for recipe in (each for each in recipes if has_weights or each in _WEIGHTLESS):
+    recipes = [each for each in recipes if has_weights or each in _WEIGHTLESS]
+    for recipe, target in product(recipes, targets):
         try:
             result = quantizer.quantize(recipe, net.data, target=target, check=False)
         except RecipeError as error:
@@ -54,18 +58,18 @@ def agreement(content, data, theirs):
     return min(snr(want, theirs[name].reshape(want.shape)) for name, want in ours.items())
 
 
-def run_on_old(content, data):
-    return _in_child(OLD_PYTHON, "old", content, data, {})[0]
+def run_on_old(contents, data):
+    return [found for found, _ in _in_child(OLD_PYTHON, "old", contents, data, {})]
 
 
-def run_on_gpu(content, data):
-    """The outputs, and whether the GPU took every operator."""
+def run_on_gpu(contents, data):
+    """For each model, the outputs, and whether the GPU took every operator."""
     folder = Path(VULKAN).resolve()
     driver = next(folder.glob("share/vulkan/icd.d/lvp_*"))
     variables = {"LD_LIBRARY_PATH": str(folder / "lib"), "VK_DRIVER_FILES": str(driver)}
-    found, log = _in_child(sys.executable, "gpu", content, data, variables)
-    # What XNNPACK takes counts as accelerated too, so the log has to tell the rest.
-    return found, "Accelerated: True" in log and "not supported by GPU" not in log
+    for found, log in _in_child(sys.executable, "gpu", contents, data, variables):
+        # What XNNPACK takes counts as accelerated too, so the log has to tell the rest.
+        yield found, "Accelerated: True" in log and "not supported by GPU" not in log
 
 
 def run_on_qnn(content, data):
@@ -114,13 +118,18 @@ def _qnn():
     }
 
 
-def _in_child(python, runtime, content, data, variables):
-    [entry] = read_model(content).entries
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.tflite").write_bytes(content)
-        np.savez(Path(folder, "inputs.npz"), **entry.encoded(data))
-        command = [python, Path(__file__).with_name("child.py"), runtime, folder]
+def _in_child(python, runtime, contents, data, variables):
+    """For each model, its outputs and the runtime's log."""
+    entries = [read_model(content).entries[0] for content in contents]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in entries]
+        for folder, content, entry in zip(folders, contents, entries, strict=True):
+            (folder / "model.tflite").write_bytes(content)
+            np.savez(folder / "inputs.npz", **entry.encoded(data))
+        command = [python, Path(__file__).with_name("child.py"), runtime, *folders]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        stored = dict(np.load(Path(folder, "outputs.npz")))
-    return {name: y.form.decode(stored[name]) for name, y in entry.outputs.items()}, done.stderr
+        logs = done.stderr.split("Next model")[1:]
+        for folder, entry, log in zip(folders, entries, logs, strict=True):
+            stored = dict(np.load(folder / "outputs.npz"))
+            yield {name: y.form.decode(stored[name]) for name, y in entry.outputs.items()}, log
