@@ -5,7 +5,7 @@ DESTINATIONS := tests/targets/test_destinations.py
 # tflite-runtime has no wheel for a later Python.
 OLD_PYTHON ?= python3.11
 
-.PHONY: demo test test-tvm test-qnn test-gpu test-old lint docs
+.PHONY: demo test test-tvm test-vela test-qnn test-gpu test-old lint docs
 
 demo: .venv/.installed
 	mkdir -p build
@@ -18,6 +18,9 @@ test: .venv/.installed-dev
 
 test-tvm: .venv/.installed-dev .venv/.installed-tvm
 	$(BIN)/pytest tests/targets -k tvm
+
+test-vela: .venv/.installed-dev
+	PTQ_VELA_VARIATIONS=60 $(BIN)/pytest -n auto tests/targets/test_ethos.py
 
 test-qnn: .venv/.installed-dev .venv/.installed-qnn
 	$(BIN)/pytest -n auto $(DESTINATIONS) -k test_qnn

@@ -117,7 +117,7 @@ class Calibrator:
         if required and self.is_saved:
             raise DataError(
                 f"the statistics lack the {required[0].kind.__name__.lower()} of "
-                f"{required[0].tensor}; run `ptq calibrate` with this recipe"
+                f"{required[0].tensor}; run `ptq calibrate` with this recipe and target"
             )
         if required and self.samples is None:
             raise DataError(
