@@ -52,6 +52,9 @@ def _floor_mod(g: Graph, op: Operator, a: str, b: str) -> str:
 
 
 def _hard_swish(g: Graph, op: Operator, x: str) -> str:
+    if g.style.node_units:  # QNN fuses a float HardSigmoid and Mul into something else.
+        line = g.node("Add", g.node("Mul", x, g.number(1 / 6)), g.number(0.5))
+        return g.node("Mul", x, g.node("Clip", line, g.number(0), g.number(1)))
     return g.node("Mul", x, g.node("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
