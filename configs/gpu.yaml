@@ -3,7 +3,7 @@ extends: litert
 io: [float32, int8, uint8]
 dynamic_is_weight_only: true
 prepare: [lower_masks, lower_arithmetic, rescale_normalizations, unstride_pointwise, flatten_dense,
-  flatten_gather, squeeze_as_reshape]
+  flatten_gather, squeeze_as_reshape, unfuse_bias, unfuse_activations]
 kernels:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
@@ -47,10 +47,13 @@ limits:
     mode: [dynamic, static]
     traits: merging_rows
     why: with integer weights, the GPU computes it wrongly if it has to merge the rows of its input
+  - ops: FULLY_CONNECTED
+    traits: [computed_weights, biased]
+    why: the GPU leaves out its bias if its weights are computed at run time
 slow:
   - except_ops: [ABS, ADD, ADD_N, ARG_MAX, ATAN2, AVERAGE_POOL_2D, BATCH_MATMUL, CAST, CEIL,
       CONCATENATION, CONV_2D, COS, CUMSUM, DENSIFY, DEPTHWISE_CONV_2D, DEPTH_TO_SPACE, DEQUANTIZE, DIV,
-      DYNAMIC_UPDATE_SLICE, ELU, EMBEDDING_LOOKUP, EQUAL, EXP, FLOOR, FLOOR_DIV, FLOOR_MOD,
+      ELU, EMBEDDING_LOOKUP, EQUAL, EXP, FLOOR, FLOOR_DIV, FLOOR_MOD,
       FULLY_CONNECTED, GATHER, GELU, GREATER, GREATER_EQUAL, HARD_SWISH, LEAKY_RELU, LESS, LESS_EQUAL,
       LOG, LOGICAL_AND, LOGICAL_NOT, LOGICAL_OR, LOGISTIC, MAXIMUM, MAX_POOL_2D, MEAN, MINIMUM,
       MIRROR_PAD, MUL, NEG, NOT_EQUAL, PACK, PAD, PADV2, POW, PRELU, QUANTIZE, REDUCE_MAX, REDUCE_MIN,
@@ -61,5 +64,8 @@ slow:
     why: the GPU leaves this operator to the CPU
   - {max_rank: 4, why: the GPU leaves that to the CPU}
   - {ops: [SELECT, TOPK_V2], mode: static, why: "the GPU takes it only in float"}
+  - ops: TRANSPOSE_CONV
+    options: {fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
+    why: the GPU takes it only without a fused activation
   - {ops: GATHER, traits: nested_indices, why: the GPU takes it only with a vector of indices}
   - {ops: [EMBEDDING_LOOKUP, GATHER], weights: float16, why: the GPU leaves it to the CPU with a float16 table}

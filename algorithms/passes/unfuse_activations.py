@@ -1,4 +1,4 @@
-"""Makes a fused activation an operator of its own, where the target gets the fused one wrong."""
+"""Makes a fused activation an operator of its own, where the target fails on the fused one."""
 
 from collections.abc import Iterator
 
@@ -17,5 +17,6 @@ class UnfuseActivations(Lowering):
         if op.options and function in ("RELU", "RELU6", "RELU_N1_TO_1"):
             new, options = Replacement(op), op.options.replace(fused_activation_function="NONE")
             new.add(function, new.add(op.kind, *op.inputs, options=options))
-            new.ops[0].version = op.version
+            # Version 4 of TRANSPOSE_CONV stands for the activation, and a GPU takes only 3.
+            new.ops[0].version = 3 if op.kind == "TRANSPOSE_CONV" else op.version
             yield new

@@ -14,6 +14,7 @@ import numpy as np
 
 from ptq.graph import DType, Form, Model, Operator, Tensor
 from ptq.ops.precision import Mode, Precision, precision_of
+from ptq.ops.recurrent import is_beyond_litert
 from ptq.ops.traits import TRAITS
 from ptq.ops.versions import Condition, needed_version
 
@@ -150,8 +151,10 @@ _FEATURES = (
 """Most came without a new version, so an earlier runtime may load them and compute garbage."""
 
 
-def needed_runtime(model: Model) -> str:
-    """Such as "2.17.0"."""
+def needed_runtime(model: Model) -> str | None:
+    """Such as "2.17.0". None if only TFLite Micro has its kernels."""
+    if any(map(is_beyond_litert, model.operators)):
+        return None
     return "{}.{}.0".format(*max(map(first_runtime, model.operators), default=OLDEST))
 
 

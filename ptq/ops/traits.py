@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from ptq.graph import Operator
+from ptq.ops.precision import is_stored
+from ptq.ops.table import bias_of
 
 _FEW_VALUES = 1024
 _FEW_WEIGHTS = 4096
@@ -57,6 +59,8 @@ TRAITS: dict[str, Callable[[Operator], bool]] = {
     "flattening": _is_flattening,
     "merging_rows": _merges_rows,
     "changing_depth": _changes_depth,
+    "computed_weights": lambda op: not all(map(is_stored, op.operands[1:2])),
+    "biased": lambda op: bias_of(op) is not None,
     "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,
     "thin": _is_thin,

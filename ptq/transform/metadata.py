@@ -24,7 +24,8 @@ def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
         if name in entries
     ]
     model.metadata = [entry for entry in model.metadata if entry[0] not in {*stale, _RUNTIME}]
-    model.metadata.insert(0, (_RUNTIME, Stored(needed_runtime(model).encode().ljust(16, b"\0"))))
+    if runtime := needed_runtime(model):
+        model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
 
     warnings = []
     if model.unknown_tables:

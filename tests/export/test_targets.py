@@ -5,8 +5,11 @@ import onnx
 import pytest
 
 from ptq.errors import ModelError
+from ptq.export.conversion import CONVERTERS
 from ptq.export.formats import export_model
-from ptq.graph import model_bytes
+from ptq.graph import OPERATOR_NAMES, model_bytes
+from ptq.ops import FLOAT_PRECISION
+from ptq.targets import load_target
 from tests.builder import Net
 from tests.export.runtimes import kinds, on_onnxruntime
 from tests.judges import outputs, snr
@@ -45,3 +48,9 @@ def test_a_free_length_is_refused_and_what_misses_the_npu_is_named(tmp_path):
     with pytest.raises(ModelError, match=r"fixed sizes.*axis 1"):
         export_model(net.bytes(y=net.operators[0].outputs[0]), tmp_path / "free.onnx", target="qnn")
     assert not (tmp_path / "free.onnx").exists()
+
+
+def test_the_target_has_the_operators_that_can_be_exported():
+    target, known = load_target("qnn"), set(OPERATOR_NAMES.values())
+    allowed = {kind for kind in known if not target.missing_kernel(kind, FLOAT_PRECISION)}
+    assert allowed == CONVERTERS.keys() & known | {"CUSTOM"}

@@ -49,6 +49,12 @@ _LAYERS = {
     "dense_rank_5": lambda net: net.dense(net.input(1, 2, 2, 2, 16)),
     "dense_flattening": lambda net: _dense_without_rank(net, 1, 2, 2, 16),
     "dense_merging_rows": lambda net: _dense_without_rank(net, 1, 4, 64),
+    "dense_computed_weights": lambda net: net.dense(
+        net.input(1, 16),
+        weights=net.input(8, 16, name="w"),
+        bias=net.const(3 * net.normal(8)),
+        activation="RELU",
+    ),
     "twelve_groups": lambda net: _grouped(net, 12, 2),
     "groups_of_one": lambda net: _grouped(net, 4, 1),
     "transposed_with_relu6": _transposed_with_relu6,

@@ -32,6 +32,7 @@ def inner(result):
     [
         ("gpu", "pointwise_stride_2", "int8-dynamic", "MAX_POOL_2D CONV_2D"),
         ("gpu", "dense_flattening", "int8-weight-only", "RESHAPE FULLY_CONNECTED"),
+        ("gpu", "dense_computed_weights", "fp16", "FULLY_CONNECTED ADD"),
         ("gpu", "GATHER:table", "int8-weight-only", "RESHAPE EMBEDDING_LOOKUP RESHAPE"),
         ("gpu", "EMBEDDING_LOOKUP", "int8-static", "GATHER"),
         ("gpu", "EXPAND_DIMS", "fp16", "RESHAPE"),
@@ -48,7 +49,7 @@ def test_a_rewrite_keeps_the_function_and_the_scales_per_channel(target, key, re
     assert findings(read_model(result.to_bytes()), load_target(target)) == [] or "16" in recipe
     assert worst_snr(model, result.to_bytes(), data) > 33
     layers = [op for op in result.report.operators if "CON" in op.type]
-    assert all(op.got.endswith("per channel") for op in layers)
+    assert all(op.got.endswith("per channel") for op in layers) or recipe == "fp16"
 
 
 def test_a_free_batch_stays_free():
@@ -96,6 +97,12 @@ def test_the_runtime_covers_operators_outside_the_table_and_versions_that_say_to
     for op in understated.operators:
         op.version = 1
     assert needed_runtime(understated) == "2.17.0"
+
+
+def test_a_result_that_only_micro_runs_names_no_runtime():
+    model, data = built(LSTM)
+    result = quantized(model, "int16x8", data, target="tflite-micro")
+    assert result.report.needs_runtime is None and not read_model(result.to_bytes()).metadata
 
 
 def test_a_runtime_must_be_text_since_yaml_reads_2_20_as_2_2(tmp_path):
