@@ -120,7 +120,7 @@ class Pass(ABC):
     keeps_activations: ClassVar[bool] = False
     """Every activation keeps its values, so that statistics from before the pass still hold."""
     is_optional: ClassVar[bool] = False
-    """It needs no data, and is left out if saved statistics were made without it."""
+    """It is left out if saved statistics were made without it."""
 
     def matches(self, model: Model, context: PassContext) -> bool:
         """False saves copying the graph, where a look at it shows that nothing would change."""
