@@ -62,7 +62,7 @@ CASES = [
     ("smooth", outlier_channels, extended("int8-static"), 29),
     ("smooth", outliers_at_both_ends, extended("int8-static"), 29.5),
     ("balance", faint_weights, extended("int8-dynamic"), 28),
-    ("pool_as_mean", pooled_classifier, extended("int8-static"), 32),
+    ("pool_as_mean", pooled_classifier, extended("int8-static", target="tflite-micro"), 32),
 ]
 
 

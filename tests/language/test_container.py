@@ -24,7 +24,7 @@ def contents(source):
 
 def test_what_is_no_float_model_passes_through(tmp_path):
     cnn, _ = small_cnn()
-    done = quantized(cnn, "int8-dynamic").to_bytes()
+    done = quantized(cnn, "int8-dynamic", target="litert-lm").to_bytes()
     parts = {"vision_encoder": cnn, "vision_adapter": done, "aux": cnn, "weights": "aux"}
     path = Tiny().save(tmp_path, blob=b"anything", **parts)
     result = quantized(path, "int8-dynamic")

@@ -48,7 +48,9 @@ def measured(key):
     quantizer, seen = Quantizer(model), set()
     statistics = quantizer.calibrate("int8-static", net.data)
     for rule in rules_for(kind):
-        result = quantizer.quantize({"rules": [rule]}, statistics=statistics)
+        # A rule that names the operator gets its kernel even where that is slow.
+        rules = [rule, {"select": {"ops": kind}, "mode": rule["mode"]}][: 1 + (kind in SLOW)]
+        result = quantizer.quantize({"rules": rules}, statistics=statistics)
         if (content := result.to_bytes()) not in seen:
             seen.add(content)
             [op, *_] = [op for op in read_model(content).operators if op.kind == kind]
@@ -87,6 +89,7 @@ def test_operator_follows_float_in_every_precision(key):
         assert ("dynamic", None) in modes or not spec.hybrid or key == "BATCH_MATMUL"
 
 
+SLOW = {"DEPTHWISE_CONV_2D"}
 STAYS_FLOAT = {"DIV", "EQUAL", "NOT_EQUAL"}
 FLOAT_IN_INT8 = {"REDUCE_PROD", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
 # Lookups copy int8 rows, and LiteRT lacks the LSTM.
