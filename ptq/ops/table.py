@@ -96,6 +96,11 @@ class OpSpec:
     def position(self, role: Role) -> int | None:
         return self._positions.get(role)
 
+    def domain_in(self, activations: DType | None) -> tuple[float, float]:
+        """A fixed 8-bit result stops changing about twice as soon as a 16-bit one."""
+        share = 0.55 if self.fixed and activations is INT8 else 1
+        return share * self.domain[0], share * self.domain[1]
+
     def version(self, activations: DType | None) -> int | None:
         return self.int16 if activations is INT16 else self.int8
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ptq.calibration import Measurements, Range, Request
@@ -70,7 +70,9 @@ def all_ranges(model: Model, needed: Collection[Tensor] = ()) -> Iterator[Reques
                 yield Request(Range, tensor, is_optional=tensor not in needed)
 
 
-def read_domains(static: Collection[Operator], outputs: Collection[Tensor]) -> dict[Tensor, Limits]:
+def read_domains(
+    static: Mapping[Operator, DType], outputs: Collection[Tensor]
+) -> dict[Tensor, Limits]:
     """For the tensors of static operators, the bounds beyond which no reader sees a change."""
     found: dict[Tensor, Limits] = {}
 
@@ -79,7 +81,7 @@ def read_domains(static: Collection[Operator], outputs: Collection[Tensor]) -> d
         if op not in static:
             return clamp_of(op)
         if spec.scale is not Scale.SAME:
-            return spec.domain
+            return spec.domain_in(static[op])
         if spec.mixes or not results or len(results) < len(op.outputs):
             return EVERYTHING
         return cut(union(*(found[tensor] for tensor in results)), clamp_of(op))

@@ -178,7 +178,7 @@ class Scales:
 
     @cached_property
     def _domains(self) -> dict[Tensor, Limits]:
-        return read_domains(self.layers, self.outputs)
+        return read_domains({op: self._dtype(op) for op in self.layers}, self.outputs)
 
     def _real_inputs(self, op: Operator) -> list[Tensor]:
         """The inputs that a shared form must hold. Masks, and bounds of a clamp, saturate."""

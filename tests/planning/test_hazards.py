@@ -168,3 +168,12 @@ def test_fixed_scale_that_does_not_fit(kind, width, gain, why):
 def test_strict_recipe_fails_on_a_hazard():
     with pytest.raises(ptq.Error, match=r"strict(.|\n)*CONCATENATION(.|\n)*RESHAPE"):
         quantized(*detector()[:1], "int8-static", detector()[1], strict=True)
+
+
+@pytest.mark.parametrize(("kind", "reach"), [("TANH", 3.3), ("LOGISTIC", 6.6)])
+def test_no_levels_are_spent_where_an_int8_sigmoid_is_flat(kind, reach):
+    net = Net()
+    x = net.dense(net.input(samples=10 * net.normal(32, 4, 32)))
+    result = quantized(net.bytes(y=net.op(kind, [x])), "int8-static", net.data)
+    [sigmoid] = operators(result, kind)
+    assert sigmoid.inputs[0].form.span == pytest.approx((-reach, reach), rel=0.01)

@@ -241,7 +241,9 @@ def _has_narrow_constants(op: Operator) -> bool:
 
 
 def _domain(tensor: Tensor) -> tuple[float, float] | None:
-    ends = [end for op in readers(tensor) for end in spec_of(op).domain]
+    ends = [
+        end for op in readers(tensor) for end in spec_of(op).domain_in(precision_of(op).activations)
+    ]
     return (min(ends), max(ends)) if ends and (min(ends), max(ends)) != (-inf, inf) else None
 
 
