@@ -17,13 +17,13 @@ from ptq.ops.structure import computes_in_integers
 from ptq.planning.choices import Choice
 from ptq.record import Record
 from ptq.targets import Target
-from ptq.text import byte_size, counted, printable
+from ptq.text import byte_size, counted, listed, printable
 from ptq.validation.metrics import MAX_DB, OutputError
 from ptq.validation.timing import Timing
 
 NO_FLOATS = "no float tensors"
 _LISTED = 8
-"""Operators that are listed by number for one reason; the JSON form has them all."""
+"""Reasons for repairs that the summary gives; the JSON form has them all."""
 _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
 
@@ -151,8 +151,7 @@ class Report(Record):
 
 
 def _listed(ops: Sequence[OperatorReport | Repair]) -> str:
-    rest = f" and {len(ops) - _LISTED} more" if len(ops) > _LISTED else ""
-    return ", ".join(f"#{op.index} {op.type}" for op in ops[:_LISTED]) + rest
+    return listed(f"#{op.index} {op.type}" for op in ops)
 
 
 def _section(title: str, lines: list[str]) -> Iterator[str]:

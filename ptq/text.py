@@ -39,6 +39,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """The first few, each once, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Plain text, which is easy to grep. A heading that starts with `>` aligns to the right."""
     lines = [[heading.removeprefix(">") for heading in headings]]

@@ -10,7 +10,7 @@ from pydantic import PlainSerializer
 
 from ptq.firmware.footprint import Footprint
 from ptq.record import Record
-from ptq.text import byte_size, counted, printable, shortened, table
+from ptq.text import byte_size, counted, listed, printable, shortened, table
 
 Numbers = Annotated[Any, PlainSerializer(lambda values: values.tolist(), return_type=list[Any])]
 """An array, which becomes a list only for JSON: a model can have millions of scales."""
@@ -163,11 +163,9 @@ def _by_reason(problems: list[Problem]) -> Iterator[str]:
     for each in problems:
         places.setdefault(each.problem, []).append(f"#{each.operator} {each.type}")
     for why, names in places.items():
-        rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-        yield printable(f"{', '.join(names[:_LISTED])}{rest}: {why}")
+        yield printable(f"{listed(names)}: {why}")
 
 
-_LISTED = 8
 _ANSWERS = {True: "yes", False: "no", None: None}
 
 

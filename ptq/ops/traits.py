@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ptq.graph import Operator
 from ptq.ops.precision import is_stored
+from ptq.ops.shape_traits import SHAPE_TRAITS
 from ptq.ops.table import bias_of
 
 _FEW_VALUES = 1024
@@ -52,7 +53,7 @@ def _changes_depth(op: Operator) -> bool:
     return len({tensor.shape[-1:] for tensor in op.operands[:1] + op.outputs}) > 1
 
 
-TRAITS: dict[str, Callable[[Operator], bool]] = {
+TRAITS: dict[str, Callable[[Operator], bool]] = SHAPE_TRAITS | {
     "pointwise": lambda op: _filter_shape(op)[1:3] == (1, 1),
     "grouped": _is_grouped,
     "single_step": _is_single_step,

@@ -21,9 +21,7 @@ from ptq.planning.algorithm import (
     Transformation,
 )
 from ptq.planning.choices import Choice, Chooser
-from ptq.text import counted
-
-_LISTED = 8
+from ptq.text import counted, listed
 
 
 def keep_quantized(
@@ -156,5 +154,4 @@ def kept_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
 
 
 def _listed(ops: Sequence[Operator]) -> str:
-    rest = f" and {len(ops) - _LISTED} more" * (len(ops) > _LISTED)
-    return ", ".join(f"#{op.number} {op.kind}" for op in ops[:_LISTED]) + rest
+    return listed(f"#{op.number} {op.kind}" for op in ops)

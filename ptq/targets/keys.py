@@ -8,7 +8,6 @@ from ptq.graph import DType, Operator
 from ptq.graph.options import option_names
 from ptq.ops import Mode, Precision
 from ptq.ops.dimensions import DIMENSIONS
-from ptq.ops.shape_traits import SHAPE_TRAITS
 from ptq.ops.traits import TRAITS
 from ptq.recipe.fields import (
     ActivationType,
@@ -24,9 +23,8 @@ from ptq.recipe.schema import NameOrPath
 from ptq.targets.onnx_keys import OnnxKeys
 from ptq.targets.recurrent import RecurrentKeys
 
-_TRAITS = TRAITS | SHAPE_TRAITS
 _Most = Annotated[StrictInt, Field(ge=0)] | None
-_Trait = Annotated[str, AfterValidator(lambda name: one_of(name, _TRAITS, "trait"))]
+_Trait = Annotated[str, AfterValidator(lambda name: one_of(name, TRAITS, "trait"))]
 
 
 class Entry(Section):
@@ -103,7 +101,7 @@ class Bounds(Entry):
         """What the entry holds against an operator that it covers."""
         if any(op.option(name) not in values for name, values in self.options.items()):
             return None
-        if not all(_TRAITS[name](op) for name in self.traits):
+        if not all(TRAITS[name](op) for name in self.traits):
             return None
         case = " and ".join(f"{name} {op.option(name)}" for name in self.options)
         case = case and f" with {case}"

@@ -11,8 +11,7 @@ from ptq.ops.limits import Status
 from ptq.ops.structure import faults
 from ptq.ops.table import holds_reals
 from ptq.targets.target import Target, load_target
-
-_LISTED = 8
+from ptq.text import listed
 
 
 class Finding(NamedTuple):
@@ -93,9 +92,4 @@ def _sentences(lead: str, found: Iterable[Finding]) -> list[str]:
     for op, why, _ in found:
         place = f"#{op.number} {op.kind}" if op and op.number >= 0 else op.kind if op else "it"
         places.setdefault(why, []).append(place)
-    return [f"{lead} {_listed(names)}: {why}" for why, names in places.items()]
-
-
-def _listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    return [f"{lead} {listed(names)}: {why}" for why, names in places.items()]
