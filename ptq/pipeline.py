@@ -24,7 +24,7 @@ from ptq.planning.kept import do_without_data, keep_quantized, kept_notes
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.pixels import clipped_pixels, pixel_ranges
 from ptq.planning.plan import Plan
-from ptq.planning.ranges import Ranges, all_ranges
+from ptq.planning.ranges import Ranges
 from ptq.planning.rehearsal import AssumedMeasurements, with_plain_methods
 from ptq.planning.review import enforce
 from ptq.planning.reviewer import Reviewer
@@ -110,9 +110,16 @@ class Pipeline:
 
     def calibrate_alternatives(self) -> None:
         """So that saved statistics also serve the rules and targets that skip a pass."""
-        if any(choice.is_static for choice in self.choices.values()):
-            for each in self._prepared.alternatives:
-                self._cache.calibrator.measure(each.model, each.stage, all_ranges(each.model))
+        target, constants = self._job.target, self._cache.constants
+        is_static = any(choice.is_static for choice in self.choices.values())
+        for each in self._prepared.alternatives if is_static else ():
+            choices = Chooser(each.model, target, constants).choose(
+                self._job.settings_in(each.model)
+            )
+            requests = AlgorithmManager(Ties(each.model), target, {}, {}).requests(
+                choices.values(), ()
+            )
+            self._cache.calibrator.measure(each.model, each.stage, requests)
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
         return self._cache.calibrator.measure(self.model, self._prepared.stage, requests)

@@ -16,6 +16,7 @@ from ptq.planning.ranges import Ranges
 from ptq.planning.ties import Ties, UnionFind
 from ptq.text import counted, quoted
 
+_UNEVEN = 8
 _BITS = attrgetter("bits")
 
 
@@ -74,6 +75,12 @@ class Calls:
                         f"{counted(len(unseen), 'operator')}; add samples that take it"
                     )
         return list(warnings.values())
+
+    def uneven(self) -> Iterator[Tensor]:
+        """What a slot would round too coarsely, such as the input of a branch for quiet signals."""
+        for group in self.ties.slots:
+            spans = {t: self.ranges.span(t) for slot in group for t in slot.copies if t.readers}
+            yield from (t for t, span in spans.items() if 0 < _UNEVEN * span < max(spans.values()))
 
     def settle(self, in_float: Collection[Tensor]) -> list[Crossing]:
         """After all other operators are settled. No slot rounds a tensor that is `in_float`."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ptq.calibration import Measurements, Range, Request
 from ptq.graph import DType, Form, Model, Operator, Tensor
+from ptq.graph.calls import CALLS, Slot
 from ptq.ops import Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.domains import EVERYTHING, clamp_of, cut
 from ptq.ops.limits import LEAST_STEP
@@ -71,10 +73,14 @@ def all_ranges(model: Model, needed: Collection[Tensor] = ()) -> Iterator[Reques
 
 
 def read_domains(
-    static: Mapping[Operator, DType], outputs: Collection[Tensor]
+    static: Mapping[Operator, DType], outputs: Collection[Tensor], slots: Iterable[Slot]
 ) -> dict[Tensor, Limits]:
     """For the tensors of static operators, the bounds beyond which no reader sees a change."""
     found: dict[Tensor, Limits] = {}
+    handed: dict[Tensor | None, list[Tensor]] = {}
+    for slot in slots:
+        used = (tensor for tensor in slot.copies if tensor.readers or tensor in outputs)
+        handed.setdefault(slot.op.input(slot.position), []).extend(used)
 
     def of_reader(op: Operator) -> Limits:
         spec, results = spec_of(op), data_outputs(op)
@@ -84,15 +90,21 @@ def read_domains(
             return spec.domain_in(static[op])
         if spec.mixes or not results or len(results) < len(op.outputs):
             return EVERYTHING
-        return cut(union(*(found[tensor] for tensor in results)), clamp_of(op))
+        return cut(union(*(found.get(tensor, EVERYTHING) for tensor in results)), clamp_of(op))
 
     def of_tensor(tensor: Tensor) -> Limits:
-        is_inner = tensor.readers and tensor not in outputs
-        return union(*map(of_reader, tensor.readers)) if is_inner else EVERYTHING
+        if tensor in outputs:
+            return EVERYTHING
+        readers = (op for op in tensor.readers if op.kind not in CALLS)
+        domains = [*map(of_reader, readers), *map(of_tensor, handed.get(tensor, ()))]
+        return union(*domains) if domains else EVERYTHING
 
     for op in reversed(list(static)):
         found |= {tensor: of_tensor(tensor) for tensor in data_outputs(op)}
-    read = (t for op in static for t in data_inputs(op).values() if not t.is_constant)
+    read: Iterable[Tensor] = (
+        t for op in static for t in data_inputs(op).values() if not t.is_constant
+    )
+    read = chain(read, *handed.values())
     return found | {tensor: of_tensor(tensor) for tensor in read if tensor not in found}
 
 

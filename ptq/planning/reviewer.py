@@ -78,7 +78,10 @@ class Reviewer:
             self._avoid([exactness.idle_moves(rounded)])
         unite_variables(choices, self.chooser, ties)
         if ties.slots:
-            exact = () if is_strict else read_in_float(ties, choices)
+            exact = set() if is_strict else read_in_float(ties, choices)
+            exact.update(
+                () if self.job.wants_integers or self.ends.inputs else self._calls.uneven()
+            )
             self.crossings = self._calls.settle({*exact, *self.masks})
 
     def _avoid(self, hazards: Iterable[Hazard]) -> list[str]:

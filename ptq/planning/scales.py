@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.graph.calls import CALLS
@@ -57,7 +58,7 @@ class Scales:
                 self._unite(static[0], op)
         self._add_states(inputs, outputs)
         for each in crossings:
-            self._add_carrier(each, each.dtype, each.copies, each.sources)
+            self._add_carrier(each, self._read_by(each), each.copies)
         joins = [op for op in shared if not self._only_moves(op)]
         for op in shared:
             if self._only_moves(op):
@@ -178,7 +179,9 @@ class Scales:
 
     @cached_property
     def _domains(self) -> dict[Tensor, Limits]:
-        return read_domains({op: self._dtype(op) for op in self.layers}, self.outputs)
+        return read_domains(
+            {op: self._dtype(op) for op in self.layers}, self.outputs, chain(*self.ties.slots)
+        )
 
     def _real_inputs(self, op: Operator) -> list[Tensor]:
         """The inputs that a shared form must hold. Masks, and bounds of a clamp, saturate."""
@@ -238,27 +241,23 @@ class Scales:
             if len(types) != 1 or not all(t in inputs or t in outputs for t in tensors):
                 continue
             [dtype], state = types, ("state", number)
-            self._add_carrier(state, dtype, [t for t in tensors if t in inputs], tensors)
+            limits = self.ranges.stated_for(tensors) or [self._limits(t, None) for t in tensors]
+            self._add_carrier(
+                state, Group(dtype, union(*limits)), [t for t in tensors if t in inputs]
+            )
             self._ends |= {(tensor, dtype): state for tensor in tensors}
 
-    def _add_carrier(
-        self, carrier: Hashable, dtype: DType, given: list[Tensor], taken: list[Tensor]
-    ) -> None:
-        """It takes the values of some tensors, and gives them to others without rescaling."""
-        stated = self.ranges.stated_for(given + taken)
-        limits = stated or [self._limits(tensor, None) for tensor in given + taken]
-        self._groups[carrier] = Group(dtype, union(*limits)).tolerating(_SHARING_LOSS)
-        for tensor in given:
-            self._tied.unite(carrier, (tensor, dtype))
+    def _read_by(self, crossing: Crossing) -> Group:
+        """What the other side can tell apart, of the values that really got there."""
+        read = [t for t in crossing.copies if t.readers or t in self.outputs] or crossing.copies
+        limits = [cut(self._limits(t, None), self._domains.get(t, EVERYTHING)) for t in read]
+        return Group(crossing.dtype, union(*limits), least_step=self._convertible(crossing.sources))
 
-    def _center_inputs(self) -> None:
-        """Where a form is dictated, `reads` has a conversion do this instead."""
-        for op, layer in self.layers.items():
-            position = self.target.symmetric_input(op, layer.precision)
-            if position is not None and (tensor := data_inputs(op).get(position)):
-                group = self._group(member := self._member(tensor, self._dtype(op), op))
-                if (centered := replace(group, symmetric=True)).is_served_by(centered.form):
-                    self._set(member, centered)
+    def _add_carrier(self, carrier: Hashable, group: Group, given: list[Tensor]) -> None:
+        """It gives its values to some tensors as they are."""
+        self._groups[carrier] = group.tolerating(_SHARING_LOSS)
+        for tensor in given:
+            self._tied.unite(carrier, (tensor, group.dtype))
 
     def _raise_steps(self) -> None:
         rescaling = [op for op in self.layers if not self.target.shares_scale(op)]

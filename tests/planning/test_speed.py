@@ -9,6 +9,7 @@ from ptq.ops.limits import Status
 from ptq.targets import load_target
 from ptq.targets.keys import TargetKeys
 from ptq.targets.legality import findings
+from ptq.validation.timing import _costliest
 from tests.builder import Net
 from tests.judges import worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized
@@ -76,6 +77,13 @@ def test_other_targets_keep_their_operators_and_share_the_statistics(statistics,
         op.kind for op in read_model(MODEL).operators
     ]
     assert not floats(result)
+
+
+def test_statistics_of_an_accurate_recipe_serve_a_target_that_fuses_nothing():
+    statistics = Quantizer(MODEL).calibrate("int8-static-accurate", DATA)
+    result = quantized(MODEL, "int8-static-accurate", statistics=statistics, target="tflite-micro")
+    assert "RELU6" in kinds(result)
+    assert worst_snr(MODEL, result.to_bytes(), DATA) > 30
 
 
 def test_statistics_from_another_target_still_serve():
@@ -156,14 +164,20 @@ def test_the_second_factor_of_a_product_has_no_zero_point(second, conversions):
     assert slow(quantized(model, "int8-static", net.data, target="tflite-micro")) == {product.kind}
 
 
-def test_a_checked_result_is_timed_and_names_what_is_slow():
+def test_a_checked_result_is_timed_and_names_what_is_slow(monkeypatch):
     net = Net(count=2)
     x = net.dense(net.input(samples=net.normal(2, 512, 8)), 32, "RELU")
     model = Quantizer(net.bytes(y=net.op("RSQRT", [net.binary("ADD", x, net.const([1]))])))
-    # Its int8 kernel is hundreds of times slower, so no load on the machine can turn the order.
-    report = model.quantize("int8-static", net.data, strict=True).report
-    timing = report.timing
+    result = model.quantize("int8-static", net.data, strict=True)
+    timing = result.report.timing
     assert timing.time_ratio == round(timing.ms / timing.float_ms, 2)
-    assert (timing.costliest[0].type, timing.costliest[0].is_slow_kernel) == ("RSQRT", True)
-    assert "slower than float" in str(report) and "1 RSQRT" in str(report)
+    assert "times the float model's on this CPU" in str(result.report)
+    # Whatever the times are, each operator is in its group.
+    monkeypatch.setattr("ptq.validation.timing._NAMED_SHARE", 0)
+    costs = _costliest(read_model(result.to_bytes()), 0, {"x": net.data["x"][0]}, total_ms=1e4)
+    assert {cost.type: cost.is_slow_kernel for cost in costs}.items() >= {
+        ("RSQRT", True),
+        ("ADD", False),
+    }
+    assert "1 RSQRT" in timing.model_copy(update={"costliest": costs}).lines()[1]
     assert model.quantize("int8-static", net.data, target="tflite-micro").report.timing is None

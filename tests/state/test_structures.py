@@ -110,6 +110,31 @@ def test_a_branch_that_no_sample_takes_is_reported_and_stays_right():
         quantized(model, "int8-static", data, strict=True)
 
 
+def test_a_slot_spends_no_levels_on_what_a_clamp_inside_discards():
+    def clamped(net, x):
+        return dense(net, net.op("RELU6", [x]))
+
+    net = Program()
+    x = net.dense(net.input(*ROW), weights=net.const(100 * np.eye(WIDTH)), bias=False)
+    model, data = net.done(y=net.branch(net.flag(), clamped, clamped, x)[0])
+    result = quantized(model, "int8-static", data, io="int8")
+    assert operators(result, "IF")[0].inputs[1].form.span == pytest.approx((0, 6), abs=0.01)
+
+
+def test_a_branch_for_quiet_signals_gets_them_unrounded():
+    def amplified(net, x):
+        return net.dense(x, weights=net.const(200 * net.normal(WIDTH, WIDTH)))
+
+    net = Program()
+    flag = net.flag()
+    levels = np.where(net.data["flag"], 1e-3, 1).astype(np.float32)[..., None]
+    x = net.input(samples=levels * net.normal(net.count, *ROW))
+    model, data = net.done(y=net.branch(flag, amplified, dense, x)[0])
+    result = quantized(model, "int8-static", data)
+    assert layer_types(result) == ["int8", "int8"]
+    assert worst_snr(model, result.to_bytes(), data) > 30
+
+
 def test_statistics_of_different_branches_merge():
     model, data = branch_then_loop(Program())
     halves = (data["flag"].ravel() == value for value in (True, False))
