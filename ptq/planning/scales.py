@@ -259,6 +259,15 @@ class Scales:
         for tensor in given:
             self._tied.unite(carrier, (tensor, group.dtype))
 
+    def _center_inputs(self) -> None:
+        """Where a form is dictated, `reads` has a conversion do this instead."""
+        for op, layer in self.layers.items():
+            position = self.target.symmetric_input(op, layer.precision)
+            if position is not None and (tensor := data_inputs(op).get(position)):
+                group = self._group(member := self._member(tensor, self._dtype(op), op))
+                if (centered := replace(group, symmetric=True)).is_served_by(centered.form):
+                    self._set(member, centered)
+
     def _raise_steps(self) -> None:
         rescaling = [op for op in self.layers if not self.target.shares_scale(op)]
         for _ in range(_ROUNDS):
