@@ -157,7 +157,11 @@ class Pipeline:
     def _finish(self, result: Model, report: Report) -> None:
         """Brings the metadata up to date, and reports what only the result shows."""
         target = self._job.target
-        for notes, warnings in (refresh_metadata(result), refresh_descriptions(self.model, result)):
+        report.needs_runtime = runtime = needed_runtime(result)
+        for notes, warnings in (
+            refresh_metadata(result, runtime),
+            refresh_descriptions(self.model, result),
+        ):
             report.notes += notes
             report.warnings += warnings
         report.notes += [
@@ -165,7 +169,6 @@ class Pipeline:
             *large_float_constants(result, self.choices),
         ]
         report.warnings += [*caveats(result, target), *clipped_pixels(self.model, self.ranges)]
-        report.needs_runtime = needed_runtime(result)
         if target.microcontroller:
             report.footprint = footprint_of(result, target.compiler)
 

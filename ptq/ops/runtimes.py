@@ -91,12 +91,11 @@ class _Feature(NamedTuple):
     activations: DType | None = None
     condition: Condition = lambda op, _: True
 
-    def holds(self, op: Operator, precision: Precision) -> bool:
+    def covers(self, precision: Precision) -> bool:
         mode, weights, granularity, activations = precision
         given = mode, weights, "block" if isinstance(granularity, int) else granularity, activations
         wanted = self.mode, self.weights, self.granularity, self.activations
-        is_covered = all(want in (None, got) for want, got in zip(wanted, given, strict=True))
-        return is_covered and bool(self.condition(op, precision))
+        return all(want in (None, got) for want, got in zip(wanted, given, strict=True))
 
 
 def _rank_above(most: int) -> Condition:
@@ -167,7 +166,9 @@ def first_runtime(
     if precision and precision.mode == "weight_only":
         found.append(first_runtime(_widening(precision)))
     precision = precision or precision_of(op)
-    found += (each.runtime for each in _features_of(op.kind) if each.holds(op, precision))
+    found += (
+        each.runtime for each in _features_of(op.kind, precision) if each.condition(op, precision)
+    )
     return max(found, default=OLDEST)
 
 
@@ -182,8 +183,8 @@ def _widening(precision: Precision) -> Operator:
 
 
 @cache
-def _features_of(kind: str) -> list[_Feature]:
-    return [each for each in _FEATURES if kind in each.ops.split()]
+def _features_of(kind: str, precision: Precision) -> list[_Feature]:
+    return [each for each in _FEATURES if kind in each.ops.split() and each.covers(precision)]
 
 
 @cache

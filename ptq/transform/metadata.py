@@ -2,7 +2,6 @@
 
 from ptq.graph import Model
 from ptq.graph.buffers import Stored
-from ptq.ops.runtimes import needed_runtime
 
 _RUNTIME = "min_runtime_version"
 _STALE = {
@@ -12,7 +11,7 @@ _STALE = {
 _STALE_WITH_INTEGERS = {"reduced_precision_support": "it speaks of float compute only"}
 
 
-def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
+def refresh_metadata(model: Model, runtime: str | None) -> tuple[list[str], list[str]]:
     """Returns notes on what was dropped, and warnings of what the user has to update."""
     tensors = [tensor for op in model.operators for tensor in op.outputs]
     has_integers = any(tensor.form.is_quantized for tensor in tensors)
@@ -24,7 +23,7 @@ def refresh_metadata(model: Model) -> tuple[list[str], list[str]]:
         if name in entries
     ]
     model.metadata = [entry for entry in model.metadata if entry[0] not in {*stale, _RUNTIME}]
-    if runtime := needed_runtime(model):
+    if runtime:
         model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
 
     warnings = []
