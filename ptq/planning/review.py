@@ -84,7 +84,7 @@ def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, ties: Tie
 
 
 def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
-    failed = [c for c in choices if not c.runs or (strict and not _is_met(c, target))]
+    failed = [c for c in choices if not c.runs or (strict and not _is_met(c))]
     if failed:
         heading = (
             "the recipe is strict, and these operators cannot have what their rules ask; "
@@ -96,12 +96,8 @@ def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
         raise RecipeError(listing(heading, problems))
 
 
-def _is_met(choice: Choice, target: Target) -> bool:
-    """Whether it has what its rule asks, as far as `strict` insists."""
-    asked, got = choice.asked, choice.got
-    if got == asked or not choice.is_static:
-        return got == asked
-    if any(weights.is_lookup for weights in choice.weights):
-        return got.weights is asked.weights  # It only copies rows, in the table's one form.
-    # Its values need int16; a missing kernel would be no excuse.
-    return got == asked._replace(activations=DType.INT16) and target.check(choice.op, asked).runs
+def _is_met(choice: Choice) -> bool:
+    """Whether it has what its rule asks. A lookup only copies rows, in the table's one form."""
+    if choice.is_static and any(weights.is_lookup for weights in choice.weights):
+        return choice.got.weights is choice.asked.weights
+    return choice.got == choice.asked
