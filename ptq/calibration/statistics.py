@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -53,7 +54,7 @@ class Statistics:
             raise DataError(
                 "the statistics belong to different models; calibrate one model for all"
             )
-        if len({frozenset(key.stage for key in part._store) for part in parts}) > 1:
+        if len({_essential_stages(part._store) for part in parts}) > 1:
             raise DataError(
                 "the statistics come from differently prepared models: `prepare` differed, or "
                 "adapted to each set of samples; calibrate on all samples in one run (see --jobs)"
@@ -114,6 +115,11 @@ def saved_calibrator(statistics: Statistics, model: Buffer, samples: Samples | N
         raise DataError("the statistics belong to another model; run `ptq calibrate` on this one")
     are_enough = samples and len(samples.numbers) >= statistics.samples
     return Calibrator(samples if are_enough else None, statistics._store, is_saved=True)
+
+
+def _essential_stages(store: Store) -> frozenset[str]:
+    """Not those of passes that only add tensors, which an older release or another target lacks."""
+    return frozenset(key.stage for key in store if not re.search(r"\+-?\d+/?$", key.stage))
 
 
 def _refuse_sources(path: Path) -> None:

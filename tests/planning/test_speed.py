@@ -92,6 +92,14 @@ def test_statistics_from_another_target_still_serve():
     assert not slow(result) and "AVERAGE_POOL_2D" in floats(result)
 
 
+def test_statistics_merge_with_those_that_were_made_without_the_passes(statistics):
+    plain = Quantizer(MODEL).calibrate("int8-static", DATA, target="tflite-micro")
+    merged, alone = (
+        quantized(MODEL, "int8-static", statistics=s) for s in ([plain, statistics], plain)
+    )
+    assert merged.to_bytes() == alone.to_bytes()
+
+
 def test_the_default_target_starts_with_the_passes_of_every_target():
     default = TargetKeys().prepare
     assert load_target("litert").prepare[: len(default)] == default
