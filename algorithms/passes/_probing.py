@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptq.plugin import Array, Operator, Tensor
+from ptq.plugin import Array, Operator, Tensor, reduced_axes
 
 _DEPTH = 48
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -66,7 +66,7 @@ def probed(result: Tensor, source: Tensor, values: Array) -> Array | None:
             return of(op.operands[0], depth).astype(bool)
         if is_whole and op.kind == "RESHAPE":
             return of(op.operands[0], depth).reshape(output.shape)
-        if is_whole and op.kind in REDUCTIONS and (axes := axes_of(op)):
+        if is_whole and op.kind in REDUCTIONS and (axes := tuple(reduced_axes(op))):
             return REDUCTIONS[op.kind](of(op.operands[0], depth), axes).reshape(output.shape)
         raise _Unknown
 
@@ -80,9 +80,3 @@ def probed(result: Tensor, source: Tensor, values: Array) -> Array | None:
 def scalar(tensor: Tensor) -> float | None:
     """The value of a constant that holds only one."""
     return float(tensor.real().item()) if tensor.is_constant and tensor.size == 1 else None
-
-
-def axes_of(reduction: Operator) -> tuple[int, ...]:
-    data, axes = reduction.operands
-    found = axes.stored().ravel().tolist() if axes.is_constant and data.shape else []
-    return tuple(sorted({axis % len(data.shape) for axis in found}))

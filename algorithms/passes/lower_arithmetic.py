@@ -18,12 +18,13 @@ from ptq.plugin import (
     Rewrite,
     Status,
     Tensor,
+    reduced_axes,
 )
 
 from ._gelu import ApproximateGelu, FuseGelu
 from ._integers import IntegerLowering, binary, needs_integers
 from ._lowering import Replacement
-from ._probing import REDUCTIONS, axes_of, scalar
+from ._probing import REDUCTIONS, scalar
 from ._tables import BalanceTables
 
 _NEVER_NEGATIVE = ("ABS", "EXP", "LOGISTIC", "RELU", "RELU6", "RSQRT", "SOFTMAX", "SQRT", "SQUARE")
@@ -160,7 +161,7 @@ def _of_rows(tensor: Tensor, kind: str) -> Tensor | None:
     if not (op and op.kind == kind):
         return None
     rows = op.operands[0]
-    is_last = axes_of(op) == (len(rows.shape) - 1,)
+    is_last = reduced_axes(op) == [len(rows.shape) - 1]
     return rows if is_last and tensor.shape == (*rows.shape[:-1], 1) else None
 
 

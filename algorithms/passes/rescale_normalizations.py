@@ -28,11 +28,12 @@ from ptq.plugin import (
     Rewrite,
     Status,
     Tensor,
+    reduced_axes,
 )
 
 from ._integers import binary, needs_integers, pruning
 from ._lowering import Replacement
-from ._probing import REDUCTIONS, axes_of, probed, scalar
+from ._probing import REDUCTIONS, probed, scalar
 
 _STEPS = 2**15
 _SPREAD, _TABLE_SPREAD = 256, 32
@@ -113,7 +114,7 @@ def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
 
 
 def _variance(root: Operator, reduction: Operator) -> _Variance | None:
-    squares, axes = reduction.operands[0], axes_of(reduction)
+    squares, axes = reduction.operands[0], tuple(reduced_axes(reduction))
     if not (axes and (op := squares.producer) and _is_square(op)):
         return None
     values = op.operands[0]
