@@ -45,8 +45,7 @@ class FuseGelu(Pass):
             for editor in map(Editor, model.subgraphs):
                 for op in list(editor.graph.operators):
                     if way := _fused(op, context):
-                        way.ops[-1].outputs = op.outputs[:]
-                        editor.replace(op, *way.ops)
+                        way.apply(editor)
                         numbers.append(f"#{op.number}")
         return Rewrite(f"GELU replaces the formula that ends in {', '.join(numbers)}.")
 

@@ -69,6 +69,10 @@ class Replacement:
             result.shape_signature = (*shape,)
         return result
 
+    def apply(self, editor: Editor) -> None:
+        self.ops[-1].outputs = self.old.outputs[:]
+        editor.replace(self.old, *self.ops)
+
 
 class Lowering(Pass):
     """Of the ways to write an operator, takes the first of those that the target runs best."""
@@ -102,17 +106,16 @@ class Lowering(Pass):
         replaced = []
         for editor in map(Editor, model.subgraphs):
             for op in list(editor.graph.operators):
-                if ops := self._best(op, context):
-                    ops[-1].outputs = op.outputs[:]
-                    editor.replace(op, *ops)
+                if way := self._best(op, context):
+                    way.apply(editor)
                     replaced.append(op)
         return Rewrite(self.note.format(listed(replaced)))
 
-    def _best(self, op: Operator, context: PassContext) -> list[Operator] | None:
+    def _best(self, op: Operator, context: PassContext) -> Replacement | None:
         if op.kind not in self.kinds:
             return None
         best, status = None, self.status(op, context)
         for way in self.ways(op, context) if self.is_wanted(op, status, context) else ():
             if (worst := max(self.way_status(each, context) for each in way.ops)) < status:
-                best, status = way.ops, worst
+                best, status = way, worst
         return best

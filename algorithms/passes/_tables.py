@@ -33,8 +33,7 @@ class BalanceTables(Pass):
                 binary(
                     way, "MUL", way.add(op.kind, *inputs, options=op.options), way.constant(factors)
                 )
-                way.ops[-1].outputs = op.outputs[:]
-                editor.replace(op, *way.ops)
+                way.apply(editor)
                 numbers.append(f"#{op.number}")
         return Rewrite(f"A MUL after {', '.join(numbers)} gives each column of the table a scale.")
 

@@ -83,10 +83,9 @@ class RescaleNormalizations(Pass):
                 for variance in list(_variances(editor.graph.operators, context)):
                     if not (floors := list(_floors(variance, context))):
                         continue
-                    ops = _in_rounds(variance, floors).ops
-                    if max(map(context.status, ops)) is not Status.REFUSED:
-                        ops[-1].outputs = variance.root.outputs[:]
-                        editor.replace(variance.root, *ops)
+                    way = _in_rounds(variance, floors)
+                    if max(map(context.status, way.ops)) is not Status.REFUSED:
+                        way.apply(editor)
                         numbers.append(f"#{variance.root.number}")
         note = (
             f"rescale_normalizations: evens out the tokens before the roots {', '.join(numbers)}."
