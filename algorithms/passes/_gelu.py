@@ -20,7 +20,7 @@ from ptq.plugin import (
     Tensor,
 )
 
-from ._integers import IntegerLowering, binary, needs_integers, pruning
+from ._integers import IntegerLowering, needs_integers, pruning
 from ._lowering import Replacement
 from ._probing import probed, scalar
 
@@ -62,12 +62,12 @@ class ApproximateGelu(IntegerLowering):
     def ways(self, op: Operator, context: PassContext) -> Iterator[Replacement]:
         way, [x] = Replacement(op), op.operands
         if context.asked(op).activations is DType.INT8:
-            logit = binary(way, "MUL", x, _SLOPE)
+            logit = way.binary("MUL", x, _SLOPE)
         else:
-            cut = binary(way, "MUL", x, 1 / _REACH, fused="RELU_N1_TO_1")
-            cubic = binary(way, "MUL", binary(way, "MUL", cut, cut), _LINEAR * _CUBIC * _REACH**3)
-            logit = binary(way, "MUL", cut, binary(way, "ADD", cubic, _LINEAR * _REACH))
-        binary(way, "MUL", x, way.add("LOGISTIC", logit))
+            cut = way.binary("MUL", x, 1 / _REACH, fused="RELU_N1_TO_1")
+            cubic = way.binary("MUL", way.binary("MUL", cut, cut), _LINEAR * _CUBIC * _REACH**3)
+            logit = way.binary("MUL", cut, way.binary("ADD", cubic, _LINEAR * _REACH))
+        way.binary("MUL", x, way.add("LOGISTIC", logit))
         yield way
 
 
@@ -85,7 +85,7 @@ def _fused(op: Operator, context: PassContext) -> Replacement | None:
             options = Options("GeluOptions", approximate=bool(errors[1] < errors[0]))
             gelu = way.add("GELU", x, options=options)
             if abs(gain - 1) > 1e-6:
-                binary(way, "MUL", gelu, gain)
+                way.binary("MUL", gelu, gain)
             return way
     return None
 

@@ -9,15 +9,13 @@ from ptq.plugin import (
     Editor,
     Model,
     Operator,
-    Options,
     PassContext,
     Precision,
     Rewrite,
     Status,
-    Tensor,
 )
 
-from ._lowering import Lowering, Replacement
+from ._lowering import Lowering
 
 
 class IntegerLowering(Lowering):
@@ -53,18 +51,3 @@ def pruning(model: Model) -> Iterator[None]:
                 and read.intersection(op.outputs)
             ):
                 editor.erase(op)
-
-
-def binary(
-    way: Replacement,
-    kind: str,
-    left: Tensor,
-    right: Tensor | float,
-    *,
-    like: Tensor | None = None,
-    fused: str = "NONE",
-) -> Tensor:
-    """ADD, SUB or MUL. The result is like the left operand, unless `like` says otherwise."""
-    right = right if isinstance(right, Tensor) else way.constant(right)
-    options = Options(f"{kind.title()}Options", fused_activation_function=fused)
-    return way.add(kind, left, right, options=options, like=like or left)

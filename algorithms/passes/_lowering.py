@@ -59,6 +59,20 @@ class Replacement:
         self.ops.append(Operator(kind, list(inputs), [result], options, number=self.old.number))
         return result
 
+    def binary(
+        self,
+        kind: str,
+        left: Tensor,
+        right: Tensor | float,
+        *,
+        like: Tensor | None = None,
+        fused: str = "NONE",
+    ) -> Tensor:
+        """ADD, SUB or MUL. The result is like the left operand, unless `like` says otherwise."""
+        right = right if isinstance(right, Tensor) else self.constant(right)
+        options = Options(f"{kind.title()}Options", fused_activation_function=fused)
+        return self.add(kind, left, right, options=options, like=like or left)
+
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """One size may be -1, which stays free if the tensor has a free size."""
         sizes = np.broadcast_to(0, tensor.shape).reshape(shape).shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from ptq.plugin import Array, DType, Editor, Model, Operator, Pass, PassContext, Rewrite
 
-from ._integers import binary, needs_integers
+from ._integers import needs_integers
 from ._lowering import Replacement
 
 _LEAST_GAIN = 2
@@ -30,8 +30,8 @@ class BalanceTables(Pass):
                 way, table = Replacement(op), op.operands[op.kind == "EMBEDDING_LOOKUP"]
                 even = way.constant(table.stored() / factors)
                 inputs = (even if each is table else each for each in op.inputs)
-                binary(
-                    way, "MUL", way.add(op.kind, *inputs, options=op.options), way.constant(factors)
+                way.binary(
+                    "MUL", way.add(op.kind, *inputs, options=op.options), way.constant(factors)
                 )
                 way.apply(editor)
                 numbers.append(f"#{op.number}")

@@ -22,7 +22,7 @@ from ptq.plugin import (
 )
 
 from ._gelu import ApproximateGelu, FuseGelu
-from ._integers import IntegerLowering, binary, needs_integers
+from ._integers import IntegerLowering, needs_integers
 from ._lowering import Replacement
 from ._probing import REDUCTIONS, scalar
 from ._tables import BalanceTables
@@ -63,12 +63,12 @@ class _Arithmetic(IntegerLowering):
         way = Replacement(op)
         match op.kind:
             case "NEG":
-                binary(way, "MUL", x, -1)
+                way.binary("MUL", x, -1)
             case "SQUARE":
-                binary(way, "MUL", x, x)
+                way.binary("MUL", x, x)
             case "SQUARED_DIFFERENCE":
-                difference = binary(way, "SUB", x, rest[0], like=op.outputs[0])
-                binary(way, "MUL", difference, difference)
+                difference = way.binary("SUB", x, rest[0], like=op.outputs[0])
+                way.binary("MUL", difference, difference)
             case "SQRT" if not _only_divides(op.outputs[0]):
                 _root(way, x)
             case "POW" if x.shape == op.outputs[0].shape and (exponent := scalar(rest[0])):
@@ -99,11 +99,11 @@ def _power(way: Replacement, x: Tensor, exponent: float) -> None:
     elif exponent == -1:
         _reciprocal(way, x)
     elif exponent == 1:
-        binary(way, "MUL", x, 1)
+        way.binary("MUL", x, 1)
     elif exponent in (2, 3, 4):
-        square = binary(way, "MUL", x, x)
+        square = way.binary("MUL", x, x)
         if exponent > 2:
-            binary(way, "MUL", square, x if exponent == 3 else square)
+            way.binary("MUL", square, x if exponent == 3 else square)
 
 
 def _root(way: Replacement, x: Tensor) -> None:
@@ -112,7 +112,7 @@ def _root(way: Replacement, x: Tensor) -> None:
     while source and source.kind in ("ADD", "MAXIMUM", "MUL", "RESHAPE", "SUB"):
         source = next((t.producer for t in source.operands if not t.is_constant), None)
     if source and source.kind in REDUCTIONS:
-        binary(way, "MUL", x, way.add("RSQRT", binary(way, "ADD", x, _TINY)))
+        way.binary("MUL", x, way.add("RSQRT", way.binary("ADD", x, _TINY)))
 
 
 def _reciprocal(way: Replacement, x: Tensor) -> Tensor | None:
@@ -125,7 +125,7 @@ def _reciprocal(way: Replacement, x: Tensor) -> Tensor | None:
     if not _is_never_negative(x):
         return None
     root = way.add("RSQRT", x, like=x)
-    return binary(way, "MUL", root, root)
+    return way.binary("MUL", root, root)
 
 
 def _quotient(way: Replacement, dividend: Tensor, divisor: Tensor) -> None:
@@ -135,7 +135,7 @@ def _quotient(way: Replacement, dividend: Tensor, divisor: Tensor) -> None:
     elif reciprocal := _reciprocal(way, divisor):
         is_plain = scalar(dividend) == 1 and fused == "NONE" and divisor.shape == result.shape
         if not (is_plain and way.ops):
-            binary(way, "MUL", dividend, reciprocal, like=result, fused=fused)
+            way.binary("MUL", dividend, reciprocal, like=result, fused=fused)
 
 
 def _is_softmax(powers: Tensor, total: Tensor) -> bool:

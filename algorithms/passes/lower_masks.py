@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ptq.plugin import DType, Form, Operator, Options, PassContext, before_softmax
+from ptq.plugin import DType, Form, Operator, PassContext, before_softmax
 
 from ._integers import IntegerLowering
 from ._lowering import Replacement
@@ -52,7 +52,7 @@ def _selections(op: Operator, context: PassContext) -> Iterator[Replacement]:
         if fill.is_constant and (fill.real() <= -_DEEP).all() and not scores.is_constant:
             way = Replacement(op)
             mask = way.constant(np.where(condition.stored() == chosen, fill.real(), 0))
-            way.add("ADD", scores, mask, options=Options("AddOptions"))
+            way.binary("ADD", scores, mask, like=op.outputs[0])
             yield way
 
 

@@ -51,7 +51,7 @@ def _means(op: Operator, axes: list[int]) -> Iterator[Moves]:
         yield new.finish(new.on("MEAN", rows, new.ints([1]), shape=shape, options=_KEEP_DIMS))
     # A sum has a scale of its own, so dividing it loses nothing.
     total = (new := Moves(op)).add("SUM", *op.inputs, options=op.options)
-    new.add("MUL", total, new.constant([1 / count]), options=Options("MulOptions"))
+    new.binary("MUL", total, new.constant([1 / count]))
     yield new
 
 

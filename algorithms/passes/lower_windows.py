@@ -61,10 +61,9 @@ def _as_depthwise(pool: Operator, sides: list[Side]) -> Iterator[Moves]:
     fields = {name: pool.option(name) for name in ("padding", "stride_h", "stride_w")}
     taps = np.full(kernel, 1 / prod(kernel))
     plain.filtered(pool.operands[0], taps, pool.outputs[0].shape, **fields)
-    options = Options("MulOptions", fused_activation_function=pool.option(_ACTIVATION))
     for new in [plain, *_without_padding(pool, plain.ops[0], sides)]:
         factors = new.constant(1 / _coverage(sides)[None, :, :, None])
-        new.add("MUL", new.ops[-1].outputs[0], factors, options=options)
+        new.binary("MUL", new.ops[-1].outputs[0], factors, fused=pool.option(_ACTIVATION))
         yield new
 
 

@@ -31,7 +31,7 @@ from ptq.plugin import (
     reduced_axes,
 )
 
-from ._integers import binary, needs_integers, pruning
+from ._integers import needs_integers, pruning
 from ._lowering import Replacement
 from ._probing import REDUCTIONS, probed, scalar
 
@@ -173,21 +173,21 @@ def _in_rounds(variance: _Variance, floors: list[float]) -> Replacement:
         )
 
     if variance.needs_centring:
-        values = binary(way, "SUB", values, mean(values))
+        values = way.binary("SUB", values, mean(values))
     total = None
     for floor in (*floors, 0):
-        power = mean(binary(way, "MUL", values, values))
+        power = mean(way.binary("MUL", values, values))
         if total and variance.epsilon:
-            epsilon = binary(way, "MUL", binary(way, "MUL", total, variance.epsilon), total)
-            power = binary(way, "ADD", power, epsilon)
+            epsilon = way.binary("MUL", way.binary("MUL", total, variance.epsilon), total)
+            power = way.binary("ADD", power, epsilon)
         if floor:
-            power = binary(way, "ADD", power, floor + (0 if total else variance.epsilon))
+            power = way.binary("ADD", power, floor + (0 if total else variance.epsilon))
         root = way.add("RSQRT", power, like=tokens)
-        total = binary(way, "MUL", total, root) if total else root
-        values = binary(way, "MUL", values, root) if floor else values
+        total = way.binary("MUL", total, root) if total else root
+        values = way.binary("MUL", values, root) if floor else values
     assert total is not None
     if abs(variance.gain - 1) > 1e-6:
-        total = binary(way, "MUL", total, variance.gain**-0.5)
+        total = way.binary("MUL", total, variance.gain**-0.5)
     if total.shape != result.shape:
         way.reshape(total, result.open_shape)
     return way

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from ptq.plugin import Operator, Options, PassContext, Status, sides_of
+from ptq.plugin import Operator, PassContext, Status, sides_of
 
 from ._lowering import Lowering, Replacement
 from ._shapes import Moves
@@ -60,6 +60,5 @@ def _in_pieces(op: Operator, counts: tuple[int, int]) -> Replacement:
     total = parts[0]
     for part in parts[1:]:
         activation = op.option("fused_activation_function") if part is parts[-1] else "NONE"
-        options = Options("AddOptions", fused_activation_function=activation)
-        total = new.add("ADD", total, part, options=options)
+        total = new.binary("ADD", total, part, fused=activation)
     return new

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ptq.plugin import Operator, Options, PassContext, bias_of
+from ptq.plugin import Operator, PassContext, bias_of
 
 from ._lowering import Replacement
 from ._nearest import NearestLowering
@@ -18,10 +18,5 @@ class UnfuseBias(NearestLowering):
             options = op.options and op.options.replace(fused_activation_function="NONE")
             product = new.add(op.kind, *op.inputs[:2], None, options=options)
             new.ops[0].version = op.version
-            new.add(
-                "ADD",
-                product,
-                bias,
-                options=Options("AddOptions", fused_activation_function=function),
-            )
+            new.binary("ADD", product, bias, fused=function)
             yield new
