@@ -9,7 +9,7 @@ from ptq.errors import ModelError
 from ptq.firmware.footprint import is_compiled
 from ptq.firmware.lifetimes import OFFLINE_PLAN
 from ptq.graph import Model, ModelFile, Subgraph
-from ptq.graph.calls import callees_of, renumber_callees
+from ptq.graph.calls import callees_of, keep_subgraphs
 from ptq.targets import Target
 from ptq.targets.legality import Finding
 
@@ -86,9 +86,7 @@ def _drop_names(model: Model, *, keeps_ends: bool) -> None:
 def _drop_signatures(model: Model) -> None:
     model.signatures = []
     if not is_compiled(model):
-        kept = sorted({0, *callees_of(model, model.subgraphs[0].operators)})
-        model.subgraphs = [model.subgraphs[number] for number in kept]
-        renumber_callees(model, {old: new for new, old in enumerate(kept)})
+        keep_subgraphs(model, sorted({0, *callees_of(model, model.subgraphs[0].operators)}))
     for graph in model.subgraphs:
         for tensor in graph.tensors:
             tensor.shape_signature, tensor.has_rank = None, False

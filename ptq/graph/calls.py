@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -110,6 +110,12 @@ def renumber_callees(model: Model, numbers: Mapping[int, int]) -> None:
             op.options = op.options.replace(**fields)
 
 
+def keep_subgraphs(model: Model, kept: Sequence[int]) -> None:
+    """Drops the others, which none of these may call."""
+    model.subgraphs = [model.subgraphs[number] for number in kept]
+    renumber_callees(model, {old: new for new, old in enumerate(kept)})
+
+
 def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> list[Operator]:
     """Replaces composites by the operators of their subgraphs, which keep their numbers."""
     inlined: list[Operator] = []
@@ -129,8 +135,7 @@ def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> li
     others = (g for n, g in enumerate(model.subgraphs) if g in roots or n not in emptied)
     unused = emptied.difference(callees_of(model, (op for g in others for op in g.operators)))
     kept = [n for n, graph in enumerate(model.subgraphs) if graph in roots or n not in unused]
-    model.subgraphs = [model.subgraphs[n] for n in kept]
-    renumber_callees(model, {old: new for new, old in enumerate(kept)})
+    keep_subgraphs(model, kept)
     return inlined
 
 
