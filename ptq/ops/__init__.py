@@ -10,6 +10,7 @@ from ptq.ops.table import (
     bias_of,
     data_inputs,
     data_outputs,
+    data_tensors,
     spec_of,
 )
 from ptq.ops.weights import Weights, weights_of
@@ -28,6 +29,7 @@ __all__ = [
     "bias_of",
     "data_inputs",
     "data_outputs",
+    "data_tensors",
     "precision_of",
     "spec_of",
     "weights_of",

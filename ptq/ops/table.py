@@ -310,5 +310,9 @@ def data_outputs(op: Operator) -> list[Tensor]:
     return [tensor for tensor in op.outputs if holds_reals(tensor)]
 
 
+def data_tensors(op: Operator) -> list[Tensor]:
+    return [*data_inputs(op).values(), *data_outputs(op)]
+
+
 def holds_reals(tensor: Tensor) -> bool:
     return tensor.form.is_quantized or tensor.is_float

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from ptq.graph import DType, Form, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS, Slot, called_by
-from ptq.ops import FLOAT_PRECISION, Precision, Role, data_inputs, data_outputs
+from ptq.ops import FLOAT_PRECISION, Precision, Role, data_tensors
 from ptq.planning.algorithm import Operand, TensorTransformationParams, Transformation
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.plan import Plan
@@ -65,7 +65,7 @@ class Calls:
         for call in model.operators:
             for graph in called_by(call, model):
                 own = filter(None, map(self.choices.get, graph.operators))
-                unseen = [c for c in own if c.is_static and self._is_unseen(_data(c.op))]
+                unseen = [c for c in own if c.is_static and self._is_unseen(data_tensors(c.op))]
                 for choice in unseen:
                     self.chooser.settle(choice, "calibration never saw its subgraph run")
                 if unseen:
@@ -123,10 +123,6 @@ class Calls:
 
     def _is_unseen(self, tensors: list[Tensor]) -> bool:
         return self._is_calibrated and not all(map(self.ranges.of, tensors))
-
-
-def _data(op: Operator) -> list[Tensor]:
-    return [*data_inputs(op).values(), *data_outputs(op)]
 
 
 def _connected(groups: list[list[Slot]]) -> Iterator[list[list[Slot]]]:

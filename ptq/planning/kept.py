@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ptq.calibration import Measure, Request
 from ptq.graph import Buffer, Model, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision, data_inputs, data_outputs, spec_of
+from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
 from ptq.ops.grids import grid_of, keeps_integers, kept_form
 from ptq.ops.precision import unconverted
 from ptq.ops.seams import Trained, is_seam
@@ -46,7 +46,7 @@ def keep_quantized(
 
 def _follow_activations(choice: Choice, chooser: Chooser, trained: Trained) -> None:
     """Between the model's own roundings, more bits win nothing and fewer lose what it learnt."""
-    tensors = [*data_inputs(choice.op).values(), *data_outputs(choice.op)]
+    tensors = data_tensors(choice.op)
     if spec_of(choice.op).keeps:  # The bound of a clamp is rounded with the result anyway.
         tensors = [tensor for tensor in tensors if not tensor.is_constant]
     if not tensors or not trained.exact.issuperset(tensors) or _is_lookup(choice):
@@ -81,8 +81,9 @@ def do_without_data(
     """Where training gave most layers their scales, the rest need not hold the model up."""
 
     def unknown(choice: Choice) -> Tensor | None:
-        tensors = [*data_inputs(choice.op).values(), *data_outputs(choice.op)]
-        return next((t for t in tensors if not t.is_constant and t not in known), None)
+        return next(
+            (t for t in data_tensors(choice.op) if not t.is_constant and t not in known), None
+        )
 
     static = {choice: unknown(choice) for choice in choices if choice.is_static}
     sizes = {choice: sum(each.tensor.size for each in choice.weights) for choice in static}

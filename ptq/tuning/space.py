@@ -8,7 +8,13 @@ from functools import cache
 
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.graph.calls import CALLS
-from ptq.ops import FLOAT_PRECISION, Precision, Scale, data_inputs, data_outputs, spec_of
+from ptq.ops import (
+    FLOAT_PRECISION,
+    Precision,
+    Scale,
+    data_tensors,
+    spec_of,
+)
 from ptq.pipeline import Pipeline
 from ptq.planning.algorithm import Config, algorithm_of
 from ptq.planning.cache import Cache
@@ -118,8 +124,7 @@ def precisions(option: Option) -> tuple[Precision, ...]:
 
 def activations(op: Operator) -> list[Tensor]:
     """The float tensors that a static operator reads or writes as integers."""
-    tensors = [*data_inputs(op).values(), *data_outputs(op)]
-    return [tensor for tensor in tensors if not tensor.is_constant]
+    return [tensor for tensor in data_tensors(op) if not tensor.is_constant]
 
 
 def origin(tensor: Tensor) -> Tensor:
