@@ -53,7 +53,8 @@ def validate(
         check_output(report, inputs)
     samples = load_stream(data, original := read_model(float_path), state or {})
     classes = None if labels is None else load_labels(labels, samples)
-    backend = backend or backend_for(read_model(quantized_path))
+    quantized = read_model(quantized_path)
+    backend = backend or backend_for(quantized)
     result = Validation(
         **dict(compare(*paths, samples, backend, classes)),
         backend=backend,
@@ -62,9 +63,9 @@ def validate(
         min_snr_db=min_snr,
         layers=None,
     )
-    if seem_swapped(original, read_model(quantized_path)):
+    if seem_swapped(original, quantized):
         result.warnings.append(f"{float_path} is itself quantized; the float model comes first")
-    result.warnings += misread_inputs(original, read_model(quantized_path))
+    result.warnings += misread_inputs(original, quantized)
     if layers or report is not None:
         from ptq.validation.layers.analysis import analyze_layers
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from math import ceil
 from pathlib import Path
 from time import process_time
@@ -76,16 +75,11 @@ class _Group(NamedTuple):
 def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
     """None for a target with other speeds than LiteRT's, or a model that cannot repeat a call."""
     timing = None
-    if target.slow == _default_target().slow:
+    if target.slow == load_target(None).slow:
         with suppress(RuntimeFailure, OutOfMemory):
             for found in isolated(_measured, original, result, samples[:1]):
                 timing = found
     return timing
-
-
-@cache
-def _default_target() -> Target:
-    return load_target(None)
 
 
 def _measured(original: Path, result: Path, samples: Samples) -> Iterator[Timing]:
@@ -182,7 +176,7 @@ def _size(segments: list[Segment]) -> int:
 def _group(segment: Segment) -> _Group:
     """A segment also holds what makes its constants, or what shares its state."""
     ops = [op for op in segment.operators if op.kind not in CONVERSIONS] or segment.operators
-    is_slow = any(_default_target().check(op).status is Status.SLOW for op in segment.operators)
+    is_slow = any(load_target(None).check(op).status is Status.SLOW for op in segment.operators)
     return _Group(ops[-1].custom_code or ops[-1].kind, is_slow)
 
 
