@@ -10,7 +10,7 @@ from ptq.errors import ModelError
 from ptq.files import PathLike, atomic_output, check_output
 from ptq.firmware import source
 from ptq.firmware.footprint import footprint_of, is_compiled, uncalled_signatures
-from ptq.firmware.names import checked_symbol, method_of, symbol_for
+from ptq.firmware.names import checked_symbol, symbol_for, unregistered
 from ptq.firmware.stripping import has_short_zero_points, rewritable, stripped
 from ptq.graph import Model, ModelFile, read_model
 from ptq.graph.writer import INLINE_LIMIT, has_outside_buffers
@@ -40,7 +40,7 @@ def save_stripped(
     with atomic_output(path, inputs) as output:
         file.write(output)
     result = read_model(path)
-    summary = [f"Wrote      {path}", *_summary(model, result, target, is_stripped=True)]
+    summary = [f"Wrote      {path}", *_savings(model, result, target)]
     if target.microcontroller:
         summary += footprint_of(result).lines(file.size)
     warnings = [*_losses(model, result), *_obstacles(_called(model, result), target)]
@@ -69,7 +69,7 @@ def save_source(
             source.write_array(file, symbol, content)
     summary = [
         f"Wrote      {path} and {header_path}, with the array {symbol}",
-        *_summary(model, result, target, is_stripped=strip),
+        *(_savings(model, result, target) if strip else ()),
         *footprint_of(result).lines(len(content)),
     ]
     runner = target if target.microcontroller else load_target(_MICRO)
@@ -91,15 +91,14 @@ def _content(model: Model, target: Target, strip: bool) -> bytes:
     return file.getvalue()
 
 
-def _summary(model: Model, result: Model, target: Target, *, is_stripped: bool) -> Iterator[str]:
+def _savings(model: Model, result: Model, target: Target) -> Iterator[str]:
     assert model.source is not None and result.source is not None
     before, after = model.source.nbytes, result.source.nbytes
-    if is_stripped:
-        parts = ", ".join(target.unread).replace("_", " ") or "unused tensors"
-        sizes = f"{byte_size(before)} -> {byte_size(after)} ({after / before:.0%})"
-        yield f"Stripped   {sizes}, for {target.name}: {parts}"
-        if not target.microcontroller:
-            yield f"           for a firmware, `--target {_MICRO}` drops more"
+    parts = ", ".join(target.unread).replace("_", " ") or "unused tensors"
+    sizes = f"{byte_size(before)} -> {byte_size(after)} ({after / before:.0%})"
+    yield f"Stripped   {sizes}, for {target.name}: {parts}"
+    if not target.microcontroller:
+        yield f"           for a firmware, `--target {_MICRO}` drops more"
 
 
 def _losses(model: Model, result: Model) -> Iterator[str]:
@@ -130,7 +129,7 @@ def _obstacles(model: Model, target: Target) -> Iterator[str]:
     found = violations(model, target)
     if target.microcontroller:
         found = [each for each in found if not each.op or each.op.kind != "CUSTOM"]
-        for name in sorted({op.custom_code or "" for op in model.operators if not method_of(op)}):
+        for name in unregistered(model):
             yield f"the firmware has to register the custom operator {name!r} itself"
         if idle := ", ".join(map(repr, uncalled_signatures(model))):
             yield (

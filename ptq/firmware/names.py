@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from ptq.errors import Error
-from ptq.graph import Operator
+from ptq.graph import Model, Operator
 from ptq.text import printable
 
 _TAKEN = """
@@ -65,6 +65,11 @@ def words(text: str) -> str:
 def commented(text: str) -> str:
     """For a `//` comment. The closing quote keeps a backslash from joining the next line to it."""
     return "'" + re.sub(r"(?<=\?)(?=\?)|(?<=\*)(?=/)|(?<=/)(?=\*)", r"\\", printable(text)) + "'"
+
+
+def unregistered(model: Model) -> list[str]:
+    """The custom operators for which TFLite Micro's resolver has no method."""
+    return sorted({op.custom_code or "" for op in model.operators if not method_of(op)})
 
 
 def method_of(op: Operator) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ptq.errors import ModelError
 from ptq.firmware.arena import arena_of, variable_names
 from ptq.firmware.lifetimes import ALIGNMENT
-from ptq.firmware.names import commented, method_of, words
+from ptq.firmware.names import commented, method_of, unregistered, words
 from ptq.graph import Model, Tensor
 
 _NOTICE = "// Written by `ptq export`. Export the model again instead of editing this file."
@@ -99,7 +99,7 @@ def _tensor(prefix: str, tensor: Tensor) -> Iterator[str]:
 
 def _operators(symbol: str, model: Model) -> Iterator[str]:
     methods = sorted(set(filter(None, map(method_of, model.operators))))
-    others = sorted({op.custom_code or "" for op in model.operators if not method_of(op)})
+    others = unregistered(model)
     yield f"// For a MicroMutableOpResolver<{symbol}_op_count>."
     yield f"constexpr unsigned int {symbol}_op_count = {len(methods) + len(others)};"
     yield ""
