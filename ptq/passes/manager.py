@@ -16,9 +16,18 @@ from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
 from ptq.passes.calls import InlineComposites, SinkConstants
 from ptq.passes.constants import ExpandConstants
-from ptq.passes.quantized import TAKE_OVER
+from ptq.passes.quantized import DropClampedRelus, OpenHybridLayers, RoundInPairs
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
+_FIRST = {
+    "inline_composites": InlineComposites(),
+    "sink_constants": SinkConstants(),
+    "round_in_pairs": RoundInPairs(),
+    "drop_clamped_relus": DropClampedRelus(),
+    "open_hybrid_layers": OpenHybridLayers(),
+}
+_LAST = {"expand_constants": ExpandConstants()}
+"""Every model gets these, around the passes of its recipe and its target."""
 
 
 @dataclass(eq=False)
@@ -54,13 +63,7 @@ class PassManager:
         named = [(n, registry.load(registry.PASSES, n)) for n in (*steps, *rules.target.prepare)]
         prepared, target = self._start, rules.target.name
         pins_shared = self._calibrator.store.pins_shared
-        first = [("inline_composites", InlineComposites()), ("sink_constants", SinkConstants())]
-        for name, step in [
-            *first,
-            *TAKE_OVER.items(),
-            *named,
-            ("expand_constants", ExpandConstants()),
-        ]:
+        for name, step in [*_FIRST.items(), *named, *_LAST.items()]:
             known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
             valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
             if (result := next(valid, None)) is None:

@@ -93,11 +93,3 @@ def _hybrid_grid(tensor: Tensor) -> Grid | None:
         return None
     grid = Grid.of_integers(tensor)
     return grid and replace(grid, dtype=tensor.dtype)
-
-
-TAKE_OVER = {
-    "round_in_pairs": RoundInPairs(),
-    "drop_clamped_relus": DropClampedRelus(),
-    "open_hybrid_layers": OpenHybridLayers(),
-}
-"""They run before any other pass."""
