@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from ptq.data import Data, Samples, data_files
 from ptq.errors import ModelError
 from ptq.files import Scratch, atomic_output, check_output
-from ptq.graph import Array, Model, Tensor, read_model
+from ptq.graph import Array, Model, Subgraph, Tensor, read_model
 from ptq.graph.buffers import PIECE_BYTES
 from ptq.graph.calls import callees_of, traceable
 from ptq.isolation import RuntimeFailure, isolated
@@ -97,9 +97,10 @@ def _runs(
             f"op{op.number}/{i}": t for op in model.operators for i, t in enumerate(op.outputs)
         }
         inner = {keys.new(key): tensor for key, tensor in _integers(results).items()}
-    probe, loops = Probe(model, list(inner.values()), backend), traceable(model)
+    probe = Probe(model, list(inner.values()), backend)
+    tensors = {i: _tensors_of(model, model.entries[i].subgraph) for i in entries}
     for sample in samples:
-        entry = model.entries[sample.entry]
+        entry, (own, repeated) = model.entries[sample.entry], tensors[sample.entry]
         feed = entry.encoded(sample.inputs)
         if reset:
             probe.backend.reset()
@@ -109,9 +110,6 @@ def _runs(
             for name, key in outputs[sample.entry].items()
         }
         arrays |= {key: feed[name] for name, key in stored_inputs.get(sample.entry, {}).items()}
-        own = set(entry.subgraph.tensors)
-        called = {model.subgraphs[n] for n in callees_of(model, entry.subgraph.operators)}
-        repeated = {tensor for graph in called & loops for tensor in graph.tensors}
         for key, tensor in inner.items():
             if tensor in own:
                 arrays[key] = runs[-1].values[tensor]
@@ -120,6 +118,12 @@ def _runs(
                     tensor, [values[tensor] for _, values in runs if tensor in values]
                 )
         yield sample.number, arrays
+
+
+def _tensors_of(model: Model, graph: Subgraph) -> tuple[set[Tensor], set[Tensor]]:
+    """Its own, and those that can be watched in the subgraphs which it calls."""
+    called = {model.subgraphs[n] for n in callees_of(model, graph.operators)} & traceable(model)
+    return set(graph.tensors), {tensor for each in called for tensor in each.tensors}
 
 
 def _joined(tensor: Tensor, runs: list[Array]) -> Array:
