@@ -5,8 +5,8 @@
 needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
 prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
-  slow_pool_as_mean, split_depthwise, fuse_activations, pointwise_as_matmul]
-# These alone set off the last four passes, and float for speed. `slow: []` turns all that off.
+  slow_pool_as_mean, split_depthwise, scaling_as_convolution, fuse_activations, pointwise_as_matmul]
+# These alone set off the last five passes, and float for speed. `slow: []` turns all that off.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
@@ -28,6 +28,10 @@ slow:
     traits: large
     max_term_count: 25
     why: XNNPACK's int8 code for larger kernels is 6 times slower than float
+  - activations: int8
+    ops: DEPTHWISE_CONV_2D
+    traits: [large, thin_scaling]
+    why: on so few channels XNNPACK's depthwise code is slower than its CONV_2D, given a CPU with VNNI
   - activations: int8
     ops: BATCH_MATMUL
     traits: second_zero_point

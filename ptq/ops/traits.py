@@ -40,6 +40,11 @@ def _is_thin(op: Operator) -> bool:
     return weights.size <= _FEW_WEIGHTS if is_matrix else weights.shape[-1] < _FEW_CHANNELS
 
 
+def _is_thin_scaling(op: Operator) -> bool:
+    filters = op.input(1) if op.kind == "DEPTHWISE_CONV_2D" else None
+    return filters is not None and filters.shape[:3] == (1, 1, 1) and filters.size <= _FEW_CHANNELS
+
+
 def _is_flattening(op: Operator) -> bool:
     return len({tensor.shape[-1:] for tensor in op.operands[:2]}) > 1
 
@@ -65,6 +70,7 @@ TRAITS: dict[str, Callable[[Operator], bool]] = SHAPE_TRAITS | {
     "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,
     "thin": _is_thin,
+    "thin_scaling": _is_thin_scaling,
     "flat_slope": lambda op: abs(op.option("alpha", 1)) < 1 / 256,
     "odd_depth": lambda op: any(sum(t.shape[-1:]) % 2 for t in op.operands[1:2]),
     "second_zero_point": lambda op: any(t.form.zero_point.any() for t in op.operands[1:2]),

@@ -11,7 +11,7 @@ from ptq.targets.keys import TargetKeys
 from ptq.targets.legality import findings
 from ptq.validation.timing import _costliest
 from tests.builder import Net
-from tests.judges import worst_snr
+from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized
 
 
@@ -155,6 +155,41 @@ def test_a_large_depthwise_kernel_is_a_sum_of_small_ones(kernel, pieces, fields)
     assert kinds(result).count("DEPTHWISE_CONV_2D") == pieces
     assert not slow(result) and not floats(result)
     assert worst_snr(model, result.to_bytes(), net.data) > 32
+
+
+def scaling(depth, multiplier=1, stride=1):
+    net = Net(count=8)
+    x, weights = net.input(1, 24, 24, depth), net.weights(1, 1, 1, depth * multiplier, axis=3)
+    return net.bytes(y=net.depthwise(x, multiplier, stride, "RELU", weights)), net.data
+
+
+@pytest.mark.parametrize(
+    ("sizes", "recipe", "kind"),
+    [
+        ((8,), "int8-static", "CONV_2D"),
+        ((3, 2, 2), "int8-static", "CONV_2D"),
+        ((8,), "int8-static-accurate", "CONV_2D"),
+        ((32,), "int8-static", "DEPTHWISE_CONV_2D"),
+        ((8,), "int8-dynamic", "DEPTHWISE_CONV_2D"),
+    ],
+)
+def test_a_scaling_of_few_channels_is_a_convolution_with_the_same_results(sizes, recipe, kind):
+    model, data = scaling(*sizes)
+    result = quantized(model, recipe, data)
+    assert len(operators(result, kind)) == 1 and not slow(result)
+    plain = quantized(model, recipe, data, target="tflite-micro" if "static" in recipe else None)
+    want, got = (outputs(each.to_bytes(), data)["y"] for each in (plain, result))
+    assert snr(want, got) > 55
+    assert worst_snr(model, result.to_bytes(), data) > 30
+
+
+@pytest.mark.parametrize(("made_for", "target"), [("tflite-micro", None), (None, "tflite-micro")])
+def test_statistics_with_and_without_that_convolution_serve_each_other(made_for, target):
+    model, data = scaling(8)
+    recipe = extended("int8-static", {"weights": {"rounding": "gptq"}})
+    statistics = Quantizer(model).calibrate(recipe, data, target=made_for)
+    result = quantized(model, recipe, statistics=statistics, target=target)
+    assert worst_snr(model, result.to_bytes(), data) > 30
 
 
 @pytest.mark.parametrize(("second", "conversions"), [("FULLY_CONNECTED", 1), ("LOGISTIC", 2)])
