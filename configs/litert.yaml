@@ -5,8 +5,9 @@
 needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
 prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
-  slow_pool_as_mean, split_depthwise, scaling_as_convolution, fuse_activations, pointwise_as_matmul]
-# These alone set off the last five passes, and float for speed. `slow: []` turns all that off.
+  slow_pool_as_mean, split_depthwise, fuse_activations, fold_scalings, scaling_as_convolution,
+  pointwise_as_matmul]
+# These alone set off the last six passes, and float for speed. `slow: []` turns all that off.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]

@@ -183,9 +183,42 @@ def test_a_scaling_of_few_channels_is_a_convolution_with_the_same_results(sizes,
     assert worst_snr(model, result.to_bytes(), data) > 30
 
 
+def scaling_and_convolution(size=1, spread=3, activation="NONE", stride=1, is_shared=False):
+    net = Net(count=8)
+    factors = net.const(np.geomspace(-1, -spread, 8, dtype=np.float32).reshape(1, 1, 1, 8))
+    scaled = net.depthwise(net.input(1, 24, 24, 8), 1, stride, activation, factors)
+    y = net.conv(scaled, size=size, stride=2, activation="RELU")
+    if size == 2:
+        net.operators[-1].options = net.operators[-1].options.replace(padding="VALID")
+    return net.bytes(y=y, **{"scaled": scaled} if is_shared else {}), net.data
+
+
+@pytest.mark.parametrize(
+    ("form", "rules", "layers"),
+    [
+        ({}, [], 1),
+        ({"size": 2}, [], 1),
+        ({"size": 3}, [], 2),
+        ({"spread": 20}, [], 2),
+        ({"activation": "RELU"}, [], 2),
+        ({"stride": 2}, [], 2),
+        ({"is_shared": True}, [], 2),
+        ({}, [{"select": {"ops": "CONV_2D"}, "mode": "float"}], 2),
+    ],
+)
+def test_a_scaling_folds_into_the_next_convolution_only_where_nothing_is_lost(form, rules, layers):
+    model, data = scaling_and_convolution(**form)
+    recipe = {"extends": "int8-static", "rules": rules}
+    result, plain = (quantized(model, recipe, data, target=t) for t in (None, "tflite-micro"))
+    assert len(operators(result, "CONV_2D")) == layers and not slow(result)
+    got, want = (worst_snr(model, each.to_bytes(), data) for each in (result, plain))
+    assert got > max(want - 0.3, 25)
+
+
+@pytest.mark.parametrize("build", [lambda: scaling(8), scaling_and_convolution])
 @pytest.mark.parametrize(("made_for", "target"), [("tflite-micro", None), (None, "tflite-micro")])
-def test_statistics_with_and_without_that_convolution_serve_each_other(made_for, target):
-    model, data = scaling(8)
+def test_statistics_with_and_without_the_scaling_serve_each_other(build, made_for, target):
+    model, data = build()
     recipe = extended("int8-static", {"weights": {"rounding": "gptq"}})
     statistics = Quantizer(model).calibrate(recipe, data, target=made_for)
     result = quantized(model, recipe, statistics=statistics, target=target)
