@@ -1,5 +1,7 @@
 """Runs bundles in the real LiteRT-LM, in a child process, since it can abort."""
 
+from importlib.metadata import version
+
 import pytest
 
 from ptq.isolation import isolated
@@ -12,6 +14,12 @@ def scores(*paths):
     """For each bundle, the log-probability of each token of TARGET after PROMPT."""
     pytest.importorskip("litert_lm")
     return list(isolated(_scores, paths))
+
+
+def prefilled(prompt):
+    """The tokens before the last that scoring reads. LiteRT-LM 0.18 loses the last but one."""
+    pytest.importorskip("litert_lm")
+    return prompt[:-2] if version("litert-lm-api").startswith("0.18.") else prompt[:-1]
 
 
 def _scores(paths):

@@ -13,7 +13,7 @@ from ptq.language.driver import Driver
 from ptq.language.text import read_text
 from ptq.language.tokenizers import Tokenizer
 from tests.builder import small_cnn
-from tests.language.runtime import PROMPT, TARGET, scores
+from tests.language.runtime import PROMPT, TARGET, prefilled, scores
 from tests.language.tiny import TEXT, Tiny
 from tests.shortcuts import extended, quantized
 
@@ -22,8 +22,7 @@ def test_the_driver_computes_what_the_runtime_does(any_bundle, tmp_path):
     bundle = read_bundle(any_bundle)
     tokenizer, driver = Tokenizer(bundle), Driver(bundle, tmp_path)
     prompt, target = tokenizer.start + tokenizer.encode(PROMPT), tokenizer.encode(TARGET)
-    # LiteRT-LM 0.18.1 loses the prompt's last token but one when it scores.
-    driver.prefill(driver.calls.prefills[0], prompt[:-2])
+    driver.prefill(driver.calls.prefills[0], prefilled(prompt))
     logits = np.array([driver.decode(token) for token in (prompt[-1], *target[:-1])])
     expected = logits[range(len(target)), target] - np.log(np.exp(logits).sum(1))
     np.testing.assert_allclose(scores(any_bundle)[0], expected, atol=1e-3)
