@@ -2,47 +2,36 @@
 
 import numpy as np
 
-from ptq.plugin import DType, Editor, Model, Operator, Pass, PassContext, Rewrite, Status
+from ptq.plugin import DType, Operator, PassContext, Status
 
-from ._lowering import Replacement, listed
+from ._lowering import Replacement
+from ._merging import Merge, Merging, may_vanish
 from .pointwise_as_matmul import has_plain_values
 
 _WIDEST_SPREAD = 5
 """Of the factors. The weights of the channels with small ones lose as much of their resolution."""
 
 
-class FoldScalings(Pass):
+class FoldScalings(Merging):
     is_optional = True
+    note = "For speed, folded into the convolution after: {}."
 
-    def matches(self, model: Model, context: PassContext) -> bool:
-        return any(_folds(op, model, context) for op in model.operators)
-
-    def run(self, model: Model, context: PassContext) -> Rewrite:
-        gone = []
-        for editor in map(Editor, model.subgraphs):
-            for op in list(editor.graph.operators):
-                if _folds(op, model, context):
-                    _folded(op, op.outputs[0].readers[0]).apply(editor)
-                    editor.erase(op)
-                    gone.append(op)
-        return Rewrite(f"For speed, folded into the convolution after: {listed(gone)}.")
+    def merge(self, op: Operator, context: PassContext) -> Merge | None:
+        if not _is_scaling(op) or context.status(op) is not Status.SLOW:
+            return None
+        if not may_vanish(op.outputs[0], context):
+            return None
+        [host] = op.outputs[0].readers
+        return Merge(host, _folded(op, host)) if _folds(op, host, context) else None
 
 
-def _folds(op: Operator, model: Model, context: PassContext) -> bool:
-    if not _is_scaling(op) or context.status(op) is not Status.SLOW:
-        return False
-    between = op.outputs[0]
-    if len(between.readers) != 1 or any(between in graph.outputs for graph in model.subgraphs):
-        return False
-    [host] = between.readers
-    if host.kind != "CONV_2D" or host.operands[1].shape[3:] != between.shape[3:]:
+def _folds(op: Operator, host: Operator, context: PassContext) -> bool:
+    if host.kind != "CONV_2D" or host.operands[1].shape[3:] != op.outputs[0].shape[3:]:
         return False
     if host.option("padding") != "VALID" and host.operands[1].shape[1:3] != (1, 1):
         return False  # The offsets would be added to the padding too.
     constants = op.operands[1:] + host.operands[1:]
-    if not all(map(has_plain_values, constants)):
-        return False
-    if any(tensor in context.keep for tensor in (between, *constants)):
+    if not all(has_plain_values(tensor) and tensor not in context.keep for tensor in constants):
         return False
     if not all(_is_free_int8(layer, context) for layer in (op, host)):
         return False
@@ -64,10 +53,9 @@ def _is_free_int8(layer: Operator, context: PassContext) -> bool:
     return asked.weights is asked.activations is DType.INT8 and not context.is_named(layer)
 
 
-def _folded(scaling: Operator, host: Operator) -> Replacement:
+def _folded(scaling: Operator, host: Operator) -> Operator:
     offsets, bias = (b.stored() if (b := op.input(2)) else 0 for op in (scaling, host))
     way, filters = Replacement(host), host.operands[1].stored()
     weights = way.constant(filters * scaling.operands[1].stored())
     sums = way.constant(bias + (filters * offsets).sum((1, 2, 3)))
-    way.add("CONV_2D", scaling.operands[0], weights, sums, options=host.options)
-    return way
+    return host.rewired([scaling.operands[0], weights, sums], host.outputs[:])
