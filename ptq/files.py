@@ -1,17 +1,20 @@
-"""Writes files so that they appear whole or not at all."""
+"""Writes files so that they appear whole or not at all, and never in place of a user's own."""
 
 import lzma
 import os
+import re
 import shutil
+import stat
 import struct
 import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ptq.errors import Error
 
@@ -23,32 +26,177 @@ ARCHIVE_ERRORS = (
 )
 """What reading a damaged zip archive raises."""
 
+RECIPE_NOTICE = (
+    "# Written by ptq, which may replace this file. Delete this line to keep your edits."
+)
+SOURCE_NOTICE = "// Written by `ptq export`. Export the model again instead of editing this file."
+RECORDING_NOTICE = "Written by `ptq run`."
 
-def check_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuses an output path that cannot work, before any time is spent on its content."""
+_START_BYTES = 1 << 16
+_waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
+"""Within `all_or_none`: by its destination, each complete file that has yet to take that name."""
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_START_BYTES)
+
+
+def _archive_header(path: Path) -> bytes:
+    with zipfile.ZipFile(path) as archive, archive.open("header.json") as member:
+        return member.read(_START_BYTES)
+
+
+def _archive_listing(path: Path) -> bytes:
+    """A zip archive's comment, and then a line with the name of each member."""
+    with zipfile.ZipFile(path) as archive:
+        return b"\n".join([archive.comment, *map(str.encode, archive.namelist())])
+
+
+class FileKind(NamedTuple):
+    """A kind of output, and how to tell that an existing file is of that kind."""
+
+    noun: str
+    pattern: str
+    """A regular expression, which matches the start of what `part` reads from such a file."""
+    part: Callable[[Path], bytes] = _start
+
+    def matches(self, path: Path) -> bool:
+        try:
+            return re.match(self.pattern.encode(), self.part(path), re.DOTALL) is not None
+        except (KeyError, *ARCHIVE_ERRORS):
+            return False
+
+
+MODEL_FILE = FileKind("a .tflite model", r"...\x00TFL3")
+BUNDLE_FILE = FileKind("a .litertlm bundle", r"LITERTLM...\x00")
+# The version of the format, and then the tag of another field of ModelProto.
+ONNX_FILE = FileKind("an ONNX model", r"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+STATISTICS_FILE = FileKind("a statistics file", r'\{"format": "ptq-statistics"', _archive_header)
+RECORDING_FILE = FileKind("an output of `ptq run`", re.escape(RECORDING_NOTICE), _archive_listing)
+SOURCE_FILE = FileKind("C++ that ptq wrote", re.escape(SOURCE_NOTICE))
+# Earlier releases wrote no notice, but always the second of these lines.
+RECIPE_FILE = FileKind(
+    "a recipe that ptq wrote",
+    rf"{re.escape(RECIPE_NOTICE)}|.*\nmin_snr: null  # The rules are final\.",
+)
+REPORT_FILE = FileKind(
+    "a report that ptq wrote",
+    r'<!doctype html>.*<link rel="icon" href="data:,">\s+<title>[^<]*: \w+ report</title>',
+)
+
+
+def check_output(path: PathLike, kind: FileKind, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuses a path where a file of this kind cannot or must not be written.
+
+    An existing file must be writable, none of the `inputs`, and empty or of the same kind.
+    A symbolic link stands for the file that it leads to.
+    """
     path = Path(path)
-    if not path.parent.is_dir():
-        raise Error(f"cannot write {path}: the folder {path.parent} does not exist; create it")
-    if path.exists() and not path.is_file():
-        raise Error(f"cannot write {path}: it is not a regular file; choose another output path")
+    with _writing(path):
+        folder = _destination(path).parent
+        if not folder.is_dir():
+            missing = folder if path.is_symlink() else path.parent
+            raise Error(f"cannot write {path}: the folder {missing} does not exist; create it")
+        with suppress(FileNotFoundError):
+            _check_replaceable(path, kind, inputs)
+    try:
+        # Only a trial also finds read-only mounts, quotas and access lists.
+        tempfile.TemporaryFile(prefix=".ptq-", dir=folder).close()
+    except OSError as error:
+        raise Error(
+            f"cannot write {path}: no file can be made in its folder ({error.strerror}); "
+            "make the folder writable, or choose another output path"
+        ) from None
+
+
+def _check_replaceable(path: Path, kind: FileKind, inputs: Iterable[PathLike | None]) -> None:
+    status, elsewhere = path.stat(), "choose another output path"
+    if not stat.S_ISREG(status.st_mode):
+        raise Error(f"cannot write {path}: it is not a regular file; {elsewhere}")
     for source in filter(None, inputs):
-        if path.exists() and Path(source).exists() and path.samefile(source):
-            raise Error(f"{path} is an input and would be replaced; choose another output path")
+        with suppress(OSError):
+            if path.samefile(source):
+                raise Error(f"{path} is an input and would be replaced; {elsewhere}")
+    # Root has access to any file, so the mode is asked too.
+    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise Error(f"cannot write {path}: it is read-only; make it writable, or {elsewhere}")
+    if status.st_size and not kind.matches(path):
+        raise Error(f"{path} is not {kind.noun}, and would be replaced; remove it, or {elsewhere}")
 
 
 @contextmanager
-def atomic_output(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once it is complete."""
-    check_output(path, inputs)
-    partial = Path(path).with_name(f".ptq-{os.urandom(6).hex()}.partial")
-    try:
+def atomic_output(
+    path: PathLike, kind: FileKind, inputs: Iterable[PathLike | None] = ()
+) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is complete, if `check_output` allows that.
+
+    It gets the mode of the file that it replaces and, where that is permitted, its owner.
+    """
+    check_output(path, kind, inputs)
+    destination = _destination(path)
+    partial = destination.with_name(f".ptq-{os.urandom(6).hex()}.partial")
+    with all_or_none(), _writing(path):
+        waiting = _waiting.get()
+        assert waiting is not None
+        if waiting.setdefault(destination, partial) != partial:
+            raise Error(f"{path} is the same file as another output; give each a file of its own")
         with partial.open("xb") as file:
+            _copy_permissions(destination, partial)
             yield file
-        partial.replace(path)
+
+
+@contextmanager
+def all_or_none() -> Iterator[None]:
+    """Each `atomic_output` within takes its name only at the end, once all are complete."""
+    if _waiting.get() is not None:
+        yield
+        return
+    waiting: dict[Path, Path] = {}
+    token = _waiting.set(waiting)
+    try:
+        yield
+        for destination, partial in waiting.items():
+            with _writing(destination):
+                partial.replace(destination)
+    finally:
+        _waiting.reset(token)
+        for partial in waiting.values():
+            partial.unlink(missing_ok=True)
+
+
+def _destination(path: PathLike) -> Path:
+    """Where symbolic links lead. Unlike `Path.resolve`, it does not raise on a loop of them."""
+    return Path(os.path.realpath(path))
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    with suppress(OSError):  # There is no old file, or the file system has no permissions.
+        status = old.stat()
+        new.chmod(stat.S_IMODE(status.st_mode))
+        if hasattr(os, "chown"):
+            os.chown(new, -1, status.st_gid)  # Any member may set the group; only root the owner.
+            os.chown(new, status.st_uid, -1)
+
+
+@contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def relative_path(path: PathLike, folder: PathLike) -> str:
+    """The way from `folder` to `path`, with forward slashes. It is absolute only across drives."""
+    path = Path(path)
+    try:
+        way = os.path.relpath(path, folder)
+        if _destination(Path(folder, way)) != _destination(path):  # `..` left a linked folder.
+            way = os.path.relpath(_destination(path.parent) / path.name, _destination(folder))
+    except ValueError:
+        return path.absolute().as_posix()
+    return Path(way).as_posix()
 
 
 class Scratch:

@@ -12,7 +12,7 @@ import yaml
 
 from ptq.data import Data, Samples
 from ptq.errors import CheckError
-from ptq.files import PathLike, Scratch, atomic_output
+from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
@@ -58,12 +58,13 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Writes the model. The file appears whole or not at all, and never replaces an input."""
-        with atomic_output(path, self._inputs) as file:
+        kind = MODEL_FILE if isinstance(self._file, ModelFile) else BUNDLE_FILE
+        with atomic_output(path, kind, self._inputs) as file:
             self._write(file)
 
     def save_recipe(self, path: PathLike) -> None:
         """With the same model and data, this recipe gives the same bytes, and needs no repair."""
-        with atomic_output(path, self._inputs) as file:
+        with atomic_output(path, RECIPE_FILE, self._inputs) as file:
             file.write(self._recipe().encode())
 
     def export(self, path: PathLike, *, name: str | None = None, strip: bool = False) -> Exported:

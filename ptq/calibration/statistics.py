@@ -9,23 +9,19 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 from ptq.calibration.calibrator import Calibrator
 from ptq.calibration.serialization import read_store, write_store
 from ptq.calibration.store import Store
 from ptq.data import Samples
-from ptq.errors import DataError, Error
-from ptq.files import PathLike, atomic_output
+from ptq.errors import DataError
+from ptq.files import STATISTICS_FILE, PathLike, atomic_output
 from ptq.graph import Buffer
 from ptq.graph.buffers import results
-from ptq.graph.layouts import IDENTIFIER
 
 FORMAT = "ptq-statistics"
 VERSION = 1
 _HEADER = "header.json"
-_DATA_MAGIC = (b"\x93NUMPY", b"\x89PNG", b"\xff\xd8\xff")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _UNREADABLE = (*_MALFORMED, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -75,8 +71,10 @@ class Statistics:
 
     def save(self, path: PathLike) -> None:
         """Writes a zip archive: a JSON header, and one .npy member for each array."""
-        with atomic_output(path, self._inputs) as file, zipfile.ZipFile(file, "w") as archive:
-            _refuse_sources(Path(path))
+        with (
+            atomic_output(path, STATISTICS_FILE, self._inputs) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):
             entries = write_store(self._store, archive)
             header = {"format": FORMAT, "version": VERSION, "model": self._model}
             header |= {"samples": self.samples, "measures": entries}
@@ -120,15 +118,3 @@ def saved_calibrator(statistics: Statistics, model: Buffer, samples: Samples | N
 def _essential_stages(store: Store) -> frozenset[str]:
     """Not those of passes that only add tensors, which an older release or another target lacks."""
     return frozenset(key.stage for key in store if not re.search(r"\+-?\d+/?$", key.stage))
-
-
-def _refuse_sources(path: Path) -> None:
-    """Statistics from a file do not know where their model and data are, so go by the content."""
-    with suppress(OSError, zipfile.BadZipFile), path.open("rb") as file:
-        start = file.read(8)
-        is_data = start.startswith(_DATA_MAGIC)
-        if start.startswith(b"PK"):
-            is_data = _HEADER not in zipfile.ZipFile(file).namelist()
-        if is_data or start[4:] == IDENTIFIER:
-            what = "data" if is_data else "a model"
-            raise Error(f"{path} holds {what} and would be replaced; choose another output path")

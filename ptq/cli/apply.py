@@ -53,20 +53,23 @@ def apply(
         # The check needs two children, and calibration often does.
         start_ahead(settings["jobs"] or 2, "ptq.calibration.observer", "ptq.runtime.litert")
     from ptq.bundle import is_bundle
-    from ptq.files import check_output
+    from ptq.data import data_files
+    from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, all_or_none, check_output
     from ptq.quantizer import Quantizer
 
     quantizer = Quantizer(model)
-    suffix = ".litertlm" if is_bundle(model) else ".tflite"
+    suffix, kind = (".litertlm", BUNDLE_FILE) if is_bundle(model) else (".tflite", MODEL_FILE)
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
         raise click.UsageError("-o and --save-recipe each need a file of their own")
-    for path in filter(None, (output, save_recipe)):
-        check_output(path, [model, recipe])
-    result = quantizer.quantize(recipe, check=not no_check, **settings)
+    inputs = [model, recipe, *data_files(settings["data"])]
+    check_output(output, kind, inputs)
     if save_recipe:
-        check_output(output, result._inputs)  # Or the recipe would be left without its model.
-        result.save_recipe(save_recipe)
-    result.save(output)
+        check_output(save_recipe, RECIPE_FILE, inputs)
+    result = quantizer.quantize(recipe, check=not no_check, **settings)
+    with all_or_none():
+        if save_recipe:
+            result.save_recipe(save_recipe)
+        result.save(output)
     result.report.path = str(output)
     show(result.report, as_json, result.report.warnings)

@@ -22,10 +22,10 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 
     `ptq apply --statistics` takes them instead of data, and merges several.
     """
-    from ptq.files import check_output
+    from ptq.files import STATISTICS_FILE, check_output
     from ptq.quantizer import Quantizer
 
-    check_output(output, [model])
+    check_output(output, STATISTICS_FILE, [model])
     statistics = Quantizer(model).calibrate(recipe, data, **settings)
     statistics.save(output)
     click.echo(printable(f"Wrote {output}: statistics of {counted(statistics.samples, 'sample')}"))

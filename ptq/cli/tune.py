@@ -50,7 +50,7 @@ def tune(
     precision that serves the goal best. If the goal cannot be met, the status is 1 and nothing is
     written.
     """
-    from ptq.files import check_output
+    from ptq.files import MODEL_FILE, RECIPE_FILE, REPORT_FILE, all_or_none, check_output
     from ptq.quantizer import Quantizer
     from ptq.tuning import Start, input_files
 
@@ -60,13 +60,16 @@ def tune(
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise click.UsageError("-o, --save-recipe and --report each need a file of their own")
     start = Start.of(settings["start"], settings["target"], settings["io"])
-    for path in outputs:
-        check_output(path, [model, *input_files(start, settings["data"], settings["labels"])])
+    inputs = [model, *input_files(start, settings["data"], settings["labels"])]
+    for path, kind in ((output, MODEL_FILE), (save_recipe, RECIPE_FILE), (report, REPORT_FILE)):
+        if path:
+            check_output(path, kind, inputs)
     result = quantizer.tune(**settings)
-    result.save(output)
     result.report.path = str(output)
-    if save_recipe:
-        result.save_recipe(save_recipe)
-    if report:
-        result.save_report(report)
+    with all_or_none():
+        result.save(output)
+        if save_recipe:
+            result.save_recipe(save_recipe)
+        if report:
+            result.save_report(report)
     show(result.tuning, as_json, result.report.warnings)

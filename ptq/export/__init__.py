@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from ptq.errors import Error
-from ptq.files import PathLike, atomic_output, check_output
+from ptq.files import ONNX_FILE, PathLike, atomic_output, check_output
 from ptq.graph import Model
 
 __all__ = ["save_onnx"]
@@ -16,8 +16,8 @@ def save_onnx(model: Model, path: PathLike, target: PathLike | None = None) -> i
     from ptq.export.conversion import to_onnx
     from ptq.targets import load_target
 
-    check_output(path, [model.path])
+    check_output(path, ONNX_FILE, [model.path])
     proto = to_onnx(model, load_target(target).onnx if target else None)
-    with atomic_output(path, [model.path]) as file:
+    with atomic_output(path, ONNX_FILE, [model.path]) as file:
         file.write(proto.SerializeToString())
     return int(proto.opset_import[0].version)

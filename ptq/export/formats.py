@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ptq.errors import Error
 from ptq.export import save_onnx
-from ptq.files import PathLike, check_output
+from ptq.files import ONNX_FILE, PathLike, check_output
 from ptq.firmware.files import Exported, save_source, save_stripped
 from ptq.graph import read_model
 from ptq.targets import load_target, shortcomings
@@ -45,11 +45,12 @@ def export_model(
             f"--strip is for a .tflite or a .cc file; write one instead of {path}, or drop it"
         )
     graph = read_model(model)
-    check_output(path, inputs := [graph.path, target, *inputs])
+    inputs = [graph.path, target, *inputs]
     if suffix in _SOURCE:
         return save_source(graph, path, load_target(target), inputs, name, strip)
     if strip:
         return save_stripped(graph, path, load_target(target), inputs)
+    check_output(path, ONNX_FILE, inputs)
     opset = save_onnx(graph, path, target=target)
     summary = f"Wrote {path}: {byte_size(path.stat().st_size)}, opset {opset}"
     warnings = shortcomings(graph, load_target(target)) if target else []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ptq.errors import ModelError
-from ptq.files import PathLike, atomic_output, check_output
+from ptq.files import MODEL_FILE, SOURCE_FILE, PathLike, all_or_none, atomic_output, check_output
 from ptq.firmware import source
 from ptq.firmware.footprint import footprint_of, is_compiled, uncalled_signatures
 from ptq.firmware.names import checked_symbol, symbol_for, unregistered
@@ -36,8 +36,9 @@ class Exported(Record):
 def save_stripped(
     model: Model, path: Path, target: Target, inputs: Iterable[PathLike | None]
 ) -> Exported:
+    check_output(path, MODEL_FILE, inputs := list(inputs))
     file = stripped(model, target)
-    with atomic_output(path, inputs) as output:
+    with atomic_output(path, MODEL_FILE, inputs) as output:
         file.write(output)
     result = read_model(path)
     summary = [f"Wrote      {path}", *_savings(model, result, target)]
@@ -58,14 +59,14 @@ def save_source(
     symbol = symbol_for(path.stem) if name is None else checked_symbol(name)
     header_path, inputs = path.with_suffix(".h"), list(inputs)
     for each in (path, header_path):
-        check_output(each, inputs)
+        check_output(each, SOURCE_FILE, inputs)
     content = _content(model, target, strip)
     result = read_model(content)
     header = source.header(symbol, content, result, model)
-    with atomic_output(header_path, inputs) as header_file:
-        header_file.write(header.encode())
-        header_file.flush()  # A full disk has to show before either file takes its name.
-        with atomic_output(path, inputs) as file:
+    with all_or_none():
+        with atomic_output(header_path, SOURCE_FILE, inputs) as file:
+            file.write(header.encode())
+        with atomic_output(path, SOURCE_FILE, inputs) as file:
             source.write_array(file, symbol, content)
     summary = [
         f"Wrote      {path} and {header_path}, with the array {symbol}",

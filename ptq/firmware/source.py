@@ -8,12 +8,12 @@ from typing import BinaryIO
 import numpy as np
 
 from ptq.errors import ModelError
+from ptq.files import SOURCE_NOTICE
 from ptq.firmware.arena import arena_of, variable_names
 from ptq.firmware.lifetimes import ALIGNMENT
 from ptq.firmware.names import commented, method_of, unregistered, words
 from ptq.graph import Model, Tensor
 
-_NOTICE = "// Written by `ptq export`. Export the model again instead of editing this file."
 _ROW = 16
 _PIECE = _ROW << 16
 _CELLS = np.array([list(b" 0x%02x," % value) for value in range(256)], np.uint8)
@@ -21,7 +21,7 @@ _CELLS = np.array([list(b" 0x%02x," % value) for value in range(256)], np.uint8)
 
 def write_array(file: BinaryIO, symbol: str, content: bytes) -> None:
     """It does not include the header, since no #include can spell every file's name."""
-    file.write(f"{_NOTICE}\n\n{_declaration(symbol, content)} = {{\n".encode())
+    file.write(f"{SOURCE_NOTICE}\n\n{_declaration(symbol, content)} = {{\n".encode())
     values = np.frombuffer(content, np.uint8)
     for start in range(0, len(values), _PIECE):
         text, width = _CELLS[values[start : start + _PIECE]].tobytes(), _ROW * _CELLS.shape[1]
@@ -33,7 +33,7 @@ def header(symbol: str, content: bytes, model: Model, original: Model) -> str:
     """`model` is what `content` holds, and `original` still has its names."""
     guard = f"PTQ_{symbol}_H"
     parts = [
-        [_NOTICE],
+        [SOURCE_NOTICE],
         [f"#ifndef {guard}", f"#define {guard}"],
         [
             f"{_declaration(symbol, content)};",

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ptq.files import PathLike, atomic_output
+from ptq.files import MODEL_FILE, PathLike, atomic_output
 from ptq.graph import layouts
 from ptq.graph.archive import placed_at
 from ptq.graph.buffers import PIECE_BYTES, Buffer, Piece, Stored, results
@@ -49,7 +49,7 @@ class ModelFile:
 
 
 def save_model(model: Model, path: PathLike) -> None:
-    with atomic_output(path, [model.path]) as file:
+    with atomic_output(path, MODEL_FILE, [model.path]) as file:
         ModelFile(model).write(file)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ptq.files import PathLike
+from ptq.files import RECIPE_NOTICE, PathLike
 from ptq.graph import DType, Operator
 from ptq.ops import Precision
 from ptq.planning.choices import Choice
@@ -79,12 +79,12 @@ class Start:
         return recipe.model_copy(update={"name": "tuned"})
 
     def text(self, changes: Changes, comments: Iterable[str] = ()) -> str:
-        lines = [f"# {printable(comment)}" for comment in comments]
+        lines = [RECIPE_NOTICE, *(f"# {printable(comment)}" for comment in comments)]
         keys, rules = self._own_keys()
         if changes:  # In sequence, each trial would round all later layers again.
             rules = self._in_parallel(rules)
         lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
-        lines.append("min_snr: null  # The rules are final.")
+        lines.append("min_snr: null  # The rules need no repair.")
         groups: dict[str, dict[Operator, Precision]] = {}
         for old, precision in changes.items():
             groups.setdefault(_block(self.rule(old.settings, precision)), {})[old.op] = precision

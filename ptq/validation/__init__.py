@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptq.errors import Error
-from ptq.files import PathLike, check_output
+from ptq.files import REPORT_FILE, PathLike, check_output
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -50,7 +50,7 @@ def validate(
         return validate_bundles(*paths, data, backend or "litert", min_snr)
     inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
-        check_output(report, inputs)
+        check_output(report, REPORT_FILE, inputs)
     samples = load_stream(data, original := read_model(float_path), state or {})
     classes = None if labels is None else load_labels(labels, samples)
     quantized = read_model(quantized_path)

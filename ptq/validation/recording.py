@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,14 @@ from numpy.lib import format as npy
 
 from ptq.data import Data, Samples, data_files
 from ptq.errors import ModelError
-from ptq.files import Scratch, atomic_output, check_output
+from ptq.files import (
+    RECORDING_FILE,
+    RECORDING_NOTICE,
+    FileKind,
+    Scratch,
+    atomic_output,
+    check_output,
+)
 from ptq.graph import Array, Model, Subgraph, Tensor, read_model
 from ptq.graph.buffers import PIECE_BYTES
 from ptq.graph.calls import callees_of, traceable
@@ -53,8 +61,9 @@ def record(
     state: Mapping[str, str],
     reset: bool,
 ) -> Recording:
-    check_output(output, inputs := [path, *data_files(data)])
     model = read_model(path)
+    kind, inputs = _recording_kind(model), [path, *data_files(data)]
+    check_output(output, kind, inputs)
     samples = load_stream(data, model, state, backend := backend or backend_for(model))
     scratch, columns = Scratch(), dict[str, _Column]()
     try:
@@ -66,7 +75,8 @@ def record(
                 columns[key].append(number, values)
     except RuntimeFailure as reason:
         raise ModelError(f"{path} does not run on {backend}: {reason}") from None
-    with atomic_output(output, inputs) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_output(output, kind, inputs) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = RECORDING_NOTICE.encode()
         for key, column in columns.items():
             column.write(archive, key)
     warnings = []
@@ -81,6 +91,20 @@ def record(
         for name, (dtype, shape) in column.members(key).items()
     }
     return Recording(path=output, samples=len(samples.numbers), arrays=layouts, warnings=warnings)
+
+
+def _recording_kind(model: Model) -> FileKind:
+    """Earlier releases wrote no notice, so their files are known by holding this model's outputs.
+
+    An output with the name of an input does not count, since samples have that key too.
+    """
+    inputs = {name for entry in model.entries for name in entry.inputs}
+    outputs = {name for entry in model.entries for name in entry.outputs} - inputs
+    names = "|".join(re.escape(printable(name)) for name in sorted(outputs))
+    output = rf"\n([^\n]*/)?({names})(/sample\d+)?\.npy"
+    intermediate = r"\n(input|op\d+)/[^\n]*"
+    unmarked = rf"{output}(?>{output}|{intermediate})*\Z"
+    return RECORDING_FILE._replace(pattern=f"{RECORDING_FILE.pattern}|{unmarked}")
 
 
 def _runs(

@@ -136,7 +136,7 @@ def test_tensor_names_cannot_drive_the_terminal(folder):
 
 
 def test_full_disk_leaves_the_earlier_output(folder):
-    (folder / "out").write_bytes(b"earlier")
+    (folder / "out").write_bytes(MODEL)
     done = subprocess.run(
         [*PTQ, "apply", "fp16", "m.tflite", "-o", "out"],
         capture_output=True,
@@ -145,7 +145,7 @@ def test_full_disk_leaves_the_earlier_output(folder):
     )
     assert done.returncode == 2
     assert without_progress(done.stderr) == "Error: cannot write out: File too large\n"
-    assert (folder / "out").read_bytes() == b"earlier"
+    assert (folder / "out").read_bytes() == MODEL
     assert names(folder) == {"m.tflite", "d.npz", "out"}
 
 
@@ -160,7 +160,7 @@ cli.main()
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_process_stopped_while_writing_leaves_the_earlier_output(folder, how):
-    (folder / "out").write_bytes(b"earlier")
+    (folder / "out").write_bytes(MODEL)
     arguments = [sys.executable, "-c", STALLING, "apply", "fp16", "m.tflite", "-o", "out"]
     with subprocess.Popen(
         arguments,
@@ -172,7 +172,7 @@ def test_a_process_stopped_while_writing_leaves_the_earlier_output(folder, how):
         os.kill(process.pid, how)
         assert b"Traceback" not in process.stderr.read()
     assert process.returncode != 0
-    assert (folder / "out").read_bytes() == b"earlier"
+    assert (folder / "out").read_bytes() == MODEL
     assert how == signal.SIGKILL or names(folder) == {"m.tflite", "d.npz", "out"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ptq.files import PathLike, atomic_output
+from ptq.files import REPORT_FILE, PathLike, atomic_output
 from ptq.text import byte_size, counted, printable
 from ptq.validation.layers.records import decibel_text, percent_text
 from ptq.validation.report.axes import Axis
@@ -27,5 +27,5 @@ def write_page(
     environment.filters.update(
         bytes=byte_size, counted=counted, db=decibel_text, percent=percent_text, text=printable
     )
-    with atomic_output(path, inputs) as file:
+    with atomic_output(path, REPORT_FILE, inputs) as file:
         file.write(environment.get_template(template).render(context).encode())
