@@ -54,7 +54,7 @@ def _repaired(result: Result, source: Cache, job: Job, samples: Samples) -> Resu
         found.model,
         found.report,
         result._inputs,
-        lambda: found.recipe,
+        found.recipe,
         job.recipe.state,
     )
     better._check(samples)

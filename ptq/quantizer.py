@@ -199,10 +199,10 @@ class Quantizer:
         return [model, *recipe.files, recipe.target, *data_files(data)]
 
 
-def _recipe_text(recipe: LoadedRecipe) -> str:
+def _recipe_text(recipe: LoadedRecipe, folder: Path) -> str:
     from ptq.tuning import Start
 
-    return Start(recipe).text({})
+    return Start(recipe).text({}, folder=folder)
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

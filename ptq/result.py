@@ -39,7 +39,7 @@ class Result:
         quantized: Model | BundleFile,
         report: Report,
         inputs: Iterable[PathLike | None],
-        recipe: Callable[[], str],
+        recipe: Callable[[Path], str],
         state: Mapping[str, str] | None = None,
     ) -> None:
         self._recipe, self._state = recipe, state
@@ -65,13 +65,13 @@ class Result:
     def save_recipe(self, path: PathLike) -> None:
         """With the same model and data, this recipe gives the same bytes, and needs no repair."""
         with atomic_output(path, RECIPE_FILE, self._inputs) as file:
-            file.write(self._recipe().encode())
+            file.write(self._recipe(Path(path).parent).encode())
 
     def export(self, path: PathLike, *, name: str | None = None, strip: bool = False) -> Exported:
         """Writes C++, a stripped model or ONNX for the recipe's target, as `ptq export` does."""
         from ptq.export.formats import export_model
 
-        target = yaml.safe_load(self._recipe())["target"]
+        target = yaml.safe_load(self._recipe(Path()))["target"]
         return export_model(
             self.to_bytes(), path, name=name, strip=strip, target=target, inputs=self._inputs
         )

@@ -32,6 +32,8 @@ class LoadedRecipe(RecipeKeys):
 
     name: str = "recipe"
     files: tuple[Path, ...] = ()
+    cwd: Path = Path()
+    """The working directory when it was loaded, from which its relative paths start."""
     rule_labels: tuple[str, ...] = ()
     """Where each rule stands, for messages."""
     problems: tuple[str, ...] = ()
@@ -82,7 +84,11 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     files = tuple(path for _, path, _ in chain if path)
     name = path.stem if (path := chain[0][1]) else "recipe"
     return LoadedRecipe.model_construct(
-        **merged | {"extends": None}, name=name, files=files, problems=tuple(problems)
+        **merged | {"extends": None},
+        name=name,
+        files=files,
+        cwd=Path.cwd(),
+        problems=tuple(problems),
     )
 
 

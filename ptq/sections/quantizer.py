@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
 
 from ptq.bundle import Bundle, BundleFile, Section, read_bundle
@@ -54,7 +55,7 @@ class BundleQuantizer:
         data: Data | None,
         calibrators: Calibrators,
         inputs: Iterable[PathLike | None],
-        recipe_text: Callable[[], str],
+        recipe_text: Callable[[Path], str],
         check: bool,
     ) -> BundleResult:
         jobs, main = section_jobs(recipe, self._models), self.bundle.main

@@ -26,7 +26,7 @@ class BundleResult(Result):
         file: BundleFile,
         report: BundleReport,
         inputs: Iterable[PathLike | None],
-        recipe: Callable[[], str],
+        recipe: Callable[[Path], str],
     ) -> None:
         super().__init__(main, file, report, inputs, recipe)
         self._bundle = bundle

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -33,7 +36,7 @@ _HARMLESS = 10**-3
 class Repaired(NamedTuple):
     model: Model
     report: Report
-    recipe: str
+    recipe: Callable[[Path], str]
 
 
 def repaired(source: Cache, job: Job, samples: Samples, before: Report) -> Repaired | None:
@@ -79,7 +82,8 @@ def repaired(source: Cache, job: Job, samples: Samples, before: Report) -> Repai
     comment = (
         f"{before.recipe}, with the operators widened that kept it below {recipe.min_snr:g} dB."
     )
-    return Repaired(quantized, report, start.text(space.changes(best.selection), [comment]))
+    text = partial(start.text, space.changes(best.selection), [comment])
+    return Repaired(quantized, report, text)
 
 
 def _is_as_wide(new: Precision, old: Precision) -> bool:

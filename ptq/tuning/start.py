@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ptq.files import RECIPE_NOTICE, PathLike
+from ptq.files import RECIPE_NOTICE, PathLike, relative_path
 from ptq.graph import DType, Operator
 from ptq.ops import Precision
 from ptq.planning.choices import Choice
@@ -78,9 +78,10 @@ class Start:
         recipe = load_recipe(yaml.safe_load(self.text(changes)))
         return recipe.model_copy(update={"name": "tuned"})
 
-    def text(self, changes: Changes, comments: Iterable[str] = ()) -> str:
+    def text(self, changes: Changes, comments: Iterable[str] = (), folder: Path = Path()) -> str:
+        """The recipe as YAML, for a file in `folder`: its paths are relative to that."""
         lines = [RECIPE_NOTICE, *(f"# {printable(comment)}" for comment in comments)]
-        keys, rules = self._own_keys()
+        keys, rules = self._own_keys(folder)
         if changes:  # In sequence, each trial would round all later layers again.
             rules = self._in_parallel(rules)
         lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
@@ -105,19 +106,19 @@ class Start:
         is_inherited = not rules and self.general.weights.sequential
         return [{"weights": {"sequential": False}}] if is_inherited else rules
 
-    def _own_keys(self) -> tuple[Keys, list[Keys]]:
+    def _own_keys(self, folder: Path) -> tuple[Keys, list[Keys]]:
         """A file or a dict is spelled out, so that the saved recipe stands alone."""
         recipe = self.recipe
         target = recipe.target or "litert"
         is_built_in = recipe.files[:1] == (built_in("recipe").get(recipe.name),)
         keys: Keys = {
             "extends": recipe.name if is_built_in else None,
-            "target": target if target in built_in("target") else str(Path(target).resolve()),
+            "target": target if target in built_in("target") else self._path(target, folder),
             "io": recipe.io.model_dump(exclude_none=True),
             "state": recipe.state,
             "kv_cache": None if recipe.kv_cache == "float32" else recipe.kv_cache,
             "strict": recipe.strict,
-            "data": _absolute(recipe.data),
+            "data": self._data(folder),
         }
         if is_built_in:
             return keys, []
@@ -125,16 +126,20 @@ class Start:
         keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
         return keys, [rule.model_dump(mode="json", exclude_unset=True) for rule in recipe.rules]
 
+    def _data(self, folder: Path) -> object:
+        data = self.recipe.data
+        if isinstance(data, Images):
+            return data.model_dump(mode="json") | {"images": self._path(data.images, folder)}
+        return data and self._path(data, folder)
+
+    def _path(self, path: str, folder: Path) -> str:
+        way = relative_path(self.recipe.cwd / path, folder)
+        return f"./{way}" if way in built_in("target") else way
+
 
 def with_rules(recipe: LoadedRecipe, rules: Iterable[Rule | Keys]) -> LoadedRecipe:
     checked = tuple(map(Rule.model_validate, rules))
     return recipe.model_copy(update={"rules": checked, "rule_labels": ("tuning",) * len(checked)})
-
-
-def _absolute(data: Images | str | None) -> object:
-    if isinstance(data, Images):
-        return data.model_dump(mode="json") | {"images": _absolute(data.images)}
-    return data and str(Path(data).resolve())
 
 
 @cache

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 
 from ptq.calibration import Calibrator
 from ptq.data import Data, Samples, data_files, load_labels
@@ -41,9 +42,10 @@ class Tuned(Result):
         quantized: Model,
         tuning: Tuning,
         inputs: Iterable[PathLike | None],
+        recipe: Callable[[Path], str],
         state: Mapping[str, str],
     ) -> None:
-        super().__init__(original, quantized, tuning.report, inputs, lambda: tuning.recipe, state)
+        super().__init__(original, quantized, tuning.report, inputs, recipe, state)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
 
@@ -93,6 +95,7 @@ def tune(
         )
         for trial in search.trials.values()
     ]
+    text = partial(start.text, space.changes(best.selection), comments)
     tuning = Tuning(
         goal=str(goal),
         bytes=best.nbytes,
@@ -102,7 +105,7 @@ def tune(
         samples=len(samples.numbers),
         held_back_samples=held_back,
         points=sorted(points, key=lambda point: point.bytes),
-        recipe=start.text(space.changes(best.selection), comments),
+        recipe=text(Path()),
         report=report,
     )
     result = Tuned(
@@ -110,6 +113,7 @@ def tune(
         quantized,
         tuning,
         [model.path, *input_files(start, data, labels)],
+        text,
         start.recipe.state,
     )
     result._check(samples.numbered(samples.numbers[:_CHECKED_SAMPLES]))
