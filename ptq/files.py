@@ -33,6 +33,7 @@ SOURCE_NOTICE = "// Written by `ptq export`. Export the model again instead of e
 RECORDING_NOTICE = "Written by `ptq run`."
 
 _START_BYTES = 1 << 16
+_SCRATCH_PREFIX = "PTQ_SCRATCH_PREFIX"
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
 """Within `all_or_none`: by its destination, each complete file that has yet to take that name."""
 
@@ -203,5 +204,23 @@ class Scratch:
     """A temporary folder that lasts as long as this object. Pickled copies do not own it."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="ptq-"))
+        self.path = Path(tempfile.mkdtemp(prefix=_scratch_prefix()))
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+@contextmanager
+def child_scratch() -> Iterator[dict[str, str]]:
+    """Environment variables for a child process, which may be killed before it can clean up.
+
+    They mark its `Scratch` folders, and those that are left at the end are removed.
+    """
+    prefix = f"{_scratch_prefix()}{os.urandom(6).hex()}-"
+    try:
+        yield {_SCRATCH_PREFIX: prefix}
+    finally:
+        for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _scratch_prefix() -> str:
+    return os.environ.get(_SCRATCH_PREFIX, "ptq-")

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from ptq.errors import Error
+from ptq.files import child_scratch
 from ptq.text import printable
 from ptq.threads import QUIET_BLAS
 
@@ -99,12 +100,13 @@ class _Child:
     def __init__(self, *modules: str) -> None:
         self._resources = ExitStack()
         self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        scratch = self._resources.enter_context(child_scratch())
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _SERVE, *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=QUIET_BLAS | os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+            env=QUIET_BLAS | os.environ | scratch | {"PYTHONPATH": os.pathsep.join(_import_path())},
         )
         self._process = self._resources.enter_context(process)
 

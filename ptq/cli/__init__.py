@@ -26,6 +26,9 @@ COMMANDS = (
 )
 """Each is a function in the module of its name."""
 
+_STOPPING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+"""Windows has no SIGHUP."""
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -61,12 +64,35 @@ def ptq() -> None:
     """
 
 
+class _Stopped(BaseException):
+    """A signal ends the command. Unlike SystemExit, it is not taken for a data script's own."""
+
+
+def _stop(number: int, _frame: object) -> None:
+    _ignore_stops()
+    raise _Stopped(number)
+
+
+def _ignore_stops() -> None:
+    """Lets temporary files be removed to the last, though a closed terminal sends SIGHUP twice."""
+    for number in _STOPPING:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def main() -> None:
     # Leaving through an exception removes partial and temporary files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in _STOPPING:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _stop)
     # A large graph is many small objects, which the collector would scan again and again.
     gc.set_threshold(2_000_000)
     atexit.register(gc.freeze)
     # Pydantic would look through every installed package for plug-ins of its own.
     os.environ.update(QUIET_BLAS | {"PYDANTIC_DISABLE_PLUGINS": "1"} | os.environ)
-    ptq()
+    try:
+        ptq()
+    except _Stopped as stopped:
+        status = 128 + stopped.args[0]
+    finally:
+        _ignore_stops()
+    sys.exit(status)
