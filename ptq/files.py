@@ -142,9 +142,13 @@ def atomic_output(
         assert waiting is not None
         if waiting.setdefault(destination, partial) != partial:
             raise Error(f"{path} is the same file as another output; give each a file of its own")
-        with partial.open("xb") as file:
-            _copy_permissions(destination, partial)
-            yield file
+        try:
+            with partial.open("xb") as file:
+                _copy_permissions(destination, partial)
+                yield file
+        except BaseException:  # Even if the caller goes on, half a file never takes the name.
+            waiting.pop(destination).unlink(missing_ok=True)
+            raise
 
 
 @contextmanager

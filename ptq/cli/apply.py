@@ -62,7 +62,7 @@ def apply(
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
         raise click.UsageError("-o and --save-recipe each need a file of their own")
-    inputs = [model, recipe, *data_files(settings["data"])]
+    inputs = [model, Path(recipe), *data_files(settings["data"])]
     check_output(output, kind, inputs)
     if save_recipe:
         check_output(save_recipe, RECIPE_FILE, inputs)

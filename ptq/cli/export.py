@@ -22,7 +22,7 @@ def export(model: Path, output: Path, **settings: Any) -> None:
 
     An .onnx file keeps the scales and rounded weights. A .cc file holds the model as an array, and
     the .h file beside it the arena's size, the inputs and outputs, and the operators. A .tflite
-    file needs --strip.
+    file needs --strip. If the target cannot run either, the status is 1 and nothing is written.
     """
     from ptq.export.formats import export_model
 

@@ -53,5 +53,7 @@ def export_model(
     check_output(path, ONNX_FILE, inputs)
     opset = save_onnx(graph, path, target=target)
     summary = f"Wrote {path}: {byte_size(path.stat().st_size)}, opset {opset}"
-    warnings = shortcomings(graph, load_target(target)) if target else []
+    # The kernels of a target that runs .tflite files say nothing about an ONNX file.
+    destination = load_target(target)
+    warnings = shortcomings(graph, destination) if destination.onnx.given() else []
     return Exported(paths=[str(path)], summary=[summary], warnings=warnings)

@@ -6,16 +6,17 @@ import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ptq.errors import ModelError
+from ptq.errors import CheckError, ModelError, listing
 from ptq.files import MODEL_FILE, SOURCE_FILE, PathLike, all_or_none, atomic_output, check_output
 from ptq.firmware import source
 from ptq.firmware.footprint import footprint_of, is_compiled, uncalled_signatures
 from ptq.firmware.names import checked_symbol, symbol_for, unregistered
-from ptq.firmware.stripping import has_short_zero_points, rewritable, stripped
+from ptq.firmware.stripping import drop_signatures, has_short_zero_points, rewritable, stripped
 from ptq.graph import Model, ModelFile, read_model
 from ptq.graph.writer import INLINE_LIMIT, has_outside_buffers
 from ptq.record import Record
 from ptq.targets import Target, load_target, violations
+from ptq.targets.legality import Finding
 from ptq.text import byte_size, printable
 
 _MICRO = "tflite-micro"
@@ -37,14 +38,15 @@ def save_stripped(
     model: Model, path: Path, target: Target, inputs: Iterable[PathLike | None]
 ) -> Exported:
     check_output(path, MODEL_FILE, inputs := list(inputs))
-    file = stripped(model, target)
+    result = stripped(model, target)
+    _require_runs(_called(model, result), target)
     with atomic_output(path, MODEL_FILE, inputs) as output:
-        file.write(output)
+        _file(result, target).write(output)
     result = read_model(path)
     summary = [f"Wrote      {path}", *_savings(model, result, target)]
     if target.microcontroller:
-        summary += footprint_of(result).lines(file.size)
-    warnings = [*_losses(model, result), *_obstacles(_called(model, result), target)]
+        summary += footprint_of(result).lines(path.stat().st_size)
+    warnings = [*_losses(model, result), *(_chores(result) if target.microcontroller else ())]
     return Exported(paths=[str(path)], summary=summary, warnings=warnings)
 
 
@@ -62,6 +64,8 @@ def save_source(
         check_output(each, SOURCE_FILE, inputs)
     content = _content(model, target, strip)
     result = read_model(content)
+    runner = target if target.microcontroller else load_target(_MICRO)
+    _require_runs(_called(model, result), runner)
     header = source.header(symbol, content, result, model)
     with all_or_none():
         with atomic_output(header_path, SOURCE_FILE, inputs) as file:
@@ -73,11 +77,7 @@ def save_source(
         *(_savings(model, result, target) if strip else ()),
         *footprint_of(result).lines(len(content)),
     ]
-    runner = target if target.microcontroller else load_target(_MICRO)
-    warnings = [
-        *(_losses(model, result) if strip else ()),
-        *_obstacles(_called(model, result), runner),
-    ]
+    warnings = [*_losses(model, result), *_chores(result)]
     return Exported(paths=[str(path), str(header_path)], summary=summary, warnings=warnings)
 
 
@@ -85,11 +85,30 @@ def _content(model: Model, target: Target, strip: bool) -> bytes:
     assert model.source is not None
     if model.source.nbytes > INLINE_LIMIT:
         raise ModelError("the model is above 2 GB, too large for an array; ship it as a file")
-    if not strip and not has_outside_buffers(content := model.source.read().tobytes()):
-        return content
     file = io.BytesIO()
-    (stripped(model, target) if strip else ModelFile(rewritable(model))).write(file)
+    if strip:
+        _file(_for_micro(stripped(model, target)), target).write(file)
+    elif _has_idle_subgraphs(model) or has_outside_buffers(model.source.read().tobytes()):
+        ModelFile(_for_micro(rewritable(model).copy())).write(file)
+    else:
+        return model.source.read().tobytes()
     return file.getvalue()
+
+
+def _file(model: Model, target: Target) -> ModelFile:
+    return ModelFile(model, short_zero_points="zero_points" in target.unread)
+
+
+def _has_idle_subgraphs(model: Model) -> bool:
+    """Whether it has signatures that TFLite Micro cannot call, and that can be dropped."""
+    return bool(uncalled_signatures(model)) and not is_compiled(model)
+
+
+def _for_micro(model: Model) -> Model:
+    """Drops further signatures, which cost flash and RAM, and may keep the model from loading."""
+    if _has_idle_subgraphs(model):
+        drop_signatures(model)
+    return model
 
 
 def _savings(model: Model, result: Model, target: Target) -> Iterator[str]:
@@ -105,8 +124,8 @@ def _savings(model: Model, result: Model, target: Target) -> Iterator[str]:
 def _losses(model: Model, result: Model) -> Iterator[str]:
     lost = ", ".join(map(repr, uncalled_signatures(model)))
     if lost and len(result.subgraphs) < len(model.subgraphs):
-        yield f"the stripped model lacks {lost}, since TFLite Micro calls only the first subgraph"
-    if has_short_zero_points(result):
+        yield f"the exported model lacks {lost}, since TFLite Micro calls only the first subgraph"
+    if has_short_zero_points(result) and not has_short_zero_points(model):
         yield (
             "LiteRT can no longer load the stripped model, since only TFLite Micro reads one zero "
             "point for all channels; keep the original for `ptq validate` and other tools"
@@ -118,27 +137,35 @@ def _called(model: Model, result: Model) -> Model:
     return model if len(model.subgraphs) == len(result.subgraphs) else result
 
 
-def _obstacles(model: Model, target: Target) -> Iterator[str]:
-    """What keeps the model from running there. An export changes nothing of that."""
+def _chores(model: Model) -> Iterator[str]:
+    for name in unregistered(model):
+        yield f"the firmware has to register the custom operator {name!r} itself"
+
+
+def _require_runs(model: Model, target: Target) -> None:
+    """Raises CheckError if the target cannot run the model. An export changes nothing of that."""
     if target.compiler:
         if not is_compiled(model):
-            yield (
-                f"{target.compiler} has not compiled this model, so it will run on the CPU; "
-                f"compile it, and export {target.compiler}'s output"
+            raise CheckError(
+                f"{target.compiler} has not compiled this model, so the NPU would not run it, and "
+                f"nothing was written; export {target.compiler}'s output, or use "
+                f"`--target {_MICRO}` for the CPU"
             )
         target = load_target(_MICRO)
     found = violations(model, target)
     if target.microcontroller:
-        found = [each for each in found if not each.op or each.op.kind != "CUSTOM"]
-        for name in unregistered(model):
-            yield f"the firmware has to register the custom operator {name!r} itself"
-        if idle := ", ".join(map(repr, uncalled_signatures(model))):
-            yield (
-                f"TFLite Micro cannot call {idle}, yet spends flash and RAM on it, and may fail to "
-                f"load it; `--strip --target {_MICRO}` keeps only the first subgraph"
-            )
+        found = [each for each in found if not _is_up_to_the_firmware(each)]
     if found:
-        fix = f"quantize the float model with `--target {target.name}`"
         lines = [str(each) for each in found[:_LISTED]]
         lines += [f"and {len(found) - _LISTED} more"] * (len(found) > _LISTED)
-        yield "\n  - ".join([f"the model will not run on {target.name}; {fix}:", *lines])
+        heading = (
+            f"the model will not run on {target.name}, so nothing was written; quantize the float "
+            f"model with `--target {target.name}`, or export with the target that it was made for"
+        )
+        raise CheckError(listing(heading, lines))
+
+
+def _is_up_to_the_firmware(finding: Finding) -> bool:
+    """A firmware can register a custom operator, but not those of TensorFlow's Flex delegate."""
+    op = finding.op
+    return op is not None and op.kind == "CUSTOM" and not (op.custom_code or "").startswith("Flex")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ptq.errors import ModelError
 from ptq.firmware.footprint import is_compiled
 from ptq.firmware.lifetimes import OFFLINE_PLAN
-from ptq.graph import Model, ModelFile, Subgraph
+from ptq.graph import Model, Subgraph
 from ptq.graph.calls import callees_of, keep_subgraphs
 from ptq.targets import Target
 from ptq.targets.legality import Finding
@@ -16,7 +16,8 @@ from ptq.targets.legality import Finding
 _COMPRESSED = "COMPRESSION_METADATA"
 
 
-def stripped(model: Model, target: Target) -> ModelFile:
+def stripped(model: Model, target: Target) -> Model:
+    """A copy without what the target does not read. Zero points are cut only in writing."""
     if target.compiler and not is_compiled(model):
         raise ModelError(
             f"{target.compiler} has to read the model before it is stripped; "
@@ -29,10 +30,10 @@ def stripped(model: Model, target: Target) -> ModelFile:
     if "names" in target.unread:
         _drop_names(model, keeps_ends="signatures" not in target.unread)
     if "signatures" in target.unread:
-        _drop_signatures(model)
+        drop_signatures(model)
     if "metadata" in target.unread:
         _drop_metadata(model)
-    return ModelFile(model, short_zero_points="zero_points" in target.unread)
+    return model
 
 
 def rewritable(model: Model) -> Model:
@@ -83,7 +84,8 @@ def _drop_names(model: Model, *, keeps_ends: bool) -> None:
             tensor.name = ""
 
 
-def _drop_signatures(model: Model) -> None:
+def drop_signatures(model: Model) -> None:
+    """Also drops the subgraphs that the first does not reach, and sizes that are left open."""
     model.signatures = []
     if not is_compiled(model):
         keep_subgraphs(model, sorted({0, *callees_of(model, model.subgraphs[0].operators)}))

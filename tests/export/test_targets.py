@@ -50,6 +50,12 @@ def test_a_free_length_is_refused_and_what_misses_the_npu_is_named(tmp_path):
     assert not (tmp_path / "free.onnx").exists()
 
 
+def test_the_kernels_of_litert_give_no_warning_about_onnx(tmp_path):
+    net = Net(count=4)
+    result = quantized(net.bytes(y=net.dense(net.input(1, 64))), "int16x8", net.data)
+    assert result.export(tmp_path / "model.onnx").warnings == []
+
+
 def test_the_target_has_the_operators_that_can_be_exported():
     target, known = load_target("qnn"), set(OPERATOR_NAMES.values())
     allowed = {kind for kind in known if not target.missing_kernel(kind, FLOAT_PRECISION)}

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from ptq.errors import Error
+from ptq.errors import CheckError, Error
 from ptq.export.formats import export_model
 from ptq.firmware import source
-from ptq.graph import Model, Operator, model_bytes, read_model, writer
+from ptq.graph import Operator, model_bytes, read_model, writer
 from ptq.graph.buffers import Stored
 from ptq.graph.calls import renumber_callees
 from tests.builder import Net, small_cnn
@@ -160,12 +160,43 @@ def test_the_header_counts_variables_and_names_irregular_methods(folder):
         assert text in (folder / "model.h").read_text()
 
 
-def test_what_will_not_run_is_said():
-    entries = [(net := Net()).signature(k, y=net.op("GELU", [net.input(4)])) for k in ("a", "b")]
-    content = model_bytes(Model([entry.subgraph for entry in entries], entries))
-    idle, refused = export_model(content, "net.cc").warnings
-    assert "'b'" in idle and "GELU" in refused and "--target tflite-micro" in refused
-    assert "Vela has not compiled" in export("net.cc", "--target", "ethos-u55").stderr
+def _dynamic():
+    net = Net()
+    return quantized(net.bytes(y=net.dense(net.input(1, 64), 128)), "int8-dynamic")
+
+
+def _with_operator(kind, code=None):
+    net = Net()
+    y = net.op(kind, [net.input(4)])
+    net.operators[0].custom_code = code
+    return net.bytes(y=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        (lambda: _dynamic().to_bytes(), "net.cc", "integer weights with float activations"),
+        (lambda: _dynamic().to_bytes(), "net.cc --strip --target litert", "--target tflite-micro"),
+        (lambda: _dynamic().to_bytes(), "s.tflite --strip --target cmsis-nn", "cmsis-nn"),
+        (lambda: _with_operator("GELU"), "net.cc", "GELU"),
+        (lambda: _with_operator("CUSTOM", "FlexErf"), "net.cc", "custom operator"),
+        (cnn, "net.cc --target ethos-u55", "Vela has not compiled"),
+    ],
+)
+def test_what_will_not_run_is_not_written(folder, model, flags, cause):
+    (folder / "in.tflite").write_bytes(model())
+    result = export(*flags.split())
+    assert (result.exit_code, [path.name for path in folder.iterdir()]) == (1, ["in.tflite"])
+    assert cause in result.stderr
+
+
+def test_a_target_that_runs_the_model_lifts_the_refusal(folder):
+    with pytest.raises(CheckError, match="will not run"):
+        (result := _dynamic()).export("net.cc")
+    assert not result.export("s.tflite", strip=True).warnings
+    (folder / "app.yaml").write_text("{extends: litert, microcontroller: true}")
+    export_model(result.to_bytes(), "net.cc", target="app.yaml")
+    assert array_of(folder / "net.cc") == result.to_bytes()
 
 
 @needs_micro
@@ -193,7 +224,7 @@ def test_stripping_keeps_state_and_is_silent_where_litert_still_loads(folder):
 
 
 @needs_micro
-def test_stripping_drops_a_signature_that_would_keep_the_model_from_loading(folder):
+def test_a_signature_that_would_keep_the_model_from_loading_is_dropped(folder):
     first, second = CASES["WHILE"](Net(count=1)), CASES["MEAN"](Net(count=1))
     want = stored_outputs(model_bytes(first))
     second.signatures[0].key = "mean"
@@ -201,6 +232,9 @@ def test_stripping_drops_a_signature_that_would_keep_the_model_from_loading(fold
     first.subgraphs[1:1], first.signatures[1:] = second.subgraphs, second.signatures
     [warning] = export_model(model_bytes(first), "s.tflite", strip=True, target=MICRO[1]).warnings
     assert "lacks 'mean'" in warning and stored_outputs((folder / "s.tflite").read_bytes()) == want
+    for strip in (False, True):
+        [warning] = export_model(model_bytes(first), "net.cc", strip=strip).warnings
+        assert "lacks 'mean'" in warning and stored_outputs(array_of(folder / "net.cc")) == want
 
 
 def test_litert_keeps_signatures_and_metadata(folder):
