@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
+from ptq.evaluation.metrics import MAX_DB, OutputError
+from ptq.evaluation.timing import Timing
 from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
 from ptq.ops import precision_of
@@ -18,8 +20,6 @@ from ptq.planning.choices import Choice
 from ptq.record import Record
 from ptq.targets import Target
 from ptq.text import byte_size, counted, listed, printable
-from ptq.validation.metrics import MAX_DB, OutputError
-from ptq.validation.timing import Timing
 
 NO_FLOATS = "no float tensors"
 _LISTED = 8

@@ -12,17 +12,17 @@ import yaml
 
 from ptq.data import Data, Samples
 from ptq.errors import CheckError
+from ptq.evaluation.timing import timed
 from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, PathLike, Scratch, atomic_output
 from ptq.graph import Array, Model, ModelFile
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
 from ptq.targets import Target
-from ptq.validation.timing import timed
 
 if TYPE_CHECKING:
     from ptq.bundle import BundleFile
+    from ptq.evaluation import Validation
     from ptq.firmware.files import Exported
-    from ptq.validation import Validation
 
 POOR_SNR_DB = 15
 CHECKED_SAMPLES = (16, 256)
@@ -90,7 +90,7 @@ class Result:
         backend: str | None = None,
     ) -> Validation:
         """Compares the result with the float model, as `ptq validate` does."""
-        from ptq.validation import validate
+        from ptq.evaluation import validate
 
         return validate(
             *self._paths(), data, labels=labels, layers=layers, backend=backend, state=self._state
@@ -98,7 +98,7 @@ class Result:
 
     def _check(self, samples: Samples) -> Samples:
         """Returns the samples that it used."""
-        from ptq.validation.comparison import compare
+        from ptq.evaluation.comparison import compare
 
         least, most = CHECKED_SAMPLES
         count = max(least, min(most, int(_CHECKED_BYTES / self.report.bytes_before)))

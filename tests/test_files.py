@@ -25,8 +25,8 @@ from ptq.files import (
 )
 from ptq.isolation import isolated
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import command, strict_json
 from tests.shortcuts import quantized
-from tests.validation.pairs import command, strict_json
 
 _NET = Net(count=32)
 MODEL, DATA = _NET.bytes(y=_NET.dense(_NET.input(1, 64), 32)), _NET.data

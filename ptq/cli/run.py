@@ -25,7 +25,7 @@ def run(model: Path, data: Any, output: Path, **settings: Any) -> None:
     The file has one key per output name, with real values and the samples on axis 0. State carries
     over from each sample to the next, unless you ask for --reset.
     """
-    from ptq.validation.recording import record
+    from ptq.evaluation.recording import record
 
     result = record(model, data, output, **settings)
     show(result, as_json=False, warnings=result.warnings)

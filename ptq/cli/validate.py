@@ -23,8 +23,8 @@ def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) ->
 
     The float model always runs on litert, and the quantized one on --backend.
     """
-    from ptq import validation
+    from ptq import evaluation
 
-    result = validation.validate(original, quantized, **settings)
+    result = evaluation.validate(original, quantized, **settings)
     show(result, as_json, result.warnings)
     result.check()

@@ -33,7 +33,7 @@ class BundleResult(Result):
 
     def _check_on(self, corpus: Corpus, min_snr: float | None) -> None:
         """Nothing is repaired: logits that are far apart in dB can still predict alike."""
-        from ptq.validation.language import compare_bundles
+        from ptq.evaluation.language import compare_bundles
 
         passages = corpus.scored(amounts.CHECKED_PASSAGES, corpus.calls.context)
         try:

@@ -15,6 +15,10 @@ import numpy as np
 from ptq.calibration import Calibrator
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, ModelError
+from ptq.evaluation.columns import Columns
+from ptq.evaluation.detections import in_step
+from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.metrics import decibels
 from ptq.files import Scratch
 from ptq.graph import Array, Model, save_model
 from ptq.isolation import RuntimeFailure, isolated
@@ -24,10 +28,6 @@ from ptq.tuning import noise
 from ptq.tuning.costs import work
 from ptq.tuning.noise import LOGITS, Meter, Observation, Part
 from ptq.tuning.scores import Drop
-from ptq.validation.columns import Columns
-from ptq.validation.detections import in_step
-from ptq.validation.kinds import OutputKinds
-from ptq.validation.metrics import decibels
 
 FOLDS = 4
 HEAVY_WORK = 5e10

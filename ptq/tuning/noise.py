@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.data import Sample, Samples
+from ptq.evaluation.columns import Band
+from ptq.evaluation.detections import Detections, in_step
 from ptq.graph import Array, Model, Operator, Signature, Tensor, read_model
 from ptq.ops.precision import unconverted
 from ptq.runtime import Feedback, backend_for, exposed, open_backend, run_real
-from ptq.validation.columns import Band
-from ptq.validation.detections import Detections, in_step
 
 LOGITS = "\nlogits"
 """Added to an output's name, it names the input of the softmax that makes that output."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ptq.calibration import Measurements, Peaks, Request
+from ptq.evaluation.metrics import decibels
 from ptq.graph import DType, Tensor
 from ptq.ops import data_inputs
 from ptq.ops.limits import Status
@@ -14,7 +15,6 @@ from ptq.planning.choices import Choice
 from ptq.report import Repair
 from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Selection, Space, activations
-from ptq.validation.metrics import decibels
 
 _SLIGHT = 10**-3
 _UNEVEN = 30

@@ -11,9 +11,9 @@ import numpy as np
 
 from ptq.data import Sample
 from ptq.errors import Error
+from ptq.evaluation.comparison import Scores
 from ptq.graph import Array
 from ptq.tuning.noise import LOGITS, kernel_width
-from ptq.validation.comparison import Scores
 
 Metric = Callable[[list[dict[str, Array]], list[int]], float]
 """Takes the outputs for some samples, and their places in the data. Higher is better."""

@@ -51,7 +51,7 @@ class Tuned(Result):
 
     def save_report(self, path: PathLike) -> None:
         """An HTML page that draws accuracy over size."""
-        from ptq.validation.report import write_page
+        from ptq.evaluation.report import write_page
 
         name = self._original.path.name if self._original.path else "model"
         write_page("tuning.html", path, self._inputs, tuning=self.tuning, name=name)

@@ -11,10 +11,10 @@ from PIL import Image
 from ptq import ImageFolder
 from ptq.cli import ptq
 from ptq.data import data_files, load_samples
+from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.pairing import pair_entry
 from ptq.graph import Options, read_model
 from ptq.graph.descriptions import descriptions, restate_limits
-from ptq.validation.kinds import OutputKinds
-from ptq.validation.pairing import pair_entry
 from tests.apps.models import described, metadata
 from tests.builder import Net
 from tests.judges import snr

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
+from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.outputs import EntryTally
 from ptq.graph import Options
 from ptq.tuning.noise import Meter
-from ptq.validation.kinds import OutputKinds
-from ptq.validation.outputs import EntryTally
 from tests.apps.models import selecting, ssd
 from tests.builder import Net
 

@@ -14,7 +14,7 @@ from PIL import Image
 from ptq import Quantizer
 from ptq.recipe import built_in
 from tests.builder import Net, small_cnn
-from tests.validation.pairs import command
+from tests.evaluation.pairs import command
 
 MODEL, DATA = small_cnn()
 PTQ = [sys.executable, "-m", "ptq"]

@@ -2,7 +2,7 @@ import pytest
 
 from ptq import Quantizer
 from tests.builder import Net
-from tests.validation.pairs import command, quantize, strict_json
+from tests.evaluation.pairs import command, quantize, strict_json
 
 
 @pytest.fixture

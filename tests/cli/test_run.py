@@ -3,8 +3,8 @@ import pytest
 
 from ptq.graph import Model, model_bytes, read_model
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import command, quantize
 from tests.judges import outputs
-from tests.validation.pairs import command, quantize
 
 
 def run(folder, model, data, *flags):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.builder import small_cnn
-from tests.validation.pairs import command, quantize, strict_json, written
+from tests.evaluation.pairs import command, quantize, strict_json, written
 
 
 @pytest.fixture(scope="module")

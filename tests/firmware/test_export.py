@@ -16,11 +16,11 @@ from ptq.graph import Operator, model_bytes, read_model, writer
 from ptq.graph.buffers import Stored
 from ptq.graph.calls import renumber_callees
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import command
 from tests.firmware.micro import needs_micro, stored_outputs
 from tests.judges import outputs
 from tests.ops.cases import CASES
 from tests.shortcuts import quantized
-from tests.validation.pairs import command
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 MICRO = ("--target", "tflite-micro")

@@ -9,10 +9,10 @@ from ptq.graph import Model, Operator, Options, model_bytes, read_model
 from ptq.graph.buffers import Stored
 from ptq.inspection.description import describe
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import command, strict_json
 from tests.firmware.micro import needs_micro, runs_in
 from tests.ops.cases import CASES
 from tests.shortcuts import quantized
-from tests.validation.pairs import command, strict_json
 
 
 def for_micro(model, data, recipe="int8-static", **settings):

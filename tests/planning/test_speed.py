@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
+from ptq.evaluation.timing import _costliest
 from ptq.graph import Options, read_model
 from ptq.ops.limits import Status
 from ptq.targets import load_target
 from ptq.targets.keys import TargetKeys
 from ptq.targets.legality import findings
-from ptq.validation.timing import _costliest
 from tests.builder import Net
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized
@@ -249,7 +249,7 @@ def test_a_checked_result_is_timed_and_names_what_is_slow(monkeypatch):
     assert timing.time_ratio == round(timing.ms / timing.float_ms, 2)
     assert "times the float model's on this CPU" in str(result.report)
     # Whatever the times are, each operator is in its group.
-    monkeypatch.setattr("ptq.validation.timing._NAMED_SHARE", 0)
+    monkeypatch.setattr("ptq.evaluation.timing._NAMED_SHARE", 0)
     costs = _costliest(read_model(result.to_bytes()), 0, {"x": net.data["x"][0]}, total_ms=1e4)
     assert {cost.type: cost.is_slow_kernel for cost in costs}.items() >= {
         ("RSQRT", True),

@@ -5,8 +5,8 @@ import yaml
 
 from ptq.errors import RecipeError
 from tests.builder import small_cnn
+from tests.evaluation.pairs import command
 from tests.shortcuts import quantized
-from tests.validation.pairs import command
 
 MODEL, DATA = small_cnn(count=4)
 

@@ -5,7 +5,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from ptq.recipe import built_in
-from tests.validation.pairs import command
+from tests.evaluation.pairs import command
 
 
 def validator(noun):

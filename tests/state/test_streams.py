@@ -9,6 +9,7 @@ from ptq import Error, Quantizer
 from ptq.graph import model_bytes, read_model
 from ptq.runtime import open_backend, run_real
 from tests.builder import Net
+from tests.evaluation.pairs import command
 from tests.judges import outputs, snr
 from tests.runtime.segment_cases import state_tensor
 from tests.shortcuts import extended, quantized, reasons
@@ -21,7 +22,6 @@ from tests.state.models import (
     ring_buffer,
     weights_as_operands,
 )
-from tests.validation.pairs import command
 
 LOOPED = extended("int8-static", state={"last": "next"})
 

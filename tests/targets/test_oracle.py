@@ -9,8 +9,8 @@ from ptq.errors import RecipeError
 from ptq.graph import Options, model_bytes, read_model
 from ptq.targets import load_target
 from tests.builder import Net
+from tests.evaluation.pairs import command
 from tests.shortcuts import extended, quantized, reasons
-from tests.validation.pairs import command
 
 
 def inspected(tmp_path, content, target="litert"):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tests.evaluation.pairs import command, strict_json
 from tests.tuning.models import classifier
-from tests.validation.pairs import command, strict_json
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from ptq import Quantizer
 from ptq.errors import CheckError
 from ptq.graph import Options, model_bytes
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import command
 from tests.judges import outputs, snr, worst_snr
 from tests.ops.cases import CASES
 from tests.shortcuts import extended, kinds, quantized
-from tests.validation.pairs import command
 
 MEANS = np.float32([0.002, 0.45, 3.3, 21, 55, 410, 2900, 101325])
 

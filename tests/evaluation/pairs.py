@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from ptq import Quantizer
 from ptq.cli import ptq
 from ptq.data import load_samples
+from ptq.evaluation.comparison import compare
+from ptq.evaluation.layers.analysis import analyze_layers
 from ptq.graph import read_model
-from ptq.validation.comparison import compare
-from ptq.validation.layers.analysis import analyze_layers
 
 
 class Pair(NamedTuple):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ptq.evaluation.layers.records import decibel_text, percent_text
+from ptq.evaluation.report.axes import Axis
 from ptq.files import REPORT_FILE, PathLike, atomic_output, relative_path
 from ptq.text import byte_size, counted, printable
-from ptq.validation.layers.records import decibel_text, percent_text
-from ptq.validation.report.axes import Axis
 
 
 def write_page(

@@ -13,13 +13,13 @@ from types import EllipsisType
 import numpy as np
 
 from ptq.errors import ModelError
+from ptq.evaluation.layers.gains import find_gains
+from ptq.evaluation.layers.matching import Match, activations, readers, real_values
 from ptq.graph import FLOAT, Array, Form, Model, Operator, Subgraph, Tensor
 from ptq.ops import Scale, data_outputs, masks, precision_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
 from ptq.ops.seams import Trained
 from ptq.reference import Rounding, run_operator
-from ptq.validation.layers.gains import find_gains
-from ptq.validation.layers.matching import Match, activations, readers, real_values
 
 Values = Mapping[Tensor, Array]
 Fetch = Callable[[Tensor], Array]

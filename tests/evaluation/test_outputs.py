@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ptq.validation.metrics import MAX_DB
-from ptq.validation.outputs import OutputTally
+from ptq.evaluation.metrics import MAX_DB
+from ptq.evaluation.outputs import OutputTally
 from tests.judges import snr
 
 

@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from ptq.validation import validate
-from ptq.validation.report.axes import Axis
+from ptq.evaluation import validate
+from ptq.evaluation.report.axes import Axis
 from tests.builder import Net
-from tests.validation.pairs import quantize, written
+from tests.evaluation.pairs import quantize, written
 
 HOSTILE = (
     "</title></td><script>hacked=1</script><img src=//example.invalid/x onerror=hacked=1>\"'{{7*7}}"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from ptq.data import Data
-    from ptq.validation.summary import Validation as Validation
+    from ptq.evaluation.summary import Validation as Validation
 
 
 def validate(
@@ -32,18 +32,18 @@ def validate(
     """Compares two files. `report` implies `layers`; the result's `check` enforces `min_snr`."""
     from ptq.bundle import is_bundle
     from ptq.data import data_files, load_labels
+    from ptq.evaluation.comparison import compare
+    from ptq.evaluation.summary import Validation
     from ptq.graph import read_model
     from ptq.ops.structure import seem_swapped
     from ptq.runtime import backend_for, load_stream
     from ptq.transform.apps import misread_inputs
-    from ptq.validation.comparison import compare
-    from ptq.validation.summary import Validation
 
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
     paths = Path(float_path), Path(quantized_path)
     if any(map(is_bundle, paths)):
-        from ptq.validation.language import validate_bundles
+        from ptq.evaluation.language import validate_bundles
 
         if layers or labels is not None or report is not None:
             raise Error("--labels, --layers and --report do not work on bundles; leave them out")
@@ -67,12 +67,12 @@ def validate(
         result.warnings.append(f"{float_path} is itself quantized; the float model comes first")
     result.warnings += misread_inputs(original, quantized)
     if layers or report is not None:
-        from ptq.validation.layers.analysis import analyze_layers
+        from ptq.evaluation.layers.analysis import analyze_layers
 
         result.layers = analyze_layers(*paths, samples, backend)
         result.warnings += result.layers.warnings()
     if report is not None:
-        from ptq.validation.report import write_page
+        from ptq.evaluation.report import write_page
 
         write_page("validation.html", report, inputs, result=result, names=[p.name for p in paths])
     return result

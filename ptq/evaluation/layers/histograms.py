@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
+from ptq.evaluation.layers.attribution import Attribution, Fetch
+from ptq.evaluation.layers.findings import Finding
+from ptq.evaluation.layers.matching import activations, real_values
+from ptq.evaluation.layers.records import Histogram
 from ptq.graph import Array, Form, Tensor
 from ptq.ops.precision import is_stored, unconverted
-from ptq.validation.layers.attribution import Attribution, Fetch
-from ptq.validation.layers.findings import Finding
-from ptq.validation.layers.matching import activations, real_values
-from ptq.validation.layers.records import Histogram
 
 BINS = 64
 OPERATORS = 9

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
+from ptq.evaluation.detections import Detections
+from ptq.evaluation.metrics import Kind
 from ptq.graph import Model, Operator, Signature, Tensor
 from ptq.graph.custom import custom_options
 from ptq.graph.descriptions import Description, descriptions, label_count
 from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of
 from ptq.ops.bounds import DETECTION, whole_numbers
-from ptq.validation.detections import Detections
-from ptq.validation.metrics import Kind
 
 _NMS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 _RETYPING = (*CONVERSIONS, "CAST", "RESHAPE", "EXPAND_DIMS", "SQUEEZE")

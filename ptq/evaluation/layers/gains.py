@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptq.evaluation.layers.matching import Match, activations, readers, real_values
 from ptq.graph import Array, Operator, Subgraph, Tensor
 from ptq.ops import CONVERSIONS, Role, Weights, bias_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
-from ptq.validation.layers.matching import Match, activations, readers, real_values
 
 LEAST_GAIN = 0.01
 MARGIN = 0.8

@@ -13,6 +13,9 @@ import numpy as np
 from ptq.bundle import Bundle, read_bundle
 from ptq.data import Data
 from ptq.errors import CheckError, Error, ModelError
+from ptq.evaluation.comparison import THREADS, Pair
+from ptq.evaluation.metrics import ErrorSums, OutputError
+from ptq.evaluation.summary import Validation
 from ptq.files import Scratch
 from ptq.graph import Array
 from ptq.isolation import RuntimeFailure, isolated
@@ -24,9 +27,6 @@ from ptq.language.driver import Driver
 from ptq.language.metrics import Predictions
 from ptq.progress import announce
 from ptq.text import byte_size, counted, table
-from ptq.validation.comparison import THREADS, Pair
-from ptq.validation.metrics import ErrorSums, OutputError
-from ptq.validation.summary import Validation
 
 POOR_KL = 1.0
 """From about here, a model's text falls apart."""

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import yaml
 
+from ptq.evaluation.layers.matching import match_graphs
 from ptq.graph import model_bytes, read_model
-from ptq.validation.layers.matching import match_graphs
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import quantize, written
 from tests.judges import outputs, snr
 from tests.passes.spellings import gelu, keras_layer_norm
 from tests.shortcuts import quantized
-from tests.validation.pairs import quantize, written
 
 COARSE = {"select": {"index": 2}, "weights": {"dtype": "int4", "granularity": "tensor"}}
 

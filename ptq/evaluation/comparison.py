@@ -14,15 +14,15 @@ import numpy as np
 
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, Error, ModelError
+from ptq.evaluation.metrics import OutputError
+from ptq.evaluation.outputs import EntryTally
+from ptq.evaluation.pairing import Pairing, pair_entry
 from ptq.graph import Array, read_model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import tracked
 from ptq.record import Record
 from ptq.runtime import Feedback, backend_for, open_backend, run_real
 from ptq.threads import CORES
-from ptq.validation.metrics import OutputError
-from ptq.validation.outputs import EntryTally
-from ptq.validation.pairing import Pairing, pair_entry
 
 THREADS = max(1, CORES // 2)
 """For each of the two models, so that neither slows the other down."""

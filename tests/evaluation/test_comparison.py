@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ptq.errors import CheckError, DataError, ModelError
+from ptq.evaluation import validate
+from ptq.evaluation.pairing import pair_entry
 from ptq.graph import model_bytes, read_model
-from ptq.validation import validate
-from ptq.validation.pairing import pair_entry
 from tests.builder import Net, small_cnn
+from tests.evaluation.pairs import quantize, written
 from tests.judges import SHARED, needs_zoo, outputs, snr
-from tests.validation.pairs import quantize, written
 
 
 def test_an_integer_model_under_other_names(tmp_path):

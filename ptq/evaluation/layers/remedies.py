@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from ptq.evaluation.layers.attribution import final_readers
+from ptq.evaluation.layers.findings import Finding
+from ptq.evaluation.layers.matching import Match
 from ptq.graph import DType, Model, Operator
 from ptq.ops import precision_of, spec_of
-from ptq.validation.layers.attribution import final_readers
-from ptq.validation.layers.findings import Finding
-from ptq.validation.layers.matching import Match
 
 HARMLESS = 10**-3.5
 """An own error of 35 dB or better is what int8 gives where it works well."""

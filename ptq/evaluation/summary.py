@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ptq.errors import CheckError
+from ptq.evaluation.comparison import Comparison
+from ptq.evaluation.layers.records import Layers
 from ptq.text import byte_size, counted, printable, table
-from ptq.validation.comparison import Comparison
-from ptq.validation.layers.records import Layers
 
 
 class Validation(Comparison):

@@ -11,6 +11,14 @@ import numpy as np
 
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError
+from ptq.evaluation.layers.attribution import Attribution, Fetch
+from ptq.evaluation.layers.findings import Finding, findings
+from ptq.evaluation.layers.histograms import Histograms
+from ptq.evaluation.layers.matching import Match, match_graphs, match_inputs
+from ptq.evaluation.layers.records import Layer, Layers
+from ptq.evaluation.layers.remedies import advise
+from ptq.evaluation.metrics import decibels
+from ptq.evaluation.pairing import Pairing, pair_entry
 from ptq.graph import Array, Model, Operator, Subgraph, Tensor, read_model
 from ptq.graph.calls import CALLS, called_by, inline_composites, traceable
 from ptq.inspection.sizes import operator_bytes
@@ -22,14 +30,6 @@ from ptq.ops.seams import Trained
 from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
 from ptq.runtime import Feedback, Probe
-from ptq.validation.layers.attribution import Attribution, Fetch
-from ptq.validation.layers.findings import Finding, findings
-from ptq.validation.layers.histograms import Histograms
-from ptq.validation.layers.matching import Match, match_graphs, match_inputs
-from ptq.validation.layers.records import Layer, Layers
-from ptq.validation.layers.remedies import advise
-from ptq.validation.metrics import decibels
-from ptq.validation.pairing import Pairing, pair_entry
 
 VALUE_BUDGET = 30_000_000
 """Samples are taken until their activations hold about this many values, within these bounds."""

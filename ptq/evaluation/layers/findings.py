@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import inf
 
+from ptq.evaluation.layers.attribution import Attribution, Usage, passes_values_on
 from ptq.graph import Operator, Tensor
-from ptq.validation.layers.attribution import Attribution, Usage, passes_values_on
 
 
 @dataclass

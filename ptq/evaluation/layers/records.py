@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from ptq.evaluation.metrics import MAX_DB
 from ptq.record import Record
 from ptq.text import counted, shortened, table
-from ptq.validation.metrics import MAX_DB
 
 LISTED = 10
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from ptq.data import Sample, Samples
+from ptq.evaluation.pairing import pair_entry
 from ptq.graph import Array, Model, Operator, read_model
 from ptq.graph.segments import Cuts, Segment, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure, isolated
@@ -22,7 +23,6 @@ from ptq.record import Record
 from ptq.runtime import exposed
 from ptq.runtime.backends import refusals
 from ptq.targets import Target, load_target
-from ptq.validation.pairing import pair_entry
 
 _BURST_SECONDS = 2e-4
 """Calls are timed in runs of this length, which the clock can resolve."""

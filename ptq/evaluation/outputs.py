@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ptq.evaluation.columns import Columns
+from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.metrics import MAX_DB, ErrorSums, Kind, OutputError, decibels, ranks
 from ptq.graph import Array, Model, Signature
 from ptq.text import counted
-from ptq.validation.columns import Columns
-from ptq.validation.kinds import OutputKinds
-from ptq.validation.metrics import MAX_DB, ErrorSums, Kind, OutputError, decibels, ranks
 
 FINE_DB = 15
 """From here on, an output's SNR looks good enough to hide collapsed columns."""
