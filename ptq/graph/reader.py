@@ -151,8 +151,9 @@ class _Reader(Parser):
         if fields["offset"] > 1:
             return self.outside(fields["offset"], fields["size"])
         self._whole.will_read(fields["data"], 0)
-        nbytes = self.length(fields["data"])
-        return Stored(self.data, fields["data"] + 4, nbytes) if nbytes else None
+        if not fields["data"]:
+            return None
+        return Stored(self.data, fields["data"] + 4, self.length(fields["data"]))
 
     def outside(self, offset: int, nbytes: int) -> Buffer:
         if offset + nbytes > len(self.data):
@@ -216,6 +217,8 @@ class _Reader(Parser):
         if tensor.shape and min(tensor.shape) < 0:
             raise _Damaged(f"tensor {tensor} has a negative size, {list(tensor.shape)}")
         _limit(size := tensor.size, MAX_ELEMENTS, "values in a tensor")
+        if tensor.buffer and size and not (tensor.buffer.nbytes or tensor.sparsity):
+            tensor.buffer = None  # Old converters give activations an empty vector.
         stored = None if tensor.sparsity else tensor.buffer
         if stored and stored.nbytes < (needed := tensor.dtype.nbytes(size)):
             raise _Damaged(f"tensor {tensor} needs {needed} bytes and has {stored.nbytes}")

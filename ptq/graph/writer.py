@@ -135,13 +135,16 @@ class _Layout(Builder):
         )
 
     def _index(self, buffer: Buffer | None) -> int:
-        if buffer is None or not buffer.nbytes:
+        """Even an empty constant needs a buffer, or delegates take it for a run-time input."""
+        if buffer is None:
             return 0
         return self._buffers.setdefault(buffer, len(self._buffers) + 1)
 
     def _buffer(self, buffer: Buffer) -> int:
         start = self._data_bytes + 4 + -(self._data_bytes + 4) % self.ALIGNMENT
         self._starts[buffer], self._data_bytes = start, start + buffer.nbytes
+        if self._outside_from is not None and not buffer.nbytes:
+            return self.table(layouts.BUFFER, data=self.raw(b""))
         if self._outside_from is not None:
             return self.table(layouts.BUFFER, offset=self._outside_from + start, size=buffer.nbytes)
         # While measuring a model that is too large for this form, the reference must still fit.

@@ -191,3 +191,17 @@ def blockwise(model, graph):
 @feature
 def one_buffer_in_two_shapes(model, graph):
     graph.tensors.append(table("Tensor", name="flat", shape=[128], buffer=1))
+
+
+@feature
+def constants_without_values(model, graph):
+    _tensor(model, b"", name="shape_of_a_scalar", shape=[0], type=TYPES.INT32)
+    _tensor(model, b"", name="no_rows", shape=[0, 4])
+
+
+@feature
+def empty_vectors(model, graph):
+    _operator(model, OPS.RESHAPE, **options("ReshapeOptions", newShape=[]))
+    _operator(model, OPS.RESHAPE, **options("ReshapeOptions"))
+    _operator(model, OPS.CUSTOM, "Bare", customOptions=[], mutatingVariableInputs=[])
+    _tensor(model, name="scalar_signature", shape=[], shapeSignature=[])

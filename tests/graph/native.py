@@ -10,6 +10,11 @@ from ai_edge_litert import schema_py_generated as schema
 from ptq.graph import model_bytes, read_model
 
 OPS, TYPES = schema.BuiltinOperator, schema.TensorType
+_ABSENT_MEANS_EMPTY = {
+    *("name", "description", "shape", "inputs", "outputs", "intermediates", "operators"),
+    *("signatureDefs", "metadata", "metadataBuffer", "scale", "zeroPoint", "variantTensors"),
+}
+"""Runtimes read these alike either way. A buffer's data or an option's vector they do not."""
 
 
 def table(kind, /, **fields):
@@ -99,8 +104,8 @@ def meaning(content):
 
     def buffer(index):
         fields = buffers[index]
-        found = fields.get("data") or stretch(fields["offset"], fields["size"])
-        return found and (shared.setdefault(index, len(shared)), found)
+        found = fields.get("data", stretch(fields["offset"], fields["size"]))
+        return None if found is None else (shared.setdefault(index, len(shared)), found)
 
     for graph in model["subgraphs"]:
         for tensor in graph["tensors"]:
@@ -125,12 +130,16 @@ def meaning(content):
 
 
 def _plain(value):
-    """Objects as dicts, without their absent and empty fields."""
+    """Objects as dicts, without the fields that are absent, or empty to the same effect."""
     if isinstance(value, np.ndarray):
         return value.tobytes() if value.dtype == np.uint8 else value.tolist()
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if hasattr(value, "__dict__"):
         fields = {key: _plain(field) for key, field in vars(value).items()}
-        return {key: field for key, field in fields.items() if field not in (None, [], b"")}
+        return {
+            key: field
+            for key, field in fields.items()
+            if field is not None and not (key in _ABSENT_MEANS_EMPTY and field in ([], b""))
+        }
     return value

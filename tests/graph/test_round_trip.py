@@ -101,7 +101,7 @@ def test_buffers_are_inline_and_aligned():
     content = rewritten(everything())
     buffers, starts = unpacked(content).buffers, buffer_starts(content)
     assert buffers[0].data is None
-    assert len(starts) == len(buffers) - 1
+    assert len(starts) == sum(buffer.data.size > 0 for buffer in buffers[1:])
     assert {buffer.offset for buffer in buffers} == {start % 16 for start in starts} == {0}
 
 
@@ -145,6 +145,21 @@ def test_beyond_the_inline_limit_buffers_lie_outside(monkeypatch):
     assert meaning(outside) == meaning(inline)
     np.testing.assert_array_equal(outputs(outside, data)["y"], outputs(inline, data)["y"])
     assert rewritten(outside) == inline
+
+
+def test_beyond_the_inline_limit_an_empty_constant_keeps_its_empty_vector(monkeypatch):
+    monkeypatch.setattr(writer, "INLINE_LIMIT", 100)
+    outside = rewritten(content := packed(having("constants_without_values")))
+    model = unpacked(outside)
+    assert model.buffers[model.subgraphs[0].tensors[-1].buffer].data.size == 0
+    assert meaning(outside) == meaning(content)
+
+
+def test_an_empty_vector_makes_no_constant_of_an_activation():
+    model = having()
+    model.buffers.append(native.data(b""))
+    model.subgraphs[0].tensors[0].buffer = len(model.buffers) - 1
+    assert rewritten(packed(model)) == rewritten(packed(having()))
 
 
 def test_litert_computes_the_same_from_the_rewritten_file():
