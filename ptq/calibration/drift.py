@@ -56,6 +56,8 @@ class Drift:
 
     def through(self, matrix: Array) -> Drift:
         """That of a layer with these weights, if this one's were the identity."""
+        if not self.moments.count:
+            return self
         errors = np.einsum("goi,gi->go", matrix, self.errors)
         sums = errors, matrix @ self.correlations, matrix @ self.contrasts
         return Drift(self.moments, self.products, *sums)

@@ -25,7 +25,7 @@ _REFERENCE_VERSIONS = {
 }
 """LiteRT 2.3 registers these reference kernels only up to a version, though they do more."""
 _LENT_VALUES = 1024
-"""Smaller tensors are copied all the same; an empty one has no memory to lend."""
+"""Smaller tensors are copied all the same."""
 _THREADED_VALUES = 1 << 16
 """In a smaller model, threads spend more time waiting for each other than computing."""
 
@@ -70,8 +70,10 @@ class LiteRT:
 
         @refusals()
         def fetch(name: str) -> Array:
-            index = self._indices[signature.outputs[name]]
-            if self._lends and signature.outputs[name].size > _LENT_VALUES:
+            index = self._indices[tensor := signature.outputs[name]]
+            if 0 in (shape := native.TensorSize(index, graph).tolist()):
+                return np.empty(shape, tensor.dtype.numpy)  # LiteRT hands out no empty tensor.
+            if self._lends and tensor.size > _LENT_VALUES:
                 return np.asarray(native.tensor(native, index, graph))
             return np.asarray(native.GetTensor(index, graph))
 
