@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from math import ceil
+from functools import cache
+from math import ceil, inf
 from pathlib import Path
-from time import process_time
+from time import perf_counter, process_time
 from typing import NamedTuple
 
 from pydantic import Field
@@ -25,11 +26,14 @@ from ptq.runtime.backends import refusals
 from ptq.targets import Target, load_target
 
 _BURST_SECONDS = 2e-4
-"""Calls are timed in runs of this length, which the clock can resolve."""
+"""Calls are timed in runs of this length, or of `_TICKS` steps of the clock if that is more."""
+_TICKS = 10
+_LONGEST_TICK = 0.1
+"""A clock is not waited for any longer than this, in seconds."""
 _ROUNDS = (2, 12)
 """The least and the most; in between, as many as fit into `_SECONDS`."""
 _SECONDS = 0.5
-"""Of CPU time: once for the two models, and once for the operators."""
+"""Once for the two models, and once for the operators."""
 _SLOWER = 1.1
 """Below this ratio, the difference may be noise."""
 _NOTICEABLE_MS = 0.01
@@ -49,7 +53,7 @@ class OperatorTime(Record):
 
 
 class Timing(Record):
-    """The least CPU time of one call on one thread, with LiteRT's default delegate."""
+    """The least time of one call on one thread, with LiteRT's default delegate."""
 
     ms: float
     float_ms: float
@@ -70,6 +74,34 @@ class Timing(Record):
 class _Group(NamedTuple):
     type: str
     is_slow_kernel: bool
+
+
+class _Clock(NamedTuple):
+    now: Callable[[], float]
+    tick: float
+    """The least step that it takes, in seconds."""
+
+
+@cache
+def _clock() -> _Clock:
+    """CPU time, which a busy machine does not disturb, unless the wall clock is needed for detail.
+
+    Windows, and Linux under `ulimit -t`, count CPU time in steps of milliseconds, and claim less.
+    """
+    cpu = _Clock(process_time, _tick(process_time))
+    if _TICKS * cpu.tick <= _BURST_SECONDS:
+        return cpu
+    return min(cpu, _Clock(perf_counter, _tick(perf_counter)), key=lambda clock: clock.tick)
+
+
+def _tick(now: Callable[[], float]) -> float:
+    """The least of a few steps that a clock takes while this process is busy."""
+    least, last, steps = inf, now(), 0
+    deadline = perf_counter() + _LONGEST_TICK
+    while steps < 3 and perf_counter() < deadline:
+        if (time := now()) > last:
+            least, last, steps = min(least, time - last), time, steps + 1
+    return min(least, _LONGEST_TICK)
 
 
 def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
@@ -113,10 +145,11 @@ def least_ms(
     calls: Sequence[Callable[[], object]], rounds: tuple[int, int], seconds: float = _SECONDS
 ) -> list[float]:
     """They take turns, so that a busy spell of the machine hits all alike."""
-    end, (fewest, most) = process_time() + seconds, rounds
+    now = _clock().now
+    end, (fewest, most) = now() + seconds, rounds
     least = [_seconds(call, 1) for call in calls]
     for done in range(1, most):
-        if done >= fewest and process_time() > end:
+        if done >= fewest and now() > end:
             break
         bursts = (ceil(_BURST_SECONDS / each) for each in least)
         least = list(map(min, least, map(_seconds, calls, bursts)))
@@ -124,13 +157,19 @@ def least_ms(
 
 
 def _seconds(call: Callable[[], object], count: int) -> float:
+    """The time of one call, from `count` of them, or as many more as the clock needs."""
+    now, tick = _clock()
     with refusals():
         if count > 1:
             call()  # The other model has emptied the caches.
-        start = process_time()
-        for _ in range(count):
-            call()
-        return max(process_time() - start, 1e-6) / count
+        start, done = now(), 0
+        while True:
+            for _ in range(count):
+                call()
+            done += count
+            if (elapsed := now() - start) >= _TICKS * tick:
+                return elapsed / done
+            count = ceil(done / 4)
 
 
 def _costliest(
@@ -148,11 +187,12 @@ def _costliest(
     read = {name: tensor for first, *_ in alike.values() for name, tensor in first.inputs.items()}
     values = default_kernels(exposed(model, read), 1).run(entry, inputs)
     spent, counts = defaultdict[_Group, float](float), Counter[_Group]()
-    end = process_time() + _SECONDS + 4 * total_ms / 1000
+    now = _clock().now
+    end = now() + _SECONDS + 4 * total_ms / 1000
     for segments in sorted(alike.values(), key=_size, reverse=True):
         first = segments[0]
         counts[group := _group(first)] += len(segments)
-        if process_time() < end:
+        if now() < end:
             call = repeater(as_model(first), 0, {name: values[name] for name in first.inputs})
             spent[group] += len(segments) * least_ms([call], (2, 3))[0]
     whole = max(sum(spent.values()), total_ms)
