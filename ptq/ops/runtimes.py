@@ -115,6 +115,10 @@ def _is_dilated(op: Operator, _: Precision) -> bool:
     return any(op.option(f"dilation_{axis}_factor", 1) > 1 for axis in "dhw")
 
 
+def _widens_integers(op: Operator, _: Precision) -> bool:
+    return any(t.dtype.bits == 8 for t in op.operands) and op.outputs[0].dtype is DType.INT16
+
+
 _INT4, _INT8, _INT16 = DType.INT4, DType.INT8, DType.INT16
 _FEATURES = (
     _Feature((2, 0), "FULLY_CONNECTED", condition=lambda op, _: op.option("keep_num_dims")),
@@ -146,6 +150,7 @@ _FEATURES = (
     _Feature((2, 22), "BATCH_MATMUL", "static", _INT8, activations=_INT16),
     _Feature((2, 22), "CONV_3D", condition=_is_dilated),
     _Feature((2, 22), "TILE", activations=_INT16),
+    _Feature((2, 22), "QUANTIZE", condition=_widens_integers),
 )
 """Most came without a new version, so an earlier runtime may load them and compute garbage."""
 

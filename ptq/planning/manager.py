@@ -104,6 +104,7 @@ class AlgorithmManager:
             _boundary_forms(self.outputs, scales),
             {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
             {op: cell.intermediates for op, cell in cells.items()},
+            self._target.missing_conversions,
         )
         for crossing in crossings:
             crossing.add_to(plan, scales.of_crossing(crossing))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ptq.graph import Form, Operator, Tensor
+from ptq.graph import DType, Form, Operator, Tensor
 from ptq.planning.algorithm import TensorTransformationParams
 
 
@@ -18,3 +18,5 @@ class Plan:
     """Weights that keep the sparse layout which they came in."""
     intermediates: dict[Operator, list[Tensor]] = field(default_factory=dict)
     """In place of the operator's own. Integer kernels read scales from them."""
+    through_float: Collection[tuple[DType, DType]] = ()
+    """Conversions between integer types, source first, that take a DEQUANTIZE and a QUANTIZE."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 from ptq.errors import RecipeError, listing
 from ptq.files import PathLike
-from ptq.graph import DType, Operator
+from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, weights_of
 from ptq.ops.limits import Limit, Status, limits_of
 from ptq.ops.precision import granularity_of, is_stored
@@ -97,6 +98,18 @@ class Target(TargetKeys):
 
     def cannot_dequantize(self, activations: DType | None) -> str | None:
         return self.missing_kernel("DEQUANTIZE", Precision("static", activations=activations))
+
+    @cached_property
+    def missing_conversions(self) -> frozenset[tuple[DType, DType]]:
+        """The pairs of activation types, source first, that no single QUANTIZE converts here."""
+        forms = [Form.per_tensor(dtype, 1) for dtype in (DType.INT8, DType.INT16)]
+        return frozenset(
+            (source.dtype, result.dtype)
+            for source, result in product(forms, forms)
+            if not self.check(
+                Operator("QUANTIZE", [Tensor("", (1,), source)], [Tensor("", (1,), result)])
+            ).runs
+        )
 
     def default_io(self, activations: Sequence[str]) -> str:
         """float32 if the nearest static operator, if any, can be reached from it; else its type."""

@@ -153,7 +153,10 @@ class _Rewrite:
         # Every runtime converts between uint8 and int8, and that step is exact.
         for end, other in ((source.form, form), (form, source.form)):
             if end.dtype is DType.UINT8 and other != signed(end):
-                return self._convert(self._read(tensor, signed(end)), self._new(tensor, form))
+                source = self._read(tensor, signed(end))
+                break
+        if (source.dtype, form.dtype) in self._plan.through_float:
+            source = self._read(tensor, FLOAT)
         return self._convert(source, self._new(tensor, form))
 
     def _convert(self, source: Tensor, result: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from ptq.ops.limits import Status
 from ptq.targets import findings, load_target
 from tests.builder import Net
 from tests.judges import outputs, snr
-from tests.shortcuts import extended
+from tests.shortcuts import extended, quantized
 
 OLD_PYTHON, VULKAN = os.environ.get("PTQ_OLD_PYTHON"), os.environ.get("PTQ_VULKAN")
 needs_old = pytest.mark.skipif(not OLD_PYTHON, reason="needs tflite-runtime; see `make test-old`")
@@ -44,6 +44,18 @@ def results(build, targets, recipes):
         else:
             found[result.to_bytes()] = result.report
     return net.data, found
+
+
+def mixed_types(first, second, io, target):
+    """A model of two layers with these activations, its samples, and the result for a target."""
+    net = Net(count=4)
+    model = net.bytes(y=net.dense(net.dense(net.input(1, 16))))
+    rules = [
+        {"select": {"index": index}, "activations": {"dtype": dtype}}
+        for index, dtype in enumerate((first, second))
+    ]
+    recipe = extended("int8-static", *rules, io=io, target=target)
+    return model, net.data, quantized(model, recipe, net.data)
 
 
 def is_fast(content, target):

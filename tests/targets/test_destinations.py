@@ -1,5 +1,7 @@
 """gpu, qnn and litert-2.14 on their real runtimes. Each has a make target, and skips without it."""
 
+from itertools import product
+
 import pytest
 
 from ptq.graph import read_model
@@ -39,6 +41,17 @@ def test_old_runtime_computes_what_its_target_allows_and_what_claims_to_need_no_
     old = [content for content, report in planned.items() if _is_old(report)]
     for content, found in zip(old, destinations.run_on_old(old, data), strict=True):
         assert agreement(content, data, found) > LEAST_DB, planned[content]
+
+
+@needs_old
+@pytest.mark.parametrize("io", ["float32", "int8", "uint8", "int16"])
+def test_old_runtime_converts_between_any_types(io):
+    for first, second, target in product(*2 * [["int8", "int16"]], ["litert", "litert-2.14"]):
+        model, data, result = destinations.mixed_types(first, second, io, target)
+        assert _is_old(result.report) or target == "litert"
+        if _is_old(result.report):
+            [found] = destinations.run_on_old([result.to_bytes()], data)
+            assert agreement(model, data, found) > 30, result.report
 
 
 def _is_old(report):

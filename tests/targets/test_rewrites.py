@@ -12,6 +12,7 @@ from tests.builder import Net
 from tests.judges import outputs, snr, worst_snr
 from tests.ops.cases import CASES
 from tests.shortcuts import kinds, operators, quantized
+from tests.targets.destinations import mixed_types
 from tests.targets.layers import LAYERS
 from tests.targets.toolchains import needs, run_on_micro
 
@@ -50,6 +51,22 @@ def test_a_rewrite_keeps_the_function_and_the_scales_per_channel(target, key, re
     assert worst_snr(model, result.to_bytes(), data) > 33
     layers = [op for op in result.report.operators if "CON" in op.type]
     assert all(op.got.endswith("per channel") for op in layers) or recipe == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("first", "io"), [("int8", "float32"), ("int16", "int8"), ("int16", "uint8"), ("int8", "int16")]
+)
+def test_8_bits_become_int16_by_way_of_float_before_2_22(first, io):
+    def widens(result):
+        ends = [(op.operands[0].dtype, op.outputs[0].dtype) for op in operators(result, "QUANTIZE")]
+        return ("int8", "int16") in ends
+
+    _, _, new = mixed_types(first, "int16", io, "litert")
+    assert widens(new) and new.report.needs_runtime == "2.22.0"
+    model, data, old = mixed_types(first, "int16", io, "litert-2.14")
+    assert not widens(old) and old.report.needs_runtime == "2.10.0"
+    assert operators(old, "FULLY_CONNECTED")[1].outputs[0].dtype == "int16"
+    assert worst_snr(model, old.to_bytes(), data) > 30
 
 
 def test_a_free_batch_stays_free():
