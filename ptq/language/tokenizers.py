@@ -64,11 +64,12 @@ class Tokenizer:
 
 
 def _vocabulary(bundle: Bundle) -> _Vocabulary:
-    section = next(filter(None, map(bundle.find, _KINDS)), None)
-    if section is None:
+    """That of the main model's tokenizer, or else of one that names no model."""
+    found = (bundle.find(kind, name) for name in (bundle.main.name, "") for kind in _KINDS)
+    if (section := next(filter(None, found), None)) is None:
         raise ModelError(
-            f"{bundle.label} has no tokenizer, so it cannot be run on text; add one to the "
-            "bundle, or use a recipe like int8-dynamic, without data"
+            f"{bundle.label} has no tokenizer for {bundle.main.name}, so it cannot be run on text; "
+            "add one to the bundle, or use a recipe like int8-dynamic, without data"
         )
     try:
         return _KINDS[section.kind](bundle.content(section)[:])

@@ -13,6 +13,8 @@ from ptq.recipe.foreign_keys import ALGORITHMS, LAYERS, Entries, Entry
 from ptq.recipe.schema import IO, RecipeKeys, Rule
 from ptq.recipe.yaml_files import read_yaml
 
+_DEFAULT = "default"
+_UNLIKE = "unlike in litert-quantizer,"
 _SIDES = {"INPUT": "inputs", "OUTPUT": "outputs"}
 _EVERYTHING = re.compile(r"\^?(\.[*+]\$?)?")
 
@@ -29,9 +31,9 @@ class Translation(RecipeKeys):
 
 
 def is_foreign(content: object) -> bool:
-    """A list of its entries, or its mapping from parts of a language model to such lists."""
+    """A list of its entries, or its mapping from the model types of a bundle to such lists."""
     if isinstance(content, Mapping):
-        return "default" in content
+        return any(key == _DEFAULT or str(key).lower().startswith("tf_lite_") for key in content)
     return isinstance(content, list) and any(
         isinstance(entry, Mapping) and entry.keys() & {"regex", "algorithm_key"}
         for entry in content
@@ -39,18 +41,41 @@ def is_foreign(content: object) -> bool:
 
 
 def translate(content: Any, path: Path | None) -> Translation:
-    if isinstance(content, Mapping) and isinstance(content := content["default"], str):
-        path = (path.parent if path else Path()) / content
-        content = read_yaml(path)
+    """A section that has a recipe of its own gets nothing of the default."""
+    parts = dict(content) if isinstance(content, Mapping) else {_DEFAULT: content}
+    whole = _translated(_entries(parts.pop(_DEFAULT, []), path, None), None)
+    rules, places, warnings = [*whole.rules], [*whole.places], [*whole.warnings]
+    for section, recipe in parts.items():
+        own = _translated(_entries(recipe, path, section), str(section))
+        rules += [_rule({"select": {}, "mode": "float"}, str(section)), *own.rules]
+        places += [0, *own.places]
+        warnings += [f"{section}: {warning}" for warning in own.warnings]
+        if own.io.inputs or own.io.outputs:
+            warnings.append(f"{section}: {_UNLIKE} its inputs and outputs stay float32")
+    return Translation(
+        io=whole.io, rules=tuple(rules), places=tuple(places), warnings=tuple(warnings)
+    )
+
+
+def _entries(recipe: Any, path: Path | None, section: object) -> tuple[Entry, ...]:
+    """Those of a list, or of the file that `recipe` names, beside the one at `path`."""
+    label = f"{path or 'the recipe'}" + (f", under {section}" if section else "")
+    if isinstance(recipe, str):
+        label = str(file := (path.parent if path else Path()) / recipe)
+        recipe = read_yaml(file)
     try:
-        entries = Entries.model_validate({"rules": content}).rules
+        return Entries.model_validate({"rules": recipe}).rules
     except ValidationError as error:
-        heading = f"{path or 'the recipe'}, in litert-quantizer's format, has errors"
+        heading = f"{label}, in litert-quantizer's format, has errors"
         raise RecipeError(listing(heading, problems_in(error, Entries))) from None
+
+
+def _translated(entries: tuple[Entry, ...], section: str | None) -> Translation:
+    """One list of entries, as rules for a section or else for all."""
     rules, places, warnings, io = [], [], [], dict[str, Any]()
     for place, entry in _by_priority(entries):
         for rule in _rules(entry):
-            rules.append(_ForeignRule.model_validate(rule))
+            rules.append(_rule(rule, section))
             places.append(place)
         differences = list(_asymmetries(entry))
         for side in (side for name, side in _SIDES.items() if name in entry.operations):
@@ -59,13 +84,18 @@ def translate(content: Any, path: Path | None) -> Translation:
                 io[side] = dtype
             elif dtype != io.get(side):
                 differences.append("a regex does not choose the model's input and output types")
-        warnings += [f"rules[{place}]: unlike in litert-quantizer, {each}" for each in differences]
+        warnings += [f"rules[{place}]: {_UNLIKE} {each}" for each in differences]
     return Translation(
         io=IO(**io),
         rules=tuple(rules),
         places=tuple(places),
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _rule(keys: dict[str, Any], section: str | None) -> Rule:
+    select = keys["select"] | ({"section": section} if section else {})
+    return _ForeignRule.model_validate(keys | {"select": select})
 
 
 def _by_priority(entries: tuple[Entry, ...]) -> list[tuple[int, Entry]]:

@@ -20,7 +20,7 @@ DEFAULT_TARGET = "litert-lm"
 
 def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[Section, Job]:
     """The main model comes first. `ranges` and `kv_cache` speak of it alone."""
-    problems = list(recipe.problems)
+    problems, warnings = list(recipe.problems), list(recipe.warnings)
     if wrong := {recipe.io.inputs, recipe.io.outputs} - {None, "float32"}:
         problems.append(
             f"io: LiteRT-LM feeds a bundle float32, not {wrong.pop()}; remove it, "
@@ -30,11 +30,12 @@ def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[
     rules: dict[Section, list[tuple[str, Rule]]] = {section: [] for section in models}
     for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
         named = [short_name(name) for name in (rule.select and rule.select.section) or ()]
-        problems += [
-            f"{label}.select.section: no float model is named {name!r}; {suggestion(name, names)}"
-            for name in named
-            if name not in names
-        ]
+        for name in (name for name in named if name not in names):
+            absence = f"no float model is named {name!r}; {suggestion(name, names)}"
+            if rule.must_match:
+                problems.append(f"{label}.select.section: {absence}")
+            else:
+                warnings.append(f"the recipe for a section is not used, since {absence}")
         given = rule.select.given() if rule.select else {}
         given.pop("section", None)
         select = rule.select and Select.model_construct(**given)
@@ -44,6 +45,7 @@ def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[
     jobs: dict[Section, Job] = {}
     for section, model in models.items():
         own: dict[str, object] = {"ranges": {}, "kv_cache": "float32"} if jobs else {}
+        own["warnings"] = () if jobs else tuple(warnings)
         own["rule_labels"] = tuple(label for label, _ in rules[section])
         own["rules"] = tuple(rule for _, rule in rules[section])
         jobs[section] = job = Job.checked(recipe.model_copy(update=shared | own), model)

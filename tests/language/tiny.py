@@ -31,8 +31,11 @@ class Tiny:
     is_sentencepiece: bool = False
     has_executor_metadata: bool = True
 
-    def save(self, folder, **parts):
-        """`parts` has further sections: a model's bytes by its type, or `weights` or `blob`."""
+    def save(self, folder, tokenizers=None, **parts):
+        """`parts` has further sections: a model's bytes by its type, or `weights` or `blob`.
+
+        `tokenizers` says for each model type, or None, whether its tokenizer is SentencePiece.
+        """
         folder.mkdir(exist_ok=True)
 
         def file(name, content):
@@ -43,10 +46,12 @@ class Tiny:
         builder.add_llm_metadata(file("llm.pb", self._llm_metadata()))
         if self.has_executor_metadata:
             builder.add_executor_metadata(file("executor.pb", self._executor_metadata()))
-        if self.is_sentencepiece:
-            builder.add_sentencepiece_tokenizer(file("tokenizer.model", _sentencepiece()))
-        else:
-            builder.add_hf_tokenizer(file("tokenizer.json", _hugging_face()))
+        for name, is_sentencepiece in (tokenizers or {None: self.is_sentencepiece}).items():
+            part = name and Part[name.upper()]
+            if is_sentencepiece:
+                builder.add_sentencepiece_tokenizer(file("tokenizer.model", _sentencepiece()), part)
+            else:
+                builder.add_hf_tokenizer(file("tokenizer.json", _hugging_face()), part)
         models = {"prefill_decode": self.main()}
         if self.has_embedder:
             models["embedder"] = _embedder()
