@@ -25,9 +25,10 @@ limits:
     weights: int4
     why: CMSIS-NN computes groups wrongly with int4 weights
   - ops: TRANSPOSE_CONV
-    activations: int16
+    mode: static
     options: {fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
-    why: CMSIS-NN gets a fused activation wrong in int16
+    why: CMSIS-NN's integer kernels ignore a fused activation
+  - {ops: [PAD, PADV2], activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel pads only the last four axes}
   - {ops: TRANSPOSE, activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel then writes nothing}
   - {ops: [BATCH_MATMUL, FULLY_CONNECTED, MAXIMUM, MINIMUM], mode: static, max_rank: 4, why: CMSIS-NN's kernel then fails}
   - ops: UNIDIRECTIONAL_SEQUENCE_LSTM
@@ -37,5 +38,5 @@ limits:
 caveats:
   - ops: UNIDIRECTIONAL_SEQUENCE_LSTM
     mode: static
-    why: the integer LSTM starts each call from a zero state. If your model streams, give that operator
-      a rule with `mode` float, or link TFLite Micro's reference kernel for it
+    why: CMSIS-NN's integer LSTM starts each call from a zero state, which is right only if each call is a
+      whole sequence

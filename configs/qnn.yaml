@@ -28,8 +28,8 @@ kernels:
       RSQRT, SELECT, SELECT_V2, SHAPE, SIN, SLICE, SOFTMAX, SPACE_TO_BATCH_ND, SPACE_TO_DEPTH,
       SPLIT, SPLIT_V, SQRT, SQUARE, SQUARED_DIFFERENCE, SQUEEZE, STRIDED_SLICE, SUB, SUM, TANH,
       TILE, TOPK_V2, TRANSPOSE, TRANSPOSE_CONV, UNPACK]
-caveats:
-  - {ops: CUSTOM, why: "of custom operators, ptq exports only MediaPipe's Convolution2DTransposeBias"}
+limits:
+  - {ops: CUSTOM, except_custom: Convolution2DTransposeBias, why: ptq does not export this custom operator to ONNX}
 slow:
   - ops: [BATCH_TO_SPACE_ND, REDUCE_PROD, SPACE_TO_BATCH_ND]
     why: the NPU leaves this operator to the CPU

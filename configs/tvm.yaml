@@ -17,13 +17,11 @@ kernels:
       LOGISTIC, LOG_SOFTMAX, MAXIMUM, MAX_POOL_2D, MEAN, MINIMUM, MUL, QUANTIZE, REDUCE_MAX,
       REDUCE_MIN, REDUCE_PROD, RELU, RELU6, RELU_N1_TO_1, RESHAPE, RESIZE_BILINEAR, RSQRT, SOFTMAX,
       SQRT, SQUARED_DIFFERENCE, SUB, SUM, TANH]
-  - ops: BATCH_MATMUL
-    weights: [float16, int8, int4, int2]
-    runs: false
-    why: TVM imports it only with two computed operands
   - runs: false
     why: TVM does not import this operator, or computes it wrongly
     ops: [ASSIGN_VARIABLE, BATCH_TO_SPACE_ND, BIDIRECTIONAL_SEQUENCE_LSTM,
       BIDIRECTIONAL_SEQUENCE_RNN, CONV_3D_TRANSPOSE, CUSTOM, DYNAMIC_UPDATE_SLICE, EMBEDDING_LOOKUP, EXPAND_DIMS,
       GATHER_ND, IF, LSTM, READ_VARIABLE, RNN, SCATTER_ND, SPACE_TO_BATCH_ND, STABLEHLO_COMPOSITE,
       SVDF, TRANSPOSE_CONV, UNIDIRECTIONAL_SEQUENCE_LSTM, UNIDIRECTIONAL_SEQUENCE_RNN, WHILE]
+limits:
+  - {ops: BATCH_MATMUL, traits: constant_operand, why: TVM imports it only with two computed operands}

@@ -66,6 +66,7 @@ TRAITS: dict[str, Callable[[Operator], bool]] = SHAPE_TRAITS | {
     "merging_rows": _merges_rows,
     "changing_depth": _changes_depth,
     "computed_weights": lambda op: not all(map(is_stored, op.operands[1:2])),
+    "constant_operand": lambda op: any(map(is_stored, op.operands)),
     "biased": lambda op: bias_of(op) is not None,
     "nested_indices": lambda op: any(len(t.shape) != 1 for t in op.operands[1:2]),
     "large": _is_large,

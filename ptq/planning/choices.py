@@ -110,6 +110,9 @@ class Chooser:
                 return why
         if why := self.target.check(op, precision).refusal:
             return why
+        can_avoid = precision.mode != "float" and not choice.settings.is_pinned
+        if can_avoid and (why := self.target.caveat(op, precision)):
+            return f"{why}; to insist, select it in a rule with `mode: {precision.mode}`"
         for weights in choice.weights if precision.weights else ():
             peak = self._constants.peak(weights.tensor, weights.axis)
             if why := _out_of_range(weights, precision, peak):

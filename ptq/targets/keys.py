@@ -64,6 +64,8 @@ class Kernels(Entry):
 class Bounds(Entry):
     """Holds against an operator that has these options and exceeds any of these sizes."""
 
+    except_custom: OneOrMore[str] = ()
+    """The codes of custom operators that it does not hold against."""
     options: dict[str, OneOrMore[bool | int | float | str]] = Field(default_factory=dict)
     """By the schema's names, such as `padding: SAME`."""
     traits: OneOrMore[_Trait] = ()
@@ -99,6 +101,8 @@ class Bounds(Entry):
 
     def breach(self, op: Operator, target: str) -> str | None:
         """What the entry holds against an operator that it covers."""
+        if op.custom_code in self.except_custom:
+            return None
         if any(op.option(name) not in values for name, values in self.options.items()):
             return None
         if not all(TRAITS[name](op) for name in self.traits):
@@ -129,7 +133,7 @@ class TargetKeys(Section):
     slow: tuple[Bounds, ...] = ()
     """An operator that any entry holds against runs, but far slower than in float."""
     caveats: tuple[Bounds, ...] = ()
-    """An operator that any entry holds against is wrong in some uses, which only the user knows."""
+    """What any entry holds against is wrong in some uses, and avoided unless a rule insists."""
     runtime: Annotated[str, Field(pattern=r"^\d{1,4}(\.\d{1,4}){1,2}$")] | None = None
     """LiteRT's version, in quotes, such as "2.14". What needs a later one does not run."""
     variants: OneOrMore[NameOrPath] = ()

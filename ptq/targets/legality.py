@@ -77,9 +77,9 @@ def variant_notes(model: Model, target: Target) -> list[str]:
     notes = []
     for source in target.variants:
         variant = load_target(source)
-        refused = _sentences(f"{variant.name} would refuse", violations(model, variant))
-        notes += [f"{note}. If you use it, quantize with --target {source}." for note in refused]
-        notes += [f"{n}." for n in _sentences(f"On {variant.name},", _caveats(model, variant))]
+        found = _sentences(f"{variant.name} would refuse", violations(model, variant))
+        found += _sentences(f"On {variant.name},", _caveats(model, variant))
+        notes += [f"{note}. If you use it, quantize with --target {source}." for note in found]
     return notes
 
 

@@ -71,9 +71,9 @@ class Target(TargetKeys):
                 return Verdict(Status.REFUSED, why)
         return self._in_time(verdict, op, None)
 
-    def caveat(self, op: Operator) -> str | None:
-        """What makes a quantized operator wrong here in some uses."""
-        entries = (each for each in self.caveats if each.covers(op.kind, _precision(op)))
+    def caveat(self, op: Operator, precision: Precision | None = None) -> str | None:
+        """What makes an operator wrong here in some uses, in `precision` or else as it is."""
+        entries = (e for e in self.caveats if e.covers(op.kind, precision or _precision(op)))
         return next(filter(None, (each.breach(op, self.name) for each in entries)), None)
 
     def with_stand_ins(self, precisions: Iterable[Precision]) -> Iterator[Precision]:

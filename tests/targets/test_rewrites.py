@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.graph import model_bytes, read_model
 from ptq.ops.limits import Status
@@ -11,7 +12,7 @@ from ptq.targets import findings, load_target, violations
 from tests.builder import Net
 from tests.judges import outputs, snr, worst_snr
 from tests.ops.cases import CASES
-from tests.shortcuts import kinds, operators, quantized
+from tests.shortcuts import extended, kinds, operators, quantized, reasons
 from tests.targets.destinations import mixed_types
 from tests.targets.layers import LAYERS
 from tests.targets.toolchains import needs, run_on_micro
@@ -41,6 +42,7 @@ def inner(result):
         ("cmsis-nn", "dense_rank_5", "int8-static", "RESHAPE FULLY_CONNECTED RESHAPE"),
         ("cmsis-nn", "groups_of_one", "int16x8", "DEPTHWISE_CONV_2D"),
         ("cmsis-nn", "transposed_with_relu6", "int16x8", "TRANSPOSE_CONV RELU6"),
+        ("cmsis-nn", "transposed_with_relu6", "int8-static", "TRANSPOSE_CONV RELU6"),
     ],
 )
 def test_a_rewrite_keeps_the_function_and_the_scales_per_channel(target, key, recipe, expected):
@@ -160,9 +162,36 @@ def test_a_variant_is_found_beside_the_target_that_names_it(tmp_path):
     assert any(note.startswith("old would refuse") for note in notes)
 
 
-def test_users_of_cmsis_nn_learn_that_its_lstm_forgets():
+@pytest.mark.parametrize("kind", ["PAD", "PADV2"])
+@pytest.mark.parametrize(("rank", "dtype"), [(4, "int8"), (5, "int16")])
+def test_cmsis_nn_pads_at_most_four_axes_in_int8(kind, rank, dtype):
+    net = Net(count=4)
+    inputs = [net.input(*rank * [2]), net.ints(rank * [[1, 0]]), net.const([1])]
+    model = net.bytes(y=net.op(kind, inputs[: 2 + (kind == "PADV2")], rank * [3], version=4))
+    result = quantized(model, "int8-static", net.data, target="cmsis-nn")
+    assert operators(result, kind)[0].outputs[0].dtype == dtype
+    assert worst_snr(model, result.to_bytes(), net.data) > 33
+
+
+@needs("tflite_micro", "tflite-micro")
+@pytest.mark.parametrize(
+    ("recipe", "io"), [("int8-static", "float32"), ("int8-static", "int8"), ("int16x8", "int16")]
+)
+def test_the_lstm_of_cmsis_nn_stays_float_since_it_forgets(recipe, io):
     model, data = built(LSTM)
-    result = quantized(model, "int8-static", data, target="cmsis-nn")
+    result = Quantizer(model).quantize(recipe, data, target="cmsis-nn", io=io)
+    assert operators(result, LSTM)[0].outputs[0].is_float
+    assert "zero state" in reasons(result)[LSTM] and "mode: static" in reasons(result)[LSTM]
+    assert result.report.warnings == []
+    found = run_on_micro(result.to_bytes(), data)
+    assert snr(outputs(model, data)["y"], found["y"]) > 25
+
+
+def test_a_rule_can_insist_on_the_integer_lstm_of_cmsis_nn():
+    model, data = built(LSTM)
+    recipe = extended("int8-static", {"select": {"ops": LSTM}, "mode": "static"})
+    result = quantized(model, recipe, data, target="cmsis-nn")
+    assert operators(result, LSTM)[0].outputs[0].dtype == "int8"
     assert any("zero state" in warning for warning in result.report.warnings)
     [risk] = findings(read_model(result.to_bytes()), load_target("cmsis-nn"))
     assert risk.status is Status.RISKY
@@ -171,5 +200,26 @@ def test_users_of_cmsis_nn_learn_that_its_lstm_forgets():
     for tensor in stream.subgraphs[0].inputs + stream.subgraphs[0].outputs:
         tensor.shape = (1, 1, tensor.shape[2])
     steps = {"x": np.ascontiguousarray(data["x"][:, :, :1])}
-    [op] = quantized(model_bytes(stream), "int8-static", steps, target="cmsis-nn").report.operators
+    [op] = quantized(model_bytes(stream), recipe, steps, target="cmsis-nn").report.operators
     assert not op.got.startswith("static") and "forgets" in op.reasons[0]
+
+
+def test_qnn_takes_only_the_custom_operators_that_are_exported():
+    def model(code):
+        net = Net()
+        y = net.op("CUSTOM", [net.input(1, 8)])
+        net.operators[-1].custom_code = code
+        return net.bytes(y=net.dense(y))
+
+    result = quantized(model("Convolution2DTransposeBias"), "fp16", target="qnn")
+    assert result.report.warnings == []
+    with pytest.raises(RecipeError, match="does not export this custom operator"):
+        quantized(model("Other"), "fp16", target="qnn")
+
+
+def test_tvm_takes_no_constant_in_a_batch_matmul_even_in_float():
+    net = Net()
+    x, target = net.input(1, 8, 8), load_target("tvm")
+    for other, runs in ((x, True), (net.weights(1, 8, 8), False)):
+        net.op("BATCH_MATMUL", [x, other])
+        assert target.check(net.operators[-1]).runs == runs
