@@ -25,6 +25,12 @@ def require_float_model(model: Model, label: object = None, *, partly: bool = Fa
         raise _quantized(label, op)
     if any(name == _COMPRESSED for name, _ in model.metadata):
         raise ModelError(f"{label} has compressed weights; start from the uncompressed float model")
+    if model.unknown_tables:
+        raise ModelError(
+            f"{label} has fields from a newer schema, in {', '.join(model.unknown_tables)}, and "
+            "might compute something else without them; upgrade ptq and ai-edge-litert, or export "
+            "it with an older converter"
+        )
 
 
 def require_change(model: Model, recipe: str, got: Iterable[tuple[int, str]]) -> None:

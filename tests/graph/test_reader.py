@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
+from ptq import Quantizer
 from ptq.errors import ModelError
 from ptq.graph import layouts, model_bytes, read_model
 from ptq.graph.flat import Layout
@@ -57,7 +58,7 @@ def test_layouts_have_the_fields_of_the_schema(layout):
 
 
 @pytest.mark.parametrize("kind", ["Model", "Tensor", "Operator", "FullyConnectedOptions"])
-def test_a_field_from_a_newer_schema_is_noted(kind, monkeypatch):
+def test_a_field_from_a_newer_schema_is_noted_and_not_quantized_away(kind, monkeypatch):
     known = slot_count(kind)
 
     def start_with_one_more(builder):
@@ -70,6 +71,9 @@ def test_a_field_from_a_newer_schema_is_noted(kind, monkeypatch):
         newer = packed(having())
     assert read_model(newer).unknown_tables == (kind,)
     assert rewritten(newer) == rewritten(plain)
+    Quantizer(plain)
+    with pytest.raises(ModelError, match=f"newer schema, in {kind}"):
+        Quantizer(newer)
 
 
 @pytest.mark.parametrize(
