@@ -158,12 +158,10 @@ class Pipeline:
         """Brings the metadata up to date, and reports what only the result shows."""
         target = self._job.target
         report.needs_runtime = runtime = needed_runtime(result)
-        for notes, warnings in (
-            refresh_metadata(result, runtime),
-            refresh_descriptions(self.model, result),
-        ):
-            report.notes += notes
-            report.warnings += warnings
+        report.notes += refresh_metadata(result, runtime)
+        notes, warnings = refresh_descriptions(self.model, result)
+        report.notes += notes
+        report.warnings += warnings
         report.notes += [
             *variant_notes(result, target),
             *large_float_constants(result, self.choices),

@@ -11,8 +11,8 @@ _STALE = {
 _STALE_WITH_INTEGERS = {"reduced_precision_support": "it speaks of float compute only"}
 
 
-def refresh_metadata(model: Model, runtime: str | None) -> tuple[list[str], list[str]]:
-    """Returns notes on what was dropped, and warnings of what the user has to update."""
+def refresh_metadata(model: Model, runtime: str | None) -> list[str]:
+    """Returns notes on what was dropped."""
     tensors = [tensor for op in model.operators for tensor in op.outputs]
     has_integers = any(tensor.form.is_quantized for tensor in tensors)
     stale = _STALE | (_STALE_WITH_INTEGERS if has_integers else {})
@@ -25,11 +25,4 @@ def refresh_metadata(model: Model, runtime: str | None) -> tuple[list[str], list
     model.metadata = [entry for entry in model.metadata if entry[0] not in {*stale, _RUNTIME}]
     if runtime:
         model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
-
-    warnings = []
-    if model.unknown_tables:
-        warnings.append(
-            f"the model has fields from a newer schema, in {', '.join(model.unknown_tables)}, and "
-            "they are dropped; upgrade ptq and ai-edge-litert, or check the result with care"
-        )
-    return notes, warnings
+    return notes
