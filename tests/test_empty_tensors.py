@@ -9,7 +9,7 @@ from tests.graph.native import unpacked
 from tests.judges import outputs, snr
 from tests.shortcuts import extended, quantized
 from tests.state.models import Program
-from tests.validation.pairs import command, written
+from tests.evaluation.pairs import command, written
 
 STEPS, WIDTH = 4, 32
 

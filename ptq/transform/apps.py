@@ -8,7 +8,6 @@ from ptq.graph import DType, Model, Tensor
 from ptq.graph.descriptions import ENTRY, Description, descriptions, restate_limits
 
 _LIBRARIES = "MediaPipe and the Task Library"
-_INPUTS_ONLY = "`io: {inputs: uint8}`"
 
 
 def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[str]]:
@@ -29,10 +28,6 @@ def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[
         for tensor, said in _pixel_inputs(result).items()
         if tensor in changed and not _misread(tensor, said)
     ]
-    if any(t in changed and t in described and described[t].is_image for t in new.outputs):
-        notes.append(
-            f"MediaPipe's ImageSegmenter reads only float masks; for it, use {_INPUTS_ONLY}."
-        )
     return notes, [*misread_inputs(before, result), *_of_types(changed, new.outputs)]
 
 
@@ -72,5 +67,5 @@ def _of_types(changed: list[Tensor], outputs: list[Tensor]) -> Iterator[str]:
     elif any(t in changed for t in outputs) and (floats := [t for t in outputs if t.is_float]):
         yield (
             f"MediaPipe takes outputs that are all quantized or all float, and {floats[0]} stays "
-            f"float32; for it, use {_INPUTS_ONLY}"
+            "float32; for it, use `io: {inputs: uint8}`"
         )

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ptq.validation import timing
+from ptq.evaluation import timing
 
 WINDOWS_TICK = 1 / 64
 
@@ -38,7 +38,7 @@ def test_a_coarse_clock_gives_the_true_times(names, monkeypatch):
 def test_a_limit_on_cpu_time_does_not_change_the_times():
     script = (
         "import resource; resource.setrlimit(resource.RLIMIT_CPU, (600, 600));"
-        "from ptq.validation.timing import least_ms; from tests.validation.test_timing import *;"
+        "from ptq.evaluation.timing import least_ms; from tests.evaluation.test_timing import *;"
         "print(*least_ms([busy_for(5e-5)], (2, 12)))"
     )
     root = __file__.rpartition("tests")[0]

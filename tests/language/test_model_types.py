@@ -12,7 +12,7 @@ from ptq.ops import weights_of
 from tests.language.tiny import WORDS, Tiny
 from tests.recipe.test_foreign import entry
 from tests.shortcuts import quantized
-from tests.validation.pairs import command
+from tests.evaluation.pairs import command
 
 INT8, INT4 = [entry()], [entry(bits=4)]
 MAIN, EMBEDDER = "tf_lite_prefill_decode", "tf_lite_embedder"
