@@ -37,7 +37,7 @@ class Exactness:
     ties: Ties
     outputs: Collection[Tensor]
     wants_integers: bool = False
-    _compared: dict[Tensor, Operator] = field(default_factory=dict)
+    compared: dict[Tensor, Operator] = field(default_factory=dict)
     """Tensors whose exact values decide something, and where."""
 
     def __iter__(self) -> Iterator[Hazard]:
@@ -53,14 +53,6 @@ class Exactness:
             if dtype := choice.got.activations or choice.asked.activations:
                 yield from () if op in held else self._singularities(op, dtype)
                 yield from self._clamped_averages(op, dtype)
-
-    def rounded_inputs(self, integer_inputs: Collection[Tensor]) -> list[str]:
-        return [
-            f"the values of the integer input {tensor} reach {op}, which needs them exact; "
-            "use float32 inputs, or check the result with care"
-            for tensor, op in self._compared.items()
-            if tensor in integer_inputs
-        ]
 
     def idle_moves(self, integer_inputs: Collection[Tensor]) -> Hazard:
         """Moves that would be the only ones to round what passes from float to float."""
@@ -113,7 +105,7 @@ class Exactness:
         is_lenient = is_ordering or (is_cast and op.outputs[0].dtype in (DType.UINT8, DType.INT8))
         if not (is_lenient and any(map(self._is_layer, makers))):
             for reader in (op, *(each for each in makers if not self._is_layer(each))):
-                self._compared |= dict.fromkeys(activations_of(reader), op)
+                self.compared |= dict.fromkeys(activations_of(reader), op)
             yield Hazard(makers, f"its values reach #{op.number} {op.kind}, which needs them exact")
 
     def _whole_numbers(self) -> Hazard:

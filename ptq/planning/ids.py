@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ptq.errors import RecipeError
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
 from ptq.ops.bounds import DETECTION, bounds, value_inputs, whole_numbers
 from ptq.ops.domains import EVERYTHING, Domain
@@ -14,6 +15,9 @@ from ptq.planning.plan import Plan
 from ptq.planning.scales import Boundary
 from ptq.planning.ties import Ties
 from ptq.targets import Target
+
+_UNBOUNDED = 2**31 - 1
+"""Bounds this far apart come from the type of an index, and say nothing of its values."""
 
 
 @dataclass
@@ -41,14 +45,34 @@ class Ids:
                 floats[tensor] = f"since {dtype} could change ids or counts"
             else:
                 self._without_float(tensor, limits, target)
-        for why in dict.fromkeys(floats.values()):
-            names = ", ".join(str(tensor) for tensor in floats if floats[tensor] == why)
-            self.notes.append(f"Left in float32, {why}: {names}.")
-        for tensor in floats:
-            inputs.pop(tensor, None)
-            self._forms[tensor] = FLOAT
+        self._leave_float(floats, inputs)
         for tensor in self._forms:
             outputs.pop(tensor, None)
+
+    def claim_exact(
+        self,
+        readers: Mapping[Tensor, Operator],
+        inputs: Boundary,
+        target: Target,
+        stated: Collection[Tensor],
+    ) -> None:
+        """Takes out of the integer `inputs` those whose values one of the `readers` needs exact."""
+        states = {tensor for group in self.ties.states for tensor in group}
+        floats = {}
+        for tensor, op in readers.items():
+            if tensor not in inputs:
+                continue
+            cause = f"the values of the input {tensor} reach {op}, which needs them exact"
+            if tensor in stated or tensor in states:
+                self.warnings.append(f"{cause}, but its range or its state makes it an integer")
+            elif DType.FLOAT32 in target.io:
+                floats[tensor] = f"since #{op.number} {op.kind} needs exact values"
+            else:
+                raise RecipeError(
+                    f"{cause}, and {target.name} takes no float32; accept rounded ones by naming "
+                    "the input under `ranges`"
+                )
+        self._leave_float(floats, inputs)
 
     def hazard(self) -> Hazard:
         """What moves ids to an output, or computes with them on the way."""
@@ -65,6 +89,14 @@ class Ids:
     def add_to(self, plan: Plan) -> None:
         plan.outputs |= {tensor: form for tensor, form in self._forms.items() if form != FLOAT}
 
+    def _leave_float(self, reasons: Mapping[Tensor, str], inputs: Boundary) -> None:
+        for why in dict.fromkeys(reasons.values()):
+            names = ", ".join(str(tensor) for tensor in reasons if reasons[tensor] == why)
+            self.notes.append(f"Left in float32, {why}: {names}.")
+        for tensor in reasons:
+            inputs.pop(tensor, None)
+            self._forms[tensor] = FLOAT
+
     def _floats(self, ends: Collection[Tensor]) -> dict[Tensor, str]:
         """Those that stay float whatever their bounds are, each with the reason."""
         return {tensor: why for tensor, why in self._reasons() if tensor in ends}
@@ -80,16 +112,19 @@ class Ids:
                 yield from ((tensor, "as state that holds ids or counts") for tensor in group)
 
     def _without_float(self, tensor: Tensor, limits: Domain, target: Target) -> None:
+        """Gives an output the widest type with scale 1, unless that is known to change its ids."""
         widest = max(map(DType, target.io), key=lambda dtype: dtype.bits)
-        if tensor in self._whole:
-            form = _in_steps_of_one(limits, widest)
-            self._forms[tensor] = form or Form.per_tensor(widest, 1)
-            self.notes.append(f"The output {tensor} holds ids or counts: {widest}, with scale 1.")
-            if form:
-                return
-        self.warnings.append(
-            f"the output {tensor} holds ids or counts, and {target.name} gives no type that is "
-            "sure to keep them; check the result with care, or export them as an int32 output"
+        form = _in_steps_of_one(limits, widest)
+        if tensor not in self._whole or (form is None and limits[1] - limits[0] < _UNBOUNDED):
+            raise RecipeError(
+                f"the output {tensor} holds ids or counts, and {target.name} gives no type that "
+                "keeps them; export them as an int32 output of their own, or accept rounded ones "
+                "by naming the output under `ranges`"
+            )
+        self._forms[tensor] = form = form or Form.per_tensor(widest, 1)
+        self.notes.append(
+            f"The output {tensor} holds ids or counts: {widest} with scale 1, which keeps those "
+            f"from {form.span[0]:g} to {form.span[1]:g}."
         )
 
     def _holds_ids(self, tensor: Tensor) -> bool:

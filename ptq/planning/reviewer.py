@@ -68,7 +68,9 @@ class Reviewer:
             self.notes += saturate_masks(choices, self.ranges, outputs)
         self.masks = find_masks(ties.model.operators, self.ranges)
         rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
-        self.warnings += self._avoid(rest) + exactness.rounded_inputs(self.ends.inputs)
+        self.warnings += self._avoid(rest)
+        ends = self.ends
+        ends.ids.claim_exact(exactness.compared, ends.inputs, job.target, self.ranges.stated)
 
     def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
         """No variable, move or slot rounds values on their way to an operator that stays float."""

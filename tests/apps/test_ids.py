@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
+from ptq.errors import RecipeError
 from ptq.graph import Options, read_model
 from tests.apps.models import selecting, ssd
 from tests.builder import Net
-from tests.shortcuts import quantized
+from tests.shortcuts import extended, quantized
 
 
 def outputs(model, data):
@@ -69,7 +70,21 @@ def test_a_target_without_float_outputs_gives_ids_its_widest_type(tmp_path):
     net, ends = ssd(count=4)
     result = quantized(net.bytes(**ends), "int8-static", net.data, io="int8", target=target)
     assert forms(result.to_bytes())["classes"] == ("int16", 1)
-    assert "no type that is sure to keep them" in result.report.warnings[0]
+    assert "from -32768 to 32767" in str(result.report) and result.report.warnings == []
+
+
+def test_a_target_without_float_outputs_refuses_ids_that_it_would_change(tmp_path):
+    (target := tmp_path / "integers.yaml").write_text("extends: litert\nio: [int8]")
+    net = Net()
+    options = Options("ArgMaxOptions", output_type=2)
+    best = net.op("ARG_MAX", [net.input(1, 300), net.ints(1)], (1,), options, dtype="int32")
+    too_many = net, {"rows": net.op("CAST", [best])}
+    for net, ends in (too_many, selecting("TOPK_V2")):
+        with pytest.raises(RecipeError, match="no type that keeps them"):
+            quantized(net.bytes(**ends), "int8-static", net.data, target=target)
+        recipe = extended("int8-static", ranges={"rows": [0, 300]})
+        result = quantized(net.bytes(**ends), recipe, net.data, target=target)
+        assert forms(result.to_bytes())["rows"][0] == "int8"
 
 
 def test_an_input_of_ids_stays_float():

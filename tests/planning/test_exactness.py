@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import ptq
-from ptq.graph import DType, Options
+from ptq.errors import RecipeError
+from ptq.graph import DType, Options, read_model
 from tests.builder import Net
-from tests.judges import worst_snr
-from tests.shortcuts import kinds, operators, quantized, reasons
+from tests.judges import outputs, worst_snr
+from tests.shortcuts import extended, kinds, operators, quantized, reasons
 
 STATIC = ["int8-static", "int16x8"]
 KEEP = Options("ReducerOptions", keep_dims=True)
@@ -175,13 +176,21 @@ def test_moves_between_float_operators_do_not_round():
     assert kinds(quantized(model, "int8-static", net.data)) == ["COS", "RESHAPE", "SIN"]
 
 
-def test_an_integer_input_that_holds_indices_brings_a_warning():
+def test_an_input_whose_values_must_be_exact_stays_float_unless_its_range_is_stated(tmp_path):
     net = Net()
-    model = net.bytes(y=arithmetic_into_an_index(net))
-    assert (
-        "needs them exact"
-        in quantized(model, "int8-static", net.data, io="int8").report.warnings[0]
-    )
+    model = net.bytes(y=arithmetic_into_an_index(net), z=net.dense(net.input(1, 8, name="other")))
+    result = quantized(model, "int8-static", net.data, io="int8")
+    inputs = read_model(result.to_bytes()).entries[0].inputs
+    assert (inputs["x"].dtype, inputs["other"].dtype) == ("float32", "int8")
+    want, got = (outputs(each, net.data)["y"] for each in (model, result.to_bytes()))
+    np.testing.assert_array_equal(want, got)
+    assert "Left in float32" in str(result.report)
+
+    stated = extended("int8-static", io="int8", ranges={"x": [0, 300]})
+    assert "needs them exact" in quantized(model, stated, net.data).report.warnings[0]
+    (target := tmp_path / "integers.yaml").write_text("extends: litert\nio: [int8]")
+    with pytest.raises(RecipeError, match="takes no float32"):
+        quantized(model, "int8-static", net.data, target=target)
 
 
 def masked_attention(fill):
