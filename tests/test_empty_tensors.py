@@ -50,6 +50,26 @@ def as_output(net, x):
     return {"y": net.dense(x), "rest": _no_rows(net, x)}
 
 
+def _selected(net, x):
+    """The rows that a mask picks, which for some samples are none."""
+    picks = np.arange(STEPS) < np.resize([0, 3, 2], (net.count, 1))
+    places = net.op("WHERE", [net.input(name="picks", samples=picks)], (1, 1), dtype="int64")
+    rows = net.dense(net.op("GATHER_ND", [x, places], (1, WIDTH)))
+    for op in net.operators[-3:]:
+        op.outputs[0].shape_signature = (-1, op.outputs[0].shape[1])
+    return rows
+
+
+def in_some_samples(net, x):
+    both = _joined(net, _selected(net, x), x)
+    both.shape_signature = (-1, WIDTH)
+    return {"y": net.op("MEAN", [both, net.ints([0])], (WIDTH,), Options("ReducerOptions"))}
+
+
+def as_output_of_some_samples(net, x):
+    return {"y": net.dense(x), "rest": _selected(net, x)}
+
+
 def sequence_in_loop(net, x):
     """As TensorFlow's converter writes each step of an LSTM into its sequence of results."""
 
@@ -73,6 +93,7 @@ def sequence_in_loop(net, x):
 
 
 CASES = [scalar_shape, constant, computed, through_a_layer, as_input, as_output, sequence_in_loop]
+CASES += [in_some_samples, as_output_of_some_samples]
 
 
 def built(case):
@@ -121,6 +142,14 @@ def test_a_model_with_an_empty_tensor_is_quantized_and_checked(case, recipe):
     assert result.report.warnings == []
     assert snr(first_output(model, data), first_output(result.to_bytes(), data)) > 20
     assert empty_constants(result.to_bytes()) == [True] * len(empty_constants(model))
+
+
+def test_a_tensor_that_no_sample_filled_is_not_given_a_scale():
+    model, data = built(in_some_samples)
+    result = quantized(model, "int8-static", data | {"picks": np.zeros_like(data["picks"])})
+    assert "empty in every sample" in result.report.warnings[0]
+    assert result.report.operators[0].got.startswith("static")
+    assert snr(first_output(model, data), first_output(result.to_bytes(), data)) > 30
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable
 
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import Precision
+from ptq.ops import Precision, data_tensors
 from ptq.planning.choices import Choice, Chooser
 from ptq.planning.hazards import Hazard, widened
 from ptq.planning.precisions import candidates
+from ptq.planning.ranges import Ranges
 from ptq.planning.ties import Ties
 from ptq.targets import Target
 
@@ -73,6 +74,26 @@ def _forced_by(
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"
     return None if way else "the target has no way around this"
+
+
+def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) -> list[str]:
+    """Takes out of static mode what has a tensor that was empty in all samples, and warns of it."""
+
+    def is_unfilled(tensor: Tensor) -> bool:
+        can_hold_values = not tensor.is_constant and 0 not in tensor.open_shape
+        seen = ranges.of(tensor) if can_hold_values else None
+        return seen is not None and seen.low > seen.high
+
+    unfilled: list[Tensor] = []
+    for choice in choices:
+        if choice.is_static and (own := list(filter(is_unfilled, data_tensors(choice.op)))):
+            chooser.settle(choice, "one of its tensors was empty in every sample")
+            unfilled += own
+    return [
+        f"{tensor} was empty in every sample, so the operators around it keep float activations; "
+        "add samples that fill it"
+        for tensor in unfilled[:1]
+    ]
 
 
 def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, ties: Ties) -> None:

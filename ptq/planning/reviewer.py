@@ -16,7 +16,7 @@ from ptq.planning.hazards import Hazard, Hazards
 from ptq.planning.job import Job
 from ptq.planning.masks import find_masks
 from ptq.planning.ranges import Ranges
-from ptq.planning.review import avoid, enforce, unite_variables
+from ptq.planning.review import avoid, enforce, leave_unfilled, unite_variables
 from ptq.planning.saturation import saturate_masks
 from ptq.planning.speed import avoid_slow_kernels
 from ptq.planning.ties import Ties
@@ -40,6 +40,7 @@ class Reviewer:
 
     def after_calibration(self) -> None:
         self.warnings += self._calls.leave_unreached()
+        self.warnings += leave_unfilled(self.choices.values(), self.chooser, self.ranges)
 
     def review(self, keep_float: Sequence[Operator], trained: Collection[Tensor]) -> None:
         """Passes name what to `keep_float`, and the model itself rounds the `trained` tensors."""
