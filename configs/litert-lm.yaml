@@ -1,5 +1,8 @@
-# LiteRT-LM on a CPU: the default for .litertlm bundles. It runs LiteRT's kernels, with XNNPACK.
+# LiteRT-LM: the default for .litertlm bundles. On a CPU it runs LiteRT's kernels, with XNNPACK.
 extends: litert
+limits:
+  - single_block: true
+    why: LiteRT-LM's GPU backend loads no weights with one block in a row; a scale per channel is the same
 slow:
   - mode: weight_only
     ops: [FULLY_CONNECTED, EMBEDDING_LOOKUP]

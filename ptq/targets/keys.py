@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, StrictInt, model_validator
 
 from ptq.graph import DType, Operator
 from ptq.graph.options import option_names
-from ptq.ops import Mode, Precision
+from ptq.ops import Mode, Precision, weights_of
 from ptq.ops.dimensions import DIMENSIONS
 from ptq.ops.traits import TRAITS
 from ptq.recipe.fields import (
@@ -90,6 +90,8 @@ class Bounds(Entry):
     """The product of all axes of the input but the two shortest."""
     max_scale_factor: _Most = None
     """Of a resize."""
+    single_block: bool = False
+    """It holds only against weights in blocks that are as long as their rows."""
 
     @model_validator(mode="after")
     def _names_real_options(self) -> Self:
@@ -99,8 +101,10 @@ class Bounds(Entry):
                 one_of(value, known)
         return self
 
-    def breach(self, op: Operator, target: str) -> str | None:
-        """What the entry holds against an operator that it covers."""
+    def breach(self, op: Operator, precision: Precision | None, target: str) -> str | None:
+        """What the entry holds against an operator that it covers in `precision`."""
+        if self.single_block and not _has_single_block(op, precision):
+            return None
         if op.custom_code in self.except_custom:
             return None
         if any(op.option(name) not in values for name, values in self.options.items()):
@@ -117,6 +121,11 @@ class Bounds(Entry):
                 limit = f"its {name.replace('_', ' ')} of {size} is above {most}"
                 return f"{limit}: {self.why}" if self.why else f"{limit}, {target}'s limit{case}"
         return None if bounds else self.why or f"{target} does not take it well{case}"
+
+
+def _has_single_block(op: Operator, precision: Precision | None) -> bool:
+    size = precision and precision.granularity
+    return any(weights.tensor.shape[-1] == size for weights in weights_of(op))
 
 
 class TargetKeys(Section):

@@ -73,8 +73,11 @@ class Target(TargetKeys):
 
     def caveat(self, op: Operator, precision: Precision | None = None) -> str | None:
         """What makes an operator wrong here in some uses, in `precision` or else as it is."""
-        entries = (e for e in self.caveats if e.covers(op.kind, precision or _precision(op)))
-        return next(filter(None, (each.breach(op, self.name) for each in entries)), None)
+        if not self.caveats:
+            return None
+        precision = precision or _precision(op)
+        entries = (each for each in self.caveats if each.covers(op.kind, precision))
+        return next(filter(None, (each.breach(op, precision, self.name) for each in entries)), None)
 
     def with_stand_ins(self, precisions: Iterable[Precision]) -> Iterator[Precision]:
         """Each precision, and after it any other that computes the same here."""
@@ -137,7 +140,7 @@ class Target(TargetKeys):
         if refusal and worst.runs:
             return Verdict(Status.REFUSED, refusal)
         for entry, status in bounds:
-            if status > worst.status and (why := entry.breach(op, self.name)):
+            if status > worst.status and (why := entry.breach(op, precision, self.name)):
                 worst = Verdict(status, why)
         return worst
 

@@ -223,3 +223,18 @@ def test_tvm_takes_no_constant_in_a_batch_matmul_even_in_float():
     for other, runs in ((x, True), (net.weights(1, 8, 8), False)):
         net.op("BATCH_MATMUL", [x, other])
         assert target.check(net.operators[-1]).runs == runs
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_litert_lm_gets_no_row_of_a_single_block(size):
+    net = Net()
+    model = net.bytes(y=net.dense(net.dense(net.input(1, 2 * size), size)))
+    recipe = extended("int4-dynamic", {"weights": {"granularity": size}})
+    result = quantized(model, recipe, target="litert-lm")
+    forms = [op.operands[1].form for op in operators(result)]
+    assert [(f.dtype, f.block_size, f.axis) for f in forms] == [
+        ("int4", size, None),
+        ("int4", None, 0),
+    ]
+    in_blocks = read_model(quantized(model, recipe).to_bytes())
+    assert len(violations(in_blocks, load_target("litert-lm"))) == 1
