@@ -5,11 +5,11 @@ import pytest
 
 from ptq import Quantizer
 from ptq.graph import Model, Options, model_bytes, read_model
+from tests.evaluation.pairs import command, written
 from tests.graph.native import unpacked
 from tests.judges import outputs, snr
 from tests.shortcuts import extended, quantized
 from tests.state.models import Program
-from tests.evaluation.pairs import command, written
 
 STEPS, WIDTH = 4, 32
 

@@ -9,10 +9,10 @@ from ptq.bundle import read_bundle
 from ptq.errors import ModelError, RecipeError
 from ptq.language.tokenizers import Tokenizer
 from ptq.ops import weights_of
+from tests.evaluation.pairs import command
 from tests.language.tiny import WORDS, Tiny
 from tests.recipe.test_foreign import entry
 from tests.shortcuts import quantized
-from tests.evaluation.pairs import command
 
 INT8, INT4 = [entry()], [entry(bits=4)]
 MAIN, EMBEDDER = "tf_lite_prefill_decode", "tf_lite_embedder"
