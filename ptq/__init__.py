@@ -8,7 +8,7 @@ Quantizer("model.tflite").quantize("int8-static", data=samples).save("model.int8
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ptq.errors import Error
+from ptq.errors import CheckError, Error
 
 if TYPE_CHECKING:
     from ptq.calibration import Statistics
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ptq.recipe import Recipe
     from ptq.result import Result
 
-__all__ = ["Error", "ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+__all__ = ["CheckError", "Error", "ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
 
 _HOMES = {
     "ImageFolder": "ptq.data",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import chain
+from math import isfinite
 
 from ptq.calibration import Measure, Measurements, Request
 from ptq.calibration.store import Store
@@ -12,6 +13,7 @@ from ptq.errors import CheckError, listing
 from ptq.firmware.footprint import footprint_of
 from ptq.graph import Model
 from ptq.graph.calls import CALLS
+from ptq.graph.descriptions import image_ranges
 from ptq.ops import spec_of
 from ptq.ops.runtimes import needed_runtime
 from ptq.ops.seams import Trained
@@ -24,7 +26,7 @@ from ptq.planning.kept import do_without_data, keep_quantized, kept_notes
 from ptq.planning.manager import AlgorithmManager
 from ptq.planning.pixels import clipped_pixels, pixel_ranges
 from ptq.planning.plan import Plan
-from ptq.planning.ranges import Ranges
+from ptq.planning.ranges import Limits, Ranges
 from ptq.planning.rehearsal import AssumedMeasurements, with_plain_methods
 from ptq.planning.review import enforce
 from ptq.planning.reviewer import Reviewer
@@ -59,7 +61,7 @@ class Pipeline:
 
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         stated = pixel_ranges(self.model, job.inputs) | stated_ranges(recipe, self.model)
-        self.ranges = Ranges(stated, measurements, cache.constants)
+        self.ranges = Ranges(stated, measurements, cache.constants, image_ranges(self.model))
         ties = Ties(self.model, recipe.state)
         self._ends = ends = Ends(ties, job, self.ranges)
         self.ranges.take_over(self._trained.forms)
@@ -131,6 +133,15 @@ class Pipeline:
     def plan_of(self, choices: Collection[Choice]) -> Plan:
         """For some operators by themselves, in a model that is float everywhere else."""
         return self._alone.plan(choices, self.ranges, self._reviewer.masks, self._context())
+
+    def input_ranges(self) -> dict[tuple[int, str], Limits]:
+        """By the position of a signature and a name, the float inputs' ranges that are known."""
+        return {
+            (number, name): seen.limits
+            for number, entry in enumerate(self.model.entries)
+            for name, tensor in entry.inputs.items()
+            if tensor.is_float and (seen := self.ranges.of(tensor)) and isfinite(seen.peak)
+        }
 
     def _give_way_to_statistics(self) -> None:
         """Older ones know nothing of recurrent layers, which then computed in float."""

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from ptq.bundle import is_bundle
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
-from ptq.checking import checked
-from ptq.data import Data, ImageFolder, Samples, data_files
+from ptq.checking import GivenSamples, checked
+from ptq.data import Data, ImageFolder, Samples, data_files, load_labels
 from ptq.errors import DataError, ModelError
-from ptq.files import PathLike
-from ptq.graph import read_model
+from ptq.evaluation import plausibility
+from ptq.files import PathLike, Scratch
+from ptq.graph import ModelFile, read_model
 from ptq.ops.structure import already_quantized, require_change, require_float_model
 from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
@@ -23,13 +24,15 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.report import NO_FLOATS, Report
-from ptq.result import Result
+from ptq.result import Draft, Result
 from ptq.runtime import load_stream
+from ptq.tuning.start import Start
 
 if TYPE_CHECKING:
+    from ptq.evaluation.labels import Metric
     from ptq.graph import Array
     from ptq.sections.quantizer import BundleQuantizer
-    from ptq.tuning import Metric, Tuned
+    from ptq.tuning.tuner import Tuned
 
 SavedStatistics = Statistics | PathLike
 
@@ -37,10 +40,10 @@ SavedStatistics = Statistics | PathLike
 class Quantizer:
     """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
 
-    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict` and
-    `min_snr` override its keys of those names.
-    `jobs` spreads calibration over processes, and `scheduler` over the
-    Dask cluster at that address.
+    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict`, `min_snr`
+    and `max_kl` override its keys of those names. `jobs` spreads calibration over processes, and
+    `scheduler` over the Dask cluster at that address. Samples that look wrong are refused, unless
+    you `trust_data`.
     """
 
     def __init__(self, model: PathLike | bytes) -> None:
@@ -48,6 +51,7 @@ class Quantizer:
             raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
         source = model if isinstance(model, str | os.PathLike) else bytes(model)
         self._bundle: BundleQuantizer | None = None
+        self._scratch: Scratch | None = None
         if is_bundle(source):
             from ptq.sections import quantizer
 
@@ -69,17 +73,26 @@ class Quantizer:
         strict: bool | None = None,
         check: bool = True,
         min_snr: float | None = None,
+        max_kl: float | None = None,
+        labels: PathLike | Array | None = None,
+        trust_data: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Result:
-        """Calibrates on `data`, unless there are `statistics`, and checks the result on `data`.
+        """Calibrates on `data`, unless there are `statistics`, and checks the result.
 
-        One below `min_snr` is repaired. If that cannot reach a floor of your own, it raises.
+        The check runs on `data`, or else on made-up samples; `labels` add the accuracy. A result
+        that fails it is repaired. If that fails too, this raises CheckError.
         """
-        loaded = load_recipe(recipe, target=target, io=io, strict=strict, min_snr=min_snr)
+        loaded = load_recipe(
+            recipe, target=target, io=io, strict=strict, min_snr=min_snr, max_kl=max_kl
+        )
         data = _data_of(loaded) if data is None else data
-        if min_snr is not None and data is None:
-            raise DataError("--min-snr is measured on samples; give them with --data")
+        if labels is not None and (data is None or not check or self._bundle):
+            raise DataError(
+                "labels serve the check of a .tflite on its samples; give them with --data, "
+                "and without --no-check"
+            )
         calibrator: Callable[[Samples | None], Calibrator]
         calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         parts = (
@@ -90,21 +103,21 @@ class Quantizer:
             assert self._model.source is not None
             merged = first.merge(*others) if others else first
             calibrator = partial(saved_calibrator, merged, self._model.source)
-        inputs = self._files(loaded, data)
+            if (
+                check
+                and not (trust_data or self._bundle)
+                and merged.samples < plausibility.LEAST_DISTINCT
+            ):
+                raise plausibility.too_few(merged.samples, merged.samples)
+        inputs = [*self._files(loaded, data), *data_files(labels)]
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         if self._bundle:
-            text = partial(_recipe_text, loaded := self._bundle.with_target(loaded))
-            return self._bundle.quantize(loaded, data, calibrator, inputs, text, check)
-        job = self._job(loaded)
-        samples = None if data is None else load_stream(data, self._model, loaded.state)
-        source = Cache(self._model, calibrator(samples))
-        quantized, report = Pipeline(source, job).quantize()
-        result = Result(
-            self._model, quantized, report, inputs, partial(_recipe_text, loaded), loaded.state
-        )
-        result = checked(result, source, job, samples if check else None)
-        self._require_change(result.report)
-        return result
+            draft = self._bundle.quantize(loaded, data, calibrator, check=check)
+        else:
+            draft = self._draft(loaded, data, calibrator, labels, check, trust_data)
+        if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
+            draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
+        return Result(self._path, draft, inputs, loaded.state)
 
     def calibrate(
         self,
@@ -114,6 +127,7 @@ class Quantizer:
         target: PathLike | None = None,
         io: str | None = None,
         strict: bool | None = None,
+        trust_data: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Statistics:
@@ -130,6 +144,8 @@ class Quantizer:
                     "calibration needs samples; give them with --data (in Python, data=...)"
                 )
             calibrator = make(samples := load_stream(data, self._model, loaded.state))
+            if not trust_data:
+                GivenSamples(self._path(), self._model, samples).test(data, job, is_part=True)
             pipeline = Pipeline(Cache(self._model, calibrator), job)
             pipeline.calibrate()
             pipeline.calibrate_alternatives()
@@ -164,6 +180,7 @@ class Quantizer:
         start: RecipeSource | None = None,
         target: PathLike | None = None,
         io: str | None = None,
+        trust_data: bool = False,
     ) -> Tuned:
         """Chooses each operator's precision to meet one goal, or raises CheckError.
 
@@ -171,12 +188,51 @@ class Quantizer:
         `max_drop` is in points of top-1 accuracy on `labels`, or in the unit of
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
         """
-        from ptq.tuning import Goal, Start, tune
+        from ptq.tuning.goals import Goal
+        from ptq.tuning.tuner import tune
 
         if self._bundle:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
-        return tune(self._model, data, goal, Start.of(start, target, io), labels, metric)
+        first = Start.of(start, target, io)
+        return tune(self._path, self._model, data, goal, first, labels, metric, trust_data)
+
+    def _draft(
+        self,
+        recipe: LoadedRecipe,
+        data: Data | None,
+        calibrator: Callable[[Samples | None], Calibrator],
+        labels: PathLike | Array | None,
+        check: bool,
+        trust_data: bool,
+    ) -> Draft:
+        job, samples, given = self._job(recipe), None, None
+        if data is not None:
+            samples = load_stream(data, self._model, recipe.state)
+            if check:
+                classes = None if labels is None else load_labels(labels, samples)
+                given = GivenSamples(self._path(), self._model, samples, classes)
+                if not trust_data:
+                    given.test(data, job)
+        source = Cache(self._model, calibrator(samples))
+        pipeline = Pipeline(source, job)
+        quantized, report = pipeline.quantize()
+        self._require_change(report)
+        draft = Draft(ModelFile(quantized), report, partial(Start(recipe).text, {}))
+        if not check:
+            return draft
+        return checked(draft, source, job, given, self._path(), pipeline.input_ranges())
+
+    def _path(self) -> Path:
+        """The float model's file, for child processes; a temporary one if it came as bytes."""
+        if path := self._bundle.bundle.path if self._bundle else self._model.path:
+            return path
+        if self._scratch is None:
+            assert self._model.source is not None
+            scratch = Scratch()
+            (scratch.path / "model.tflite").write_bytes(self._model.source.read().data)
+            self._scratch = scratch
+        return self._scratch.path / "model.tflite"
 
     def _job(self, recipe: LoadedRecipe) -> Job:
         job = Job.checked(recipe, self._model)
@@ -197,12 +253,6 @@ class Quantizer:
         """The inputs, which no output may replace."""
         model = self._bundle.bundle.path if self._bundle else self._model.path
         return [model, *recipe.files, recipe.target, *data_files(data)]
-
-
-def _recipe_text(recipe: LoadedRecipe, folder: Path) -> str:
-    from ptq.tuning import Start
-
-    return Start(recipe).text({}, folder=folder)
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

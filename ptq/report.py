@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from ptq.evaluation.metrics import MAX_DB, OutputError
+from ptq.evaluation.gate import Basis, Verdict
+from ptq.evaluation.labels import Accuracy
+from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.timing import Timing
 from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
-from ptq.ops import precision_of
+from ptq.ops import Precision, precision_of
 from ptq.ops.folding import is_folded
 from ptq.ops.limits import Status
 from ptq.ops.seams import is_seam
@@ -24,6 +26,10 @@ from ptq.text import byte_size, counted, listed, printable
 NO_FLOATS = "no float tensors"
 _LISTED = 8
 """Reasons for repairs that the summary gives; the JSON form has them all."""
+BASES: dict[Basis | None, str] = {
+    "held-out": " held out from calibration",
+    "made-up": " that ptq made up; real ones may give other figures",
+}
 _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
 
@@ -40,9 +46,14 @@ class OperatorReport(Record):
     for_speed: bool = False
     """What was asked would run too, but slowly."""
 
+    @property
+    def key(self) -> tuple[int, str, str]:
+        """Tells it from what a pass added for it, which has its index."""
+        return self.index, self.type, self.name
+
 
 class Repair(Record):
-    """An operator that was widened, because the result was below the recipe's `min_snr`."""
+    """An operator that was widened, because the result failed the check."""
 
     index: int
     type: str
@@ -50,6 +61,18 @@ class Repair(Record):
     was: str
     got: str
     reason: str
+
+    @classmethod
+    def of(cls, old: Choice, new: Precision, reason: str) -> Repair:
+        op = old.op
+        return cls(
+            index=op.number,
+            type=op.kind,
+            name=op.name,
+            was=str(old.got),
+            got=str(new),
+            reason=reason,
+        )
 
 
 class Report(Record):
@@ -70,17 +93,36 @@ class Report(Record):
     repairs: list[Repair] = Field(default_factory=list)
     """The most harmful first."""
     repaired_from_db: float | None = None
+    repaired_because: str | None = None
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     checked_samples: int = 0
+    checked_on: Basis | None = None
     error: list[OutputError] = Field(default_factory=list)
     """For each output, against the float model on those samples."""
+    accuracy: Accuracy | None = None
+    """With labels."""
     timing: Timing | None = None
     """Of a checked result, if its target is LiteRT on a CPU."""
 
-    @property
-    def worst_output(self) -> OutputError | None:
-        return min(self.error, key=lambda output: output.least_snr_db, default=None)
+    def record(self, verdict: Verdict) -> None:
+        """Takes the figures of the check. Losses that the user has accepted become warnings."""
+        found = verdict.comparison
+        self.checked_samples, self.checked_on = found.samples, verdict.basis
+        self.error, self.accuracy = found.outputs, found.accuracy
+        self.warnings += [*found.warnings, *verdict.losses]
+
+    def follow_repair(self, before: Report, verdict: Verdict, repairs: list[Repair]) -> None:
+        """Relates this report, on a repaired model, to the one that failed with `verdict`."""
+        self.recipe, self.repairs = before.recipe, repairs
+        self.repaired_from_db = verdict.comparison.least_snr_db
+        self.repaired_because = verdict.findings[0].loss
+        asked = {op.key: op for op in before.operators}
+        reasons = {(each.index, each.name): [each.reason] for each in repairs}
+        for op in self.operators:
+            if old := asked.get(op.key):
+                own = reasons.get((op.index, op.name)) or op.reasons or old.reasons
+                op.asked, op.reasons = old.asked, [] if op.got == old.asked else own
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -115,7 +157,10 @@ class Report(Record):
 
     def _errors(self) -> list[str]:
         heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
-        return [heading, *map(str, self.error)]
+        lines = [heading + BASES.get(self.checked_on, ""), *map(str, self.error)]
+        if found := self.accuracy:
+            lines.append(f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%")
+        return lines
 
     def _table(self) -> Iterator[str]:
         rows = [(f"#{op.index}", op.type, op.got, op.name) for op in self.operators]
@@ -140,9 +185,9 @@ class Report(Record):
         groups: dict[tuple[str, str], list[Repair]] = {}
         for each in self.repairs:
             groups.setdefault((each.got, each.reason), []).append(each)
-        if groups and (before := self.repaired_from_db) is not None:
-            gave = f"only {before:.1f} dB" if before > -MAX_DB else "values that are not finite"
-            yield f"the recipe gave {gave}, so ptq widened {counted(len(self.repairs), 'operator')}"
+        if groups:
+            yield f"with the recipe alone, {self.repaired_because}"
+            yield f"so ptq widened {counted(len(self.repairs), 'operator')}"
         for (got, reason), ops in list(groups.items())[:_LISTED]:
             yield f"{_listed(ops)}: {got}"
             yield f"  {reason}"

@@ -1,6 +1,5 @@
 # int4-dynamic, rotated and rounded with GPTQ: a fifth of the error. Needs data, and takes minutes.
 extends: int4-dynamic
-min_snr: 10
 prepare: [rotate, balance]
 rules:
   - weights: {rounding: gptq, sequential: true}

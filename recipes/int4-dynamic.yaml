@@ -1,5 +1,4 @@
 # About a seventh of the size, for language models. Needs no data, and is better with some.
-min_snr: 5
 prepare: [balance]
 rules:
   - mode: dynamic

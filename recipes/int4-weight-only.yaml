@@ -2,7 +2,6 @@
 #
 # DEQUANTIZE cannot read blocks, so each channel has one scale. Check the error: for CNNs,
 # int4-static is far more accurate.
-min_snr: 5
 prepare: [balance]
 rules:
   - mode: weight_only

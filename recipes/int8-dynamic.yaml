@@ -2,7 +2,6 @@
 #
 # Layers round their inputs to int8 on each call; everything between them stays float. Depthwise and
 # very small layers are weight-only on a CPU, which is faster there.
-min_snr: 15
 prepare: [balance]
 rules:
   - mode: dynamic

@@ -3,7 +3,6 @@
 # Activations get the range that they had on the samples. On a CPU, a few cheap operators stay
 # float, which is faster there. `io: int8` ends that, and makes the inputs and outputs integers
 # too; add `strict: true` to be sure that no operator stays float.
-min_snr: 15
 prepare: [balance]
 rules:
   - mode: static

@@ -1,7 +1,6 @@
 # A quarter of the size; computes in float. Needs no data.
 #
 # Weights are widened when the model loads, so it saves storage, but no time or memory.
-min_snr: 15
 prepare: [balance]
 rules:
   - mode: weight_only

@@ -41,7 +41,7 @@ def test_every_package_is_installed():
 LAYERS = """
     errors text threads progress record files extras registry isolation graph bundle ops data
     reference runtime language recipe targets calibration passes planning transform firmware
-    inspection export evaluation report pipeline result sections tuning checking quantizer plugin
+    inspection export evaluation report pipeline result tuning checking sections quantizer plugin
     cli
 """.split()  # noqa: SIM905
 """Each imports only those before it."""

@@ -27,10 +27,18 @@ from ptq.cli.terminal import show
     "--min-snr",
     type=float,
     metavar="DB",
-    help="Repair a result below this, and fail if that is out of reach.",
+    help="Repair or refuse a result below this. Under 15, it replaces all default limits.",
 )
+@click.option(
+    "--max-kl",
+    type=float,
+    metavar="NATS",
+    help="The same for the KL divergence.  [default: 0.5 for a language model]",
+)
+@options.labels
+@options.trust_data
 @click.option("--save-recipe", type=options.FILE, help="Write a recipe that gives the same bytes.")
-@click.option("--no-check", is_flag=True, help="Do not run the result on the data.")
+@click.option("--no-check", is_flag=True, help="Test neither the samples nor the result.")
 @options.jobs
 @options.scheduler
 @options.as_json
@@ -46,12 +54,17 @@ def apply(
     """Quantize a .tflite model or a .litertlm bundle.
 
     RECIPE is a YAML file or a built-in name; `ptq recipes` lists those.
-    """
-    if settings["data"] is not None:
-        from ptq.isolation import start_ahead
 
-        # The check needs two children, and calibration often does.
-        start_ahead(settings["jobs"] or 2, "ptq.calibration.observer", "ptq.runtime.litert")
+    The result is checked on the samples, or on made-up ones. If it fails it is repaired, and if
+    that fails too, the status is 1 and nothing is written.
+    """
+    from ptq.isolation import start_ahead
+
+    modules = ["ptq.runtime.litert", *["ptq.evaluation.evaluator"] * (not no_check)]
+    if settings["data"] is not None:  # Calibration often needs two children.
+        start_ahead(settings["jobs"] or 2, "ptq.calibration.observer", *modules)
+    elif not no_check:
+        start_ahead(1, *modules)
     from ptq.bundle import is_bundle
     from ptq.data import data_files
     from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, all_or_none, check_output
@@ -62,7 +75,7 @@ def apply(
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
         raise click.UsageError("-o and --save-recipe each need a file of their own")
-    inputs = [model, Path(recipe), *data_files(settings["data"])]
+    inputs = [model, Path(recipe), *data_files(settings["data"]), settings["labels"]]
     check_output(output, kind, inputs)
     if save_recipe:
         check_output(save_recipe, RECIPE_FILE, inputs)

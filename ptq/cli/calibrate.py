@@ -15,6 +15,7 @@ from ptq.text import counted, printable
 @options.target
 @options.io
 @options.strict
+@options.trust_data
 @options.jobs
 @options.scheduler
 def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any) -> None:

@@ -49,6 +49,14 @@ state = click.option(
     callback=lambda _context, _option, pairs: dict(pair.partition("=")[::2] for pair in pairs),
     help="Hand this output back to that input from sample to sample, starting with zeros.",
 )
+labels = click.option(
+    "--labels", type=FILE, help="An .npy with the class of each sample, or of each of its tokens."
+)
+trust_data = click.option(
+    "--trust-data",
+    is_flag=True,
+    help="The samples are what the model will see, however odd they look.",
+)
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 
 

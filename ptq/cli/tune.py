@@ -21,7 +21,8 @@ from ptq.cli.terminal import show
 @click.option(
     "--max-ram", metavar="BYTES", help="Bound TFLite Micro's arena, alone or beside another goal."
 )
-@click.option("--labels", type=options.FILE, help="An .npy with the class of each sample.")
+@options.labels
+@options.trust_data
 @click.option(
     "--from",
     "start",
@@ -52,7 +53,8 @@ def tune(
     """
     from ptq.files import MODEL_FILE, RECIPE_FILE, REPORT_FILE, all_or_none, check_output
     from ptq.quantizer import Quantizer
-    from ptq.tuning import Start, input_files
+    from ptq.tuning.start import Start
+    from ptq.tuning.tuner import input_files
 
     quantizer = Quantizer(model)
     output = output or model.with_name(f"{model.stem}.tuned.tflite")

@@ -11,9 +11,14 @@ from ptq.cli.terminal import show
 @click.argument("original", metavar="FLOAT", type=options.FILE)
 @click.argument("quantized", type=options.FILE)
 @options.data(required=True)
-@click.option("--labels", type=options.FILE, help="An .npy with the class of each sample.")
+@options.labels
 @click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest a rule.")
-@click.option("--min-snr", type=float, metavar="DB", help="Exit with 1 if an output is below this.")
+@click.option(
+    "--min-snr",
+    type=float,
+    metavar="DB",
+    help="Exit with 1 if an output, or its small columns, are below this.",
+)
 @options.backend
 @options.state
 @click.option("--report", type=options.FILE, help="Write an HTML page; implies --layers.")
@@ -23,8 +28,8 @@ def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) ->
 
     The float model always runs on litert, and the quantized one on --backend.
     """
-    from ptq import evaluation
+    from ptq.evaluation import validation
 
-    result = evaluation.validate(original, quantized, **settings)
+    result = validation.validate(original, quantized, **settings)
     show(result, as_json, result.warnings)
     result.check()

@@ -81,6 +81,20 @@ class Samples:
         wanted = set(numbers)
         return replace(self, _records=tuple(r for r in self._records if r.number in wanted))
 
+    def in_order(self, numbers: Iterable[int]) -> Samples:
+        """Only the samples with these numbers, in their order."""
+        places = {number: place for place, number in enumerate(numbers)}
+        records = sorted(self.numbered(places)._records, key=lambda record: places[record.number])
+        return replace(self, _records=tuple(records))
+
+    def digests(self) -> dict[int, tuple[tuple[int, ...], bytes]]:
+        """By the number of each sample: the entries that it feeds, and a hash of its values."""
+        found: dict[int, tuple[tuple[int, ...], bytes]] = {}
+        for sample in self:
+            entries, digest = found.get(sample.number, ((), b""))
+            found[sample.number] = (*entries, sample.entry), digest + _digest(sample)
+        return found
+
     def are_a_stream(self, model: Model) -> bool:
         """Whether each leaves something behind for the next, so that their order counts."""
         return bool(self.feedback) or has_state(model)

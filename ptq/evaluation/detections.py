@@ -1,8 +1,8 @@
-"""Matches two lists of detections by overlap, since the least change reorders such a list."""
+"""Matches the rows of two lists, such as detections, since the least change reorders a list."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,10 @@ _NEARLY = 0.8
 """A box with this share of the overlap that suppresses it can go either way."""
 _LEAST_ROOM = 0.1
 """Between the cut-off and a perfect score. With less, one step of int8 would weigh too much."""
+_LEAST_SPREAD = 0.2
+"""Of a column's size. A list of one row has no spread of its own."""
+_MOST_ROWS = 4096
+"""Longer lists are compared in their order, since matching takes the square of their length."""
 
 Outputs = Mapping[str, Array]
 
@@ -47,6 +51,8 @@ class Detections:
     count: str | None = None
     least_score: float | None = None
     most_overlap: float = 1
+    matches_values: bool = False
+    """The rows hold no boxes and have no order, so partners are those with the nearest values."""
 
     def aligned(self, want: Outputs, got: Outputs) -> Aligned | None:
         """Puts each detection beside its partner: one of the same class that overlaps it.
@@ -60,14 +66,17 @@ class Detections:
         in_box = self._box_columns(owners)
         a, b = (self._table(rows, given) for rows, given in zip(sides, (want, got), strict=True))
         is_id = _is_whole(a.values) & (_is_whole(b.values) | np.isin(owners, [*self.ids])) & ~in_box
-        overlaps = _overlaps(a.values[:, in_box], b.values[:, in_box])
+        if self.matches_values:
+            overlaps = _likeness(a.values[:, ~is_id], b.values[:, ~is_id])
+        else:
+            overlaps = _overlaps(a.values[:, in_box], b.values[:, in_box])
         # Apps truncate a class that comes as a float.
         is_same = (a.values[:, None, is_id] == np.trunc(b.values[:, is_id])).all(-1)
         ours, theirs = _pairs(overlaps * is_same)
         missed = np.setdiff1d(np.arange(len(a.values)), ours)
         added = np.setdiff1d(np.arange(len(b.values)), theirs)
 
-        score = _score_column(a.values, ~is_id & ~in_box)
+        score = None if self.matches_values else _score_column(a.values, ~is_id & ~in_box)
 
         def shares(rows: Array, other: _Table, near: Array, alike: Array) -> tuple[Array, Array]:
             """For each value, and for the count. Another class is an error of the class alone."""
@@ -104,7 +113,9 @@ class Detections:
             if self.count and not _is_count(given.get(self.count)):
                 return None
             for name, axis in self.axes.items():
-                if name not in given or given[name].ndim <= axis:
+                if name not in given or not () < given[name].shape[axis : axis + 1] <= (
+                    _MOST_ROWS,
+                ):
                     return None
                 moved = np.moveaxis(given[name], axis, 0).astype(np.float64)
                 rows[name] = moved.reshape(len(moved), np.prod(moved.shape[1:], dtype=int))
@@ -119,7 +130,7 @@ class Detections:
         size = len(values)
         if self.count:
             values = values[: round(given[self.count].item())]
-        else:
+        elif not self.matches_values:
             # Padding is zeros, or the first candidate over and over.
             is_padding = ~values.any(1) | (size > 1 and (values[-1] == values[-2]).all())
             is_padding &= (values == values[-1:]).all(1)
@@ -157,14 +168,6 @@ class Detections:
         return found
 
 
-def in_step(lists: Iterable[Detections], want: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
-    """All outputs of both models, with each list aligned."""
-    for detections in lists:
-        if aligned := detections.aligned(want, got):
-            want, got = aligned.want, aligned.got
-    return want, got
-
-
 def _is_count(values: Array | None) -> bool:
     return values is not None and values.size == 1 and bool(0 <= values.item() < np.inf)
 
@@ -191,6 +194,16 @@ def _overlaps(a: Array, b: Array) -> Array:
     # A box without area still matches itself.
     is_equal = (a[:, None] == b).all(-1)
     return np.asarray(np.where(is_equal, 1, shared / np.maximum(joint, 1e-30)))
+
+
+def _likeness(a: Array, b: Array) -> Array:
+    """For each pair of rows, 1 less their distance in units of the spread of the first list."""
+    from scipy.spatial.distance import cdist
+
+    if not (a.size and b.size):
+        return np.ones((len(a), len(b)))
+    unit = np.maximum(a.std(0), _LEAST_SPREAD * np.abs(a).mean(0) + 1e-30)
+    return np.asarray(1 - cdist(a / unit, b / unit) / np.sqrt(a.shape[1]))
 
 
 def _pairs(overlaps: Array) -> tuple[Array, Array]:

@@ -8,26 +8,37 @@ from dataclasses import dataclass
 from math import prod
 
 from ptq.evaluation.detections import Detections
-from ptq.evaluation.metrics import Kind
+from ptq.evaluation.logits import before_retyping
+from ptq.evaluation.metrics import Kind, Task
 from ptq.graph import Model, Operator, Signature, Tensor
 from ptq.graph.custom import custom_options
 from ptq.graph.descriptions import Description, descriptions, label_count
-from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of
+from ptq.graph.states import successor
+from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of, weights_of
 from ptq.ops.bounds import DETECTION, whole_numbers
+from ptq.ops.masks import mask_inputs
 
 _NMS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-_RETYPING = (*CONVERSIONS, "CAST", "RESHAPE", "EXPAND_DIMS", "SQUEEZE")
+_FILTERS = ("WHERE", "UNIQUE")
+"""The length of their results depends on the values that they read."""
 _WORDS = re.compile(
-    r"(?<![a-z])(?:(logit|prob|score|class|label)|b?box|landmark|key_?point|regress|location|coord"
-    r"|offset|embedding)"
+    r"(?<![a-z])(?:(?P<logits>logit)|(?P<scores>prob|score|class|label)"
+    r"|(?P<embedding>embed|sentence|descriptor)"
+    r"|(?P<values>b?box|landmark|key_?point|regress|location|coord|offset|hidden|state))"
 )
 _COORDINATES = 4
 """A row of at most so many values, among other rows, is taken for a point, a box or a colour."""
+_LEAST_ANCHORS = 64
+_LEAST_DIMENSIONS = 16
+_LEAST_VOCABULARY = 1000
 
 
 @dataclass(frozen=True)
 class OutputKinds:
+    """For the outputs of one signature, by name."""
+
     kinds: dict[str, Kind]
+    tasks: dict[str, Task]
     lists: list[Detections]
 
     @classmethod
@@ -38,35 +49,109 @@ class OutputKinds:
             for name, t in entry.outputs.items()
             if t in whole or (t.dtype.numpy.kind in "iub" and not t.form.is_quantized)
         }
-        lists = list(_lists(entry, ids))
-        kinds: dict[str, Kind] = {}
+        found = cls({}, {}, list(_lists(entry, ids)))
         for name, tensor in entry.outputs.items():
-            if name in ids:
-                kinds[name] = "ids"
-            elif any(name in each.axes for each in lists):
-                kinds[name] = "detections"
+            listing = next((each for each in found.lists if name in each.axes), None)
+            kind: Kind
+            task: Task | None
+            if listing and listing.matches_values:
+                kind, task = "ids" if name in ids else "values", "rows"
+            elif listing or name in ids:
+                kind, task = "ids" if name in ids else "detections", None
             else:
-                is_sole = len(entry.outputs) - len(ids) == 1
-                is_scores = _is_scores(model, name, tensor, described.get(tensor), is_sole=is_sole)
-                kinds[name] = "scores" if is_scores else "values"
-        return cls(kinds, lists)
+                others = [t for key, t in entry.outputs.items() if key != name and key not in ids]
+                kind, task = _use(model, entry, name, described.get(tensor), others)
+            found.kinds[name] = kind
+            if task:
+                found.tasks[name] = task
+        return found
 
 
-def _is_scores(
-    model: Model, name: str, tensor: Tensor, said: Description | None, *, is_sole: bool
-) -> bool:
-    makers = {each.producer.kind for each in _moved_from(tensor) if each.producer}
+def _use(
+    model: Model, entry: Signature, name: str, said: Description | None, others: list[Tensor]
+) -> tuple[Kind, Task | None]:
+    """The kind and the task of an output that holds real values, beside `others` that do."""
+    tensor = entry.outputs[name]
+    makers = [each.producer for each in _moved_from(tensor) if each.producer]
+    made_by = {op.kind for op in makers}
+    is_softmax = bool(made_by) and made_by <= {"SOFTMAX", "LOG_SOFTMAX"}
+    is_sigmoid = made_by == {"LOGISTIC"}
+    word = _telling_word(said.name if said else "", name, tensor.name)
     # Published models have label files on the wrong output, so the number has to fit.
-    if said and (said.is_boxes or tensor.shape[-1:] == (label_count(model, said),)):
-        return not said.is_boxes
-    if makers and makers <= {"SOFTMAX", "LOG_SOFTMAX"}:
-        return True
-    for text in (said.name if said else "", name, tensor.name):
-        # The last word of a path says the most. Only those for scores fill the group.
-        if words := _WORDS.findall(re.sub("(?<=[a-z])(?=[A-Z])", "_", text).lower()):
-            return bool(words[-1])
+    has_labels = bool(said and tensor.shape[-1:] == (label_count(model, said),))
+    if said and said.is_boxes:
+        return "values", None
+    is_named = has_labels or is_softmax or word in ("logits", "scores")
+    if word != "values" and _has_anchors(entry, tensor, others, is_named or is_sigmoid):
+        return "scores", "anchors"
+    if is_sigmoid:
+        if tensor.size == 1 and not others:
+            return "scores", "classes"
+        return "scores" if is_named else "values", "probabilities"
+    if is_softmax or has_labels or word == "logits":
+        if tensor.shape[-1:] <= (1,) and (others or tensor.size > 1):
+            return "scores", None
+        return "scores", "tokens" if _predicts_tokens(model, entry, tensor) else "classes"
+    is_vector = tensor.shape[-1:] >= (_LEAST_DIMENSIONS,) and len(tensor.shape) <= 2
+    if is_vector and (word == "embedding" or (not word and _is_normalized(makers))):
+        return "embedding", None
+    if word or others or not _is_head(tensor, makers):
+        return "scores" if is_named else "values", None
+    return "scores", "tokens" if _predicts_tokens(model, entry, tensor) else None
+
+
+def _telling_word(*names: str) -> str | None:
+    """The group of `_WORDS` in the first name that has one. A path's last word says the most."""
+    for name in names:
+        if words := list(_WORDS.finditer(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())):
+            return words[-1].lastgroup
+    return None
+
+
+def _is_head(tensor: Tensor, makers: list[Operator]) -> bool:
+    """Whether one layer gives it, without an activation. A hidden state ends in a normalization."""
     is_narrow = len(tensor.shape) > 2 and tensor.shape[-1] <= _COORDINATES
-    return is_sole and not is_narrow and not _parts(tensor)
+    if is_narrow or len(makers) != 1 or _parts(tensor):
+        return False
+    [op] = makers
+    is_linear = op.option("fused_activation_function", "NONE") == "NONE"
+    return is_linear and any(weights.input for weights in weights_of(op))
+
+
+def _is_normalized(makers: list[Operator]) -> bool:
+    """Whether the last step divides each row by one number of its own."""
+    return any(
+        op.kind == "L2_NORMALIZATION"
+        or (
+            op.kind in ("DIV", "MUL")
+            and any(t.shape[-1:] == (1,) and not t.is_constant for t in op.operands)
+        )
+        for op in makers
+    )
+
+
+def _has_anchors(entry: Signature, tensor: Tensor, others: list[Tensor], is_scores: bool) -> bool:
+    """Whether it holds a detector's scores: many rows, and another output with a box for each."""
+    rows, width = prod(tensor.shape[:-1]), prod(tensor.shape[-1:])
+    if rows < _LEAST_ANCHORS or not all(t.is_float for t in entry.inputs.values()):
+        return False
+    boxes = [
+        t.shape[-1] for t in others if prod(t.shape[:-1]) == rows and t.shape[-1] >= _COORDINATES
+    ]
+    if not boxes:
+        return is_scores and width == 1 and len(tensor.shape) == 3
+    return is_scores or width == 1 or (_COORDINATES in boxes and width != _COORDINATES)
+
+
+def _predicts_tokens(model: Model, entry: Signature, tensor: Tensor) -> bool:
+    """Whether it has a score for each row of a table, in a model that takes only tokens."""
+    if (width := prod(tensor.shape[-1:])) < _LEAST_VOCABULARY:
+        return False
+    tables = (w for op in entry.subgraph.operators for w in weights_of(op) if w.is_lookup)
+    if width not in (table.tensor.shape[0] for table in tables):
+        return False
+    floats = {t for t in entry.inputs.values() if t.is_float} - mask_inputs(model)
+    return all(successor(t, entry.outputs.values()) for t in floats)
 
 
 def _moved_from(tensor: Tensor) -> set[Tensor]:
@@ -84,7 +169,7 @@ def _moved_from(tensor: Tensor) -> set[Tensor]:
 
 def _parts(tensor: Tensor) -> list[tuple[int, int]]:
     """If it joins tensors, each one's start and width along that axis."""
-    if (op := _original(tensor).producer) is None or op.kind != "CONCATENATION":
+    if (op := before_retyping(tensor).producer) is None or op.kind != "CONCATENATION":
         return []
     axis = op.option("axis", 0)
     widths = [t.shape[axis] for t in op.operands if -len(t.shape) <= axis < len(t.shape)]
@@ -96,7 +181,7 @@ def _lists(entry: Signature, ids: set[str]) -> Iterator[Detections]:
     selectors: dict[Tensor, Operator] = {}
     places = {op: place for place, op in enumerate(entry.subgraph.operators)}
     for op in places:
-        if op.custom_code == DETECTION or op.kind in (*_NMS, "TOPK_V2"):
+        if op.custom_code == DETECTION or op.kind in (*_NMS, *_FILTERS, "TOPK_V2"):
             selectors |= dict.fromkeys(op.outputs, op)
         elif before := [selectors[tensor] for tensor in op.operands if tensor in selectors]:
             selectors |= dict.fromkeys(op.outputs, max(before, key=places.__getitem__))
@@ -107,13 +192,18 @@ def _lists(entry: Signature, ids: set[str]) -> Iterator[Detections]:
 
 
 def _list_of(op: Operator, outputs: dict[str, Tensor], ids: set[str]) -> Detections | None:
+    if op.kind in _FILTERS:
+        free = {name: t.open_shape.index(-1) for name, t in outputs.items() if -1 in t.open_shape}
+        return (
+            Detections(free, frozenset(ids & {*free}), None, matches_values=True) if free else None
+        )
     size, least_score, most_overlap = _settings(op)
     counter = None if op.kind == "TOPK_V2" else op.outputs[-1]
-    count = next((name for name, t in outputs.items() if _original(t) is counter), None)
+    count = next((name for name, t in outputs.items() if before_retyping(t) is counter), None)
     axes, boxes = {}, None
     for name, tensor in outputs.items():
         # Files often leave the shapes of that custom operator's results out.
-        first = _original(tensor)
+        first = before_retyping(tensor)
         if op.custom_code and first in op.outputs[:3] and (first is tensor or not tensor.shape):
             shape: tuple[int, ...] = (1, size, 4) if first is op.outputs[0] else (1, size)
         else:
@@ -148,10 +238,3 @@ def _number(op: Operator, position: int) -> float | None:
     return (
         float(tensor.real().item()) if tensor and tensor.is_constant and tensor.size == 1 else None
     )
-
-
-def _original(tensor: Tensor) -> Tensor:
-    """The tensor of which this is only another type or shape."""
-    while (op := tensor.producer) and op.kind in _RETYPING and op.operands:
-        tensor = op.operands[0]
-    return tensor

@@ -7,35 +7,71 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from ptq.record import Record
 from ptq.text import printable
 
 MAX_DB = 200.0
 """Stands for no error at all, as JSON has no infinity. Its negative stands for NaN results."""
+_NOTABLE_DB = 6
 
 Values = NDArray[np.float64]
-Kind = Literal["scores", "ids", "detections", "values"]
+Kind = Literal["scores", "ids", "detections", "embedding", "values"]
 """What an output is. `scores` rank classes along the last axis, and `ids` are also counts."""
+Task = Literal["classes", "tokens", "anchors", "probabilities", "rows", "state"]
+"""What more is known of its use.
+
+`classes` are a classifier's scores, `tokens` a language model's, and `anchors` a detector's before
+it selects. `probabilities` come from a LOGISTIC, `rows` are a list whose length depends on the
+values, and `state` is handed back to the model.
+"""
 
 
 class OutputError(Record):
+    """How far one output is from the float model's. A figure that does not fit it is None."""
+
     signature: str | None
     name: str
     kind: Kind = "values"
     snr_db: float
     small_columns_snr_db: float | None = None
     """Of the worst set of columns that are ten or more times smaller than the largest."""
+    variation_snr_db: float | None = None
+    """With each column's mean taken out of the signal; of the whole, or of its small columns."""
+    end_snr_db: float | None = None
+    """Of a stream: its mean signal over the error in its last quarter."""
+    logits_snr_db: float | None = None
+    """Of the logits behind it, with each row's mean taken out."""
     cosine: float
     max_error: float
+    kl: float | None = None
+    """From the float model's predictions to the quantized one's, in nats a row."""
+    changed_answers: float | None = None
+    """For two classes: the percent of answers that will change, estimated from their margins."""
     top1_agreement: float | None = None
     """For scores: percent of rows whose greatest value is where the float model has it."""
     top3_agreement: float | None = None
     """Percent of rows in which the float model's choice is among the three greatest values."""
+    top_score_error: float | None = None
+    """For a detector: the root mean square change in its highest scores, as probabilities."""
+    least_cosine: float | None = None
+    """For an embedding: that of the worst sample."""
+    kept_neighbours: float | None = None
+    """For an embedding: percent of each sample's nearest neighbours that it keeps."""
     equal_values: float | None = None
     """Percent, for outputs that are whole numbers or booleans in the float model."""
     matched_detections: float | None = None
-    """Percent of both models' detections that have a partner in the other's list."""
+    """Percent of both models' detections, or rows, that have a partner in the other's list."""
+
+    task: Task | None = Field(None, exclude=True)
+    is_finite: bool = Field(True, exclude=True)
+    """Wherever the float model's is."""
+    classes: int | None = Field(None, exclude=True)
+    answers: int = Field(0, exclude=True)
+    """How many rows, or values, `top1_agreement` or `equal_values` counts."""
+    expected_snr_db: float | None = Field(None, exclude=True)
+    """Of probabilities: what `snr_db` will be on other samples, estimated from the logits."""
 
     @property
     def least_snr_db(self) -> float:
@@ -43,31 +79,38 @@ class OutputError(Record):
         small = self.small_columns_snr_db
         return self.snr_db if small is None else min(self.snr_db, small)
 
-    @property
-    def shortfall(self) -> str:
-        if self.least_snr_db < self.snr_db:
-            what = f"the small columns of the output {self.name!r} are"
-            return f"{what} only {self.least_snr_db:.1f} dB above their error"
-        return f"the output {self.name!r} is only {self.snr_db:.1f} dB above its error"
-
     def __str__(self) -> str:
-        small = f" (small columns {self.least_snr_db:.1f})" * (self.least_snr_db < self.snr_db - 6)
-        shares = {
-            "top-1 agreement": self.top1_agreement,
-            "top-3": self.top3_agreement,
-            "equal values": self.equal_values if self.matched_detections is None else None,
-            "detections matched": self.matched_detections,
+        lower = {
+            "small columns": self.small_columns_snr_db,
+            "against its variation": self.variation_snr_db,
+            "at the end": self.end_snr_db,
         }
-        figures = [
-            f"SNR {self.snr_db:.1f} dB{small}",
-            f"cosine {self.cosine:.5f}",
-            f"largest error {self.max_error:.3g}",
-            *(f"{what} {share:.1f}%" for what, share in shares.items() if share is not None),
+        remarks = [
+            f"{what} {value:.1f}"
+            for what, value in lower.items()
+            if value is not None and value < self.snr_db - _NOTABLE_DB
         ]
-        return f"{printable(self.name)}: {', '.join(figures)}"
+        figures = {
+            "cosine {:.5f}": self.cosine,
+            "least cosine {:.3f}": self.least_cosine,
+            "largest error {:.3g}": self.max_error,
+            "highest scores off by {:.3f}": self.top_score_error,
+            "KL {:.4f}": self.kl,
+            "top-1 agreement {:.1f}%": self.top1_agreement,
+            "top-3 {:.1f}%": self.top3_agreement,
+            "neighbours kept {:.1f}%": self.kept_neighbours,
+            "equal values {:.1f}%": self.equal_values if self.matched_detections is None else None,
+            f"{'rows' if self.task == 'rows' else 'detections'} matched {{:.1f}}%": (
+                self.matched_detections
+            ),
+        }
+        snr = f"SNR {self.snr_db:.1f} dB" + f" ({', '.join(remarks)})" * bool(remarks)
+        shown = (text.format(value) for text, value in figures.items() if value is not None)
+        return f"{printable(self.name)}: {', '.join([snr, *shown])}"
 
 
 def decibels(signal: float, noise: float) -> float:
+    """The ratio of two energies in dB, between -MAX_DB and MAX_DB."""
     if not noise:
         return MAX_DB
     if not signal or not np.isfinite(noise):

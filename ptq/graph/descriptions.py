@@ -89,6 +89,17 @@ def descriptions(model: Model) -> dict[Tensor, Description]:
         return {}
 
 
+def image_ranges(model: Model) -> dict[Tensor, tuple[float, float]]:
+    """For float image inputs with a normalization, the values that pixels can give."""
+    ranges = {}
+    for tensor, said in descriptions(model).items():
+        is_image = said.is_image and tensor.is_float and tensor in model.subgraphs[0].inputs
+        if is_image and said.normalization:
+            values = (np.array([[0], [255]]) - said.normalization.mean) / said.normalization.std
+            ranges[tensor] = float(values.min()), float(values.max())
+    return ranges
+
+
 def label_count(model: Model, said: Description) -> int:
     """The lines of its label file, if that is attached."""
     if not (said.label_file and model.archive):

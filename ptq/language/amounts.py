@@ -13,3 +13,5 @@ SCORED_PASSAGE_TOKENS = 128
 """The first half is the prompt, and the rest is predicted token by token."""
 VALIDATED_PASSAGES = 16
 CHECKED_PASSAGES = 4
+MADE_UP_BYTES = 1.2e9
+"""Without text of the user's, a passage is checked for each time that the model fits into this."""

@@ -7,7 +7,7 @@ from call to call and start as zeros. No row is padded.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,11 +21,14 @@ from ptq.language import amounts
 from ptq.language.calls import Calls, Step
 from ptq.language.driver import Driver
 from ptq.language.generation import write_passages
-from ptq.language.text import cut, read_text, tokens_of
+from ptq.language.text import cut, read_text, spans, tokens_of
 from ptq.language.tokenizers import Tokenizer
 from ptq.progress import announce
 
 Item = TypeVar("Item")
+
+PROSE = Path(__file__).with_name("prose.txt")
+"""Ordinary English, to check a model on where the user has no text to spare."""
 
 
 class Passage(NamedTuple):
@@ -69,11 +72,19 @@ class Corpus:
         return cls(bundle, calls, start, tokens, passages)
 
     def samples(self) -> Samples:
-        budget = min(len(self.tokens), amounts.CALIBRATION_TOKENS)
-        schedule = _schedule(self.calls, amounts.WRITTEN_TOKENS if self.written else budget)
+        schedule = self._schedule()
         passages = self.written or cut(self.tokens, self.start, list(map(_length, schedule)))
         entries = [[step.entry for step in steps] for steps in schedule]
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))
+
+    def unused(self) -> Corpus | None:
+        """The text that `samples` leaves out, if it is enough to judge a model on."""
+        used = {
+            at for span in spans(len(self.tokens), [*map(_length, self._schedule())]) for at in span
+        }
+        tokens = [token for at, token in enumerate(self.tokens) if at not in used]
+        is_enough = len(tokens) >= amounts.CHECKED_PASSAGES * amounts.SCORED_PASSAGE_TOKENS
+        return replace(self, tokens=tokens) if is_enough and not self.written else None
 
     def scored(self, most: int, context: int) -> list[Passage]:
         """The first passages of the text, for this model and one with room for `context` tokens."""
@@ -84,6 +95,10 @@ class Corpus:
         passages = cut(self.tokens[: count * length], self.start, [length] * count)
         given = min(length // 2 + 1, length - 1)
         return [Passage(each[:given], each[given:]) for each in passages]
+
+    def _schedule(self) -> list[list[Step]]:
+        budget = min(len(self.tokens), amounts.CALIBRATION_TOKENS)
+        return _schedule(self.calls, amounts.WRITTEN_TOKENS if self.written else budget)
 
 
 def _schedule(calls: Calls, budget: int) -> list[list[Step]]:

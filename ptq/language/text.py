@@ -64,9 +64,14 @@ def tokens_of(text: str, tokenizer: Tokenizer) -> list[int]:
 
 def cut(tokens: Sequence[int], start: list[int], lengths: Sequence[int]) -> list[list[int]]:
     """Passages that begin with `start`, spread over the text. One that is too short repeats."""
-    stretch = max(1, len(tokens) / sum(lengths))
-    places = accumulate(lengths, initial=0)
     return [
-        [*start, *islice(cycle(tokens), at := int(place * stretch), at + length)][:length]
-        for place, length in zip(places, lengths, strict=False)
+        [*start, *islice(cycle(tokens), span.start, span.stop)][: len(span)]
+        for span in spans(len(tokens), lengths)
     ]
+
+
+def spans(total: int, lengths: Sequence[int]) -> list[range]:
+    """Where `cut` takes its passages from a text of `total` tokens."""
+    stretch = max(1, total / sum(lengths))
+    starts = (int(place * stretch) for place in accumulate(lengths, initial=0))
+    return [range(at, at + length) for at, length in zip(starts, lengths, strict=False)]

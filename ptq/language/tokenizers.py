@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ptq.bundle import EXTRA, Bundle
+from ptq.bundle import EXTRA, Bundle, Section
 from ptq.errors import Error, ModelError
 from ptq.extras import extra
 from ptq.language.metadata import llm_metadata
@@ -63,10 +63,14 @@ class Tokenizer:
         return self.encode(stated.token_str) if token is None else [token]
 
 
-def _vocabulary(bundle: Bundle) -> _Vocabulary:
-    """That of the main model's tokenizer, or else of one that names no model."""
+def tokenizer_of(bundle: Bundle) -> Section | None:
+    """The main model's tokenizer, or else one that names no model."""
     found = (bundle.find(kind, name) for name in (bundle.main.name, "") for kind in _KINDS)
-    if (section := next(filter(None, found), None)) is None:
+    return next(filter(None, found), None)
+
+
+def _vocabulary(bundle: Bundle) -> _Vocabulary:
+    if (section := tokenizer_of(bundle)) is None:
         raise ModelError(
             f"{bundle.label} has no tokenizer for {bundle.main.name}, so it cannot be run on text; "
             "add one to the bundle, or use a recipe like int8-dynamic, without data"

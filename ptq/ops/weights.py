@@ -88,6 +88,12 @@ def weights_of(op: Operator) -> list[Weights]:
     return found or operands
 
 
+def multiplications(op: Operator) -> int:
+    """For one sample. An operator without weights counts the values that it writes."""
+    terms = sum(w.tensor.size // w.channels for w in weights_of(op) if not w.is_lookup)
+    return max(terms, 1) * sum(abs(tensor.size) for tensor in op.outputs)
+
+
 def _can_be_weights(tensor: Tensor) -> bool:
     is_dense = tensor.buffer and not tensor.sparsity and tensor.shape and 0 not in tensor.shape
     return bool(is_dense) and (holds_reals(tensor) or tensor.dtype is DType.FLOAT16)

@@ -27,6 +27,8 @@ class Ranges:
     """By the recipe, or by the model's own rounding."""
     measurements: Measurements
     constants: Constants
+    covered: Mapping[Tensor, Limits] = field(default_factory=dict)
+    """What a calibrated range holds at least, since the metadata says that it can occur."""
     _trained: dict[Tensor, Form] = field(default_factory=dict)
 
     def take_over(self, forms: dict[Tensor, Form]) -> None:
@@ -45,13 +47,19 @@ class Ranges:
         form, *others = {self._trained.get(tensor) for tensor in tensors}
         return form if form and not others and form.dtype is dtype else None
 
+    def widened(self, tensor: Tensor, calibrated: Limits) -> Limits:
+        return union(calibrated, self.covered.get(tensor, calibrated))
+
     def of(self, tensor: Tensor) -> Range | None:
         """None for an activation before calibration."""
         if tensor in self.stated:
             return Range(*self.stated[tensor])
         if tensor.is_constant:
             return self.constants.range(tensor)
-        return self.measurements.get(Request(Range, tensor))
+        seen = self.measurements.get(Request(Range, tensor))
+        if seen and tensor in self.covered:
+            return Range(*self.widened(tensor, seen.limits), seen.octaves)
+        return seen
 
     def span(self, tensor: Tensor) -> float:
         low, high = seen.limits if (seen := self.of(tensor)) else (0, 0)

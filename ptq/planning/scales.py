@@ -163,7 +163,7 @@ class Scales:
             seen = self.ranges.of(tensor)
             assert seen is not None
             return seen.limits
-        limits = self.calibrated(tensor, self.layers[user])
+        limits = self.ranges.widened(tensor, self.calibrated(tensor, self.layers[user]))
         # No levels are spent on what a RELU or the like is about to discard.
         return cut(limits, self._domains.get(tensor, EVERYTHING)) if tensor.producer else limits
 

@@ -42,7 +42,7 @@ class LoadedRecipe(RecipeKeys):
     built_in_rules: int = 0
     """How many of the first rules come from built-in recipes."""
     states_floor: bool = False
-    """`min_snr` is the user's own, and no default."""
+    """`min_snr` is given, as a number or as null."""
 
 
 @cache
@@ -67,11 +67,10 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
         keys["ranges"] = merged["ranges"] | recipe.ranges
         keys["state"] = merged["state"] | recipe.state
         keys["io"] = IO(**merged["io"].given() | recipe.io.given())
-        is_built_in = path in built_in("recipe").values()
-        if is_built_in:
+        if path in built_in("recipe").values():
             keys["built_in_rules"] = len(keys["rules"])
         if "min_snr" in keys:
-            keys["states_floor"] = recipe.min_snr is not None and not is_built_in
+            keys["states_floor"] = True
         if recipe.target and recipe.target not in built_in("target"):
             keys["target"] = str(folder / recipe.target)
         if isinstance(data := recipe.data, Images):

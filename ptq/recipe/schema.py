@@ -176,7 +176,9 @@ class RecipeKeys(Section):
     strict: bool = False
     """Makes it an error when an operator cannot have what its rule asks."""
     min_snr: Annotated[float, Field(strict=True, ge=-200, le=200)] | None = None
-    """In dB. A result that the check finds below this is repaired; null turns that off."""
+    """In dB. A result below this is repaired or refused; null accepts any result."""
+    max_kl: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] | None = None
+    """In nats. The same for the KL divergence of a language model's or a classifier's answers."""
 
     @field_validator("io", mode="before", json_schema_input_type=IO | IOType)
     @classmethod

@@ -7,12 +7,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from ptq.bundle import Bundle, Section
+from ptq.evaluation.gate import Verdict
 from ptq.graph import Model
 from ptq.language.roles import LayerRole, find_roles
 from ptq.ops import FLOAT_PRECISION, weights_of
 from ptq.ops.folding import is_folded
 from ptq.record import Record
-from ptq.report import NO_FLOATS, OperatorReport, Report
+from ptq.report import BASES, NO_FLOATS, OperatorReport, Report
 from ptq.text import byte_size, counted
 
 _LONGEST_BLOCK = 512
@@ -51,7 +52,7 @@ class BundleReport(Report):
     kl: float | None = None
     perplexity: float | None = None
     float_perplexity: float | None = None
-    _check_lines: list[str]
+    checked_tokens: int = 0
 
     @classmethod
     def of(
@@ -77,6 +78,15 @@ class BundleReport(Report):
             joined.warnings += [prefix + warning for warning in report.warnings]
         return joined
 
+    def record_text(self, verdict: Verdict, passages: int) -> None:
+        """Takes the figures of a check on text."""
+        self.record(verdict)
+        assert self.accuracy and self.accuracy.perplexity
+        perplexity = self.accuracy.perplexity
+        self.checked_tokens, self.checked_samples = self.checked_samples, passages
+        self.kl, self.accuracy = self.error[0].kl, None
+        self.float_perplexity, self.perplexity = perplexity.original, perplexity.quantized
+
     def _sizes(self) -> Iterator[str]:
         yield from super()._sizes()
         models = [each for each in self.sections if each.name]
@@ -85,7 +95,14 @@ class BundleReport(Report):
             yield f"{each.name}: {before} -> {after}"
 
     def _errors(self) -> list[str]:
-        return self._check_lines
+        extent = (
+            f"{counted(self.checked_tokens, 'token')} in {counted(self.checked_samples, 'passage')}"
+        )
+        return [
+            f"against the float model, on {extent}{BASES.get(self.checked_on, '')}",
+            *map(str, self.error),
+            f"perplexity {self.float_perplexity:.2f} -> {self.perplexity:.2f}",
+        ]
 
     def _table(self) -> Iterator[str]:
         shown = [op for op in self.operators if op.weights or op.reasons or is_changed(op)]

@@ -1,7 +1,5 @@
 """Estimates of what an operator costs. Only their differences matter; real files correct them."""
 
-from math import prod
-
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Precision, data_inputs, spec_of, weights_of
 from ptq.ops.limits import Status
@@ -13,12 +11,6 @@ _SLOW_KERNEL = 4
 _SCALE_BYTES = 4
 _CONVERSION_BYTES = 128
 """The tables of one more operator and tensor, without its name."""
-
-
-def work(op: Operator) -> int:
-    """Multiplications for one sample, or else the values that it writes."""
-    terms = sum(w.tensor.size // w.channels for w in weights_of(op) if not w.is_lookup)
-    return max(terms, 1) * sum(abs(prod(tensor.shape)) for tensor in op.outputs)
 
 
 def slowdown(op: Operator, precision: Precision, target: Target | None) -> float:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count, cycle, islice, pairwise
 from math import isqrt
 from pathlib import Path
 
-from ptq.data import Samples
 from ptq.errors import CheckError
+from ptq.evaluation.held_out import HeldOut
+from ptq.evaluation.logits import Sources, sources_of, with_logits
 from ptq.files import Scratch
 from ptq.graph import Model, Operator, save_model
 from ptq.graph.calls import callees_of
@@ -24,24 +25,31 @@ from ptq.progress import listening, tracked
 from ptq.runtime import ActivationCache
 from ptq.threads import CORES
 from ptq.transform import transform
-from ptq.tuning import noise, probing
-from ptq.tuning.noise import Meter, Part
+from ptq.tuning import probing
 
 _CHILDREN = min(CORES, 4)
 """Each holds the float model."""
 _BATCH_BYTES = 1 << 30
 """What the twins that wait for their turn may take on disk."""
+_EXACT_DB = 150
+"""Beyond what float32 resolves."""
 
 Probe = Sequence[Choice]
 
 
 class Prober:
     def __init__(
-        self, pipeline: Pipeline, samples: Samples, meter: Meter, signal: Mapping[Part, float]
+        self, pipeline: Pipeline, held_out: HeldOut, numbers: Collection[int], share: float
     ) -> None:
-        self._pipeline, self._meter, self._signal = pipeline, meter, signal
+        """Probes run on the samples with these `numbers`, which hold that `share` of the error."""
+        self._pipeline, self._gate, self._share = pipeline, held_out.gate, share
+        evaluator = held_out.evaluator
+        samples, self._tallies = evaluator.samples.numbered(numbers), evaluator.tallies()
+        # The other samples add their signal, and no error.
+        for other in evaluator.record().numbered({*evaluator.samples.numbers} - {*numbers}):
+            self._tallies[other.entry].add(other.number, other.inputs, other.inputs)
         self._scratch, self._names = Scratch(), count()
-        model = noise.with_logits(pipeline.model)
+        model = with_logits(pipeline.model)
         fed = {model.subgraphs.index(model.entries[n].subgraph): n for n in sorted(samples.entries)}
         shared = sharing_state(model)
         self._cuts = {number: Cuts(model, number) for number in {*fed, *shared}}
@@ -70,8 +78,8 @@ class Prober:
             self._chains.append(probing.Chain(files, activations.feeding(whole)))
 
     def harms(self, probes: Sequence[Probe]) -> list[float]:
-        """For each, noise over signal in the output, or the columns, where that is greatest."""
-        found = (each for batch in self._batches(probes) for each in self._noises(batch))
+        """For each, the harm that `Sensitivity` defines."""
+        found = (each for batch in self._batches(probes) for each in self._margins(batch))
         steps = tracked("Measuring", probes)
         return [self._harm(each) for _, each in zip(steps, found, strict=True)]
 
@@ -86,13 +94,13 @@ class Prober:
                     stretch.twin.unlink()
                 batch, nbytes = [], 0
 
-    def _harm(self, found: Mapping[Part, float]) -> float:
-        ratios = (value / self._signal[part] for part, value in found.items() if self._signal[part])
-        return min(max(ratios, default=0), 1)
+    def _harm(self, margin_db: float) -> float:
+        level_db = self._gate.floor_db + margin_db
+        return 0 if level_db > _EXACT_DB else float(min(10 ** (-level_db / 10) / self._share, 1))
 
-    def _noises(self, batch: list[list[probing.Stretch]]) -> Iterator[dict[Part, float]]:
+    def _margins(self, batch: list[list[probing.Stretch]]) -> Iterator[float]:
         shares = [batch[start::_CHILDREN] for start in range(min(_CHILDREN, len(batch)))]
-        job = partial(probing.noises, self._chains, self._outputs, self._meter)
+        job = partial(probing.margins, self._chains, self._outputs, self._tallies, self._gate)
         try:
             with ExitStack() as children:
                 streams = [
@@ -139,9 +147,9 @@ def _bounds(cuts: Cuts) -> list[int]:
     return [0, *sorted(inner - {0, end}), end]
 
 
-def _activations(model: Model, entry: int, cuts: Cuts) -> dict[str, tuple[str, float | None]]:
+def _activations(model: Model, entry: int, cuts: Cuts) -> Sources:
     signature = model.entries[entry]
     return {
         name: (cuts.names[signature.outputs[key]], factor)
-        for name, (key, factor) in noise.judged_outputs(signature, entry).items()
+        for name, (key, factor) in sources_of(signature, entry).items()
     }

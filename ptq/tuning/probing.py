@@ -6,18 +6,20 @@ the float activations before it, and only the segments after it run again.
 
 from __future__ import annotations
 
-from collections import defaultdict
+import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ptq.evaluation.evaluator import Tallies
+from ptq.evaluation.gate import Gate
+from ptq.evaluation.logits import Sources, picked
 from ptq.graph import Array, read_model
 from ptq.graph.segments import has_state
 from ptq.runtime import ActivationCache, Call, Runner, backend_for, open_backend
-from ptq.tuning.noise import Meter, Part, picked
 
 _Values = dict[str, Array]
-Outputs = Mapping[int, tuple[int, Mapping[str, tuple[str, float | None]]]]
+Outputs = Mapping[int, tuple[int, Sources]]
 """By subgraph: its entry, and the activations that are judged."""
 
 
@@ -35,20 +37,22 @@ class Stretch(NamedTuple):
     twin: Path
 
 
-def noises(
-    chains: list[Chain], outputs: Outputs, meter: Meter, probes: list[list[Stretch]]
-) -> Iterator[dict[Part, float] | None]:
+def margins(
+    chains: list[Chain], outputs: Outputs, others: Tallies, gate: Gate, probes: list[list[Stretch]]
+) -> Iterator[float | None]:
+    """The gate's margin for each probe. `others` holds the samples that the probes do not run."""
     yield None  # Lets the parent go on to start the next child.
     opened: dict[int, _OpenChain] = {}
+    frozen = pickle.dumps(others)
     for probe in probes:
-        total: dict[Part, float] = defaultdict(float)
+        tallies: Tallies = pickle.loads(frozen)
         for stretch in probe:
             if stretch.chain not in opened:
                 opened[stretch.chain] = _OpenChain(chains[stretch.chain], outputs)
-            for entry, want, got in opened[stretch.chain].compared(stretch):
-                for part, value in meter.noise(entry, want, got).items():
-                    total[part] += value
-        yield total
+            for entry, number, want, got in opened[stretch.chain].compared(stretch):
+                tallies[entry].add(number, want, got)
+        errors = [each.error() for tally in tallies.values() for each in tally.outputs.values()]
+        yield gate.findings(errors)[0].margin_db
 
 
 class _OpenChain:
@@ -60,14 +64,14 @@ class _OpenChain:
         calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
         self._calls = [call._replace(values=dict(call.values)) for call in calls]
 
-    def compared(self, stretch: Stretch) -> Iterator[tuple[int, _Values, _Values]]:
-        """For each sample: its entry, the float outputs, and those with the twin."""
+    def compared(self, stretch: Stretch) -> Iterator[tuple[int, int, _Values, _Values]]:
+        """For each sample: its entry and number, the float outputs, and those with the twin."""
         twin = Runner(open_backend(backend_for(model := read_model(stretch.twin)), model, 1))
         runners = [twin, *map(self._runner, self._paths[stretch.stop :])]
         for call in self._calls:
             entry, outputs = self._outputs[call.subgraph]
             found = _through(runners, call).values
-            yield entry, picked(outputs, call.values), picked(outputs, found)
+            yield entry, call.number, picked(outputs, call.values), picked(outputs, found)
 
     def _runner(self, path: Path) -> Runner:
         """Only opening a segment anew clears its resource variables."""

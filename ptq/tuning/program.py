@@ -15,9 +15,10 @@ import numpy as np
 
 from ptq.graph import Array, DType, Operator, Tensor
 from ptq.isolation import isolated
+from ptq.ops.weights import multiplications
 from ptq.planning.choices import Choice
 from ptq.planning.job import Job
-from ptq.tuning.costs import constant_bytes, conversion_bytes, slowdown, work
+from ptq.tuning.costs import constant_bytes, conversion_bytes, slowdown
 from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Selection, Space, activations
 
@@ -193,7 +194,7 @@ def _shares(space: Space) -> dict[Operator, float]:
     """
     choices = [choice for unit in space.units for choice in unit.options[0]]
     sizes = np.array(
-        [(work(c.op), 1, sum(w.tensor.size for w in c.weights)) for c in choices], float
+        [(multiplications(c.op), 1, sum(w.tensor.size for w in c.weights)) for c in choices], float
     )
     shares = (sizes / np.maximum(sizes.sum(0), 1)).mean(1) if choices else []
     return {choice.op: float(share) for choice, share in zip(choices, shares, strict=True)}

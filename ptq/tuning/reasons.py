@@ -43,16 +43,7 @@ def repairs(space: Space, sensitivity: Sensitivity, selection: Selection) -> lis
                 )
                 left = max(decibels(1, harm), 0)
                 reason = f"{cause}, and alone it leaves {left:.0f} dB{' or less' * (not left)}"
-            op = old.op
-            record = Repair(
-                index=op.number,
-                type=op.kind,
-                name=op.name,
-                was=str(old.got),
-                got=str(changes[old]),
-                reason=reason,
-            )
-            found.append((-harm, op.number, record))
+            found.append((-harm, old.op.number, Repair.of(old, changes[old], reason)))
     return [record for *_, record in sorted(found, key=lambda each: each[:2])]
 
 

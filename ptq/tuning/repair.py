@@ -2,88 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from ptq.data import Samples
-from ptq.graph import DType, Model
+from ptq.errors import CheckError, DataError
+from ptq.evaluation.gate import FLOOR_DB, Verdict
+from ptq.evaluation.held_out import HeldOut
+from ptq.graph import DType, ModelFile
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.report import NO_FLOATS, Report
+from ptq.report import NO_FLOATS
+from ptq.result import Draft
+from ptq.text import listed
 from ptq.tuning.goals import Goal
-from ptq.tuning.judge import Judge
 from ptq.tuning.reasons import repairs
 from ptq.tuning.search import Search, Trial
 from ptq.tuning.sensitivity import Effort
-from ptq.tuning.space import Space, selected_numbers
+from ptq.tuning.space import Space, Unit, selected_numbers
 from ptq.tuning.start import Start
 
 _MARGIN_DB = 1.5
-"""Other samples and other kernels give a little less, so the search aims above the floor."""
+"""Other samples and other kernels give a little less, so the search aims above the limits."""
+_MADE_UP_MARGIN_DB = 4
 _CLOSE_DB = 2
 _WORTH_DB = 1
-"""Where the floor is out of reach, a wider model has to gain this much."""
+"""Where the limits are out of reach, a wider model has to gain this much."""
 _ORDINARY = 10**-3.5
 """The harm of an 8-bit operator where it works well."""
 _STANDS_OUT = 10
 _HARMLESS = 10**-3
+_NAMED = 5
+"""Operators that a refusal names."""
 
 
-class Repaired(NamedTuple):
-    model: Model
-    report: Report
-    recipe: Callable[[Path], str]
-
-
-def repaired(source: Cache, job: Job, samples: Samples, before: Report) -> Repaired | None:
-    """The cheapest model above the floor, or else the best. None if that is the one at hand."""
-    recipe, model = job.recipe, source.model
-    assert recipe.min_snr is not None
-    has_integer_ends = job.inputs.is_integer or job.outputs.is_integer
+def repaired(
+    draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
+) -> tuple[Draft, Verdict]:
+    """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
+    recipe, gate, before = job.recipe, held_out.gate, draft.report
     is_all_integer = all(op.got.startswith(("static", NO_FLOATS)) for op in before.operators)
-    stays_integer = has_integer_ends and is_all_integer and not recipe.states_floor
+    stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
 
     def allows(old: Precision, new: Precision) -> bool:
-        return _is_as_wide(new, old) and (new.mode == "static" or not stays_integer)
+        is_allowed = not recipe.strict and (new.mode == "static" or not stays_integer)
+        return is_allowed and _is_as_wide(new, old)
 
-    start = Start(recipe)
-    space = Space(source, start, selected_numbers(recipe, model, recipe.built_in_rules), allows)
-    if not any(unit.options[1:] for unit in space.units):
-        return None
-    judge = Judge(
-        [(source, samples if samples.are_a_stream(model) else samples.in_canonical_order())]
-    )
-    negligible = min(10 ** (-recipe.min_snr / 10) / 20, _HARMLESS)
-    search = Search(source, start, space, judge, Effort(5e8, (4, 32), negligible), is_repair=True)
-    _forbid_outliers(search, space)
-    search.shrink(Goal(min_snr_db=recipe.min_snr + _MARGIN_DB), _CLOSE_DB)
-    if all(trial.snr_db < recipe.min_snr for trial in search.trials.values()):
-        # The harm is of a kind that shows only in company, or on samples that were not probed.
-        search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
-    best = _best(search, recipe.min_snr)
+    start, fixed = Start(recipe), selected_numbers(recipe, source.model, recipe.built_in_rules)
+    fold = held_out.worst_fold(verdict)
+    effort = Effort(5e8, (4, 32), min(10 ** (-gate.floor_db / 10) / 20, _HARMLESS))
+    margin = _MADE_UP_MARGIN_DB if gate.is_on_made_up_samples else _MARGIN_DB
+    try:
+        space = Space(fold.cache if fold else source, start, fixed, allows)
+        search = Search(source, start, space, held_out, effort, fold, repairs=verdict)
+        _forbid_outliers(search, space)
+        search.shrink(Goal(min_snr_db=gate.floor_db + margin), _CLOSE_DB)
+        if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
+            # The harm is of a kind that shows only in company, or on samples that were not probed.
+            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
+    except (CheckError, DataError) as error:
+        if not verdict.losses:
+            return draft, verdict
+        raise verdict.refusal([f"it could not be repaired: {error}"]) from None
+    best = _best(search, margin)
+    if best.verdict.losses:
+        raise best.verdict.refusal(_obstacles(search, space, best, job, fixed, stays_integer))
     if best is search.first:
-        return None
+        return draft, verdict
     quantized, report = search.quantized(best.selection, source)
-    report.recipe, report.repaired_from_db = before.recipe, search.first.snr_db
-    report.repairs = repairs(space, search.sensitivity, best.selection)
+    report.follow_repair(before, verdict, repairs(space, search.sensitivity, best.selection))
     report.warnings = list(dict.fromkeys([*job.warnings, *report.warnings]))
-    asked = {(op.index, op.type): op for op in before.operators}
-    reasons = {each.index: [each.reason] for each in report.repairs}
-    for op in report.operators:
-        if old := asked.get((op.index, op.type)):
-            op.asked = old.asked
-            op.reasons = (
-                [] if op.got == op.asked else reasons.get(op.index) or op.reasons or old.reasons
-            )
-    comment = (
-        f"{before.recipe}, with the operators widened that kept it below {recipe.min_snr:g} dB."
-    )
+    comment = f"{before.recipe}, with the operators widened that made it fail the check."
     text = partial(start.text, space.changes(best.selection), [comment])
-    return Repaired(quantized, report, text)
+    return Draft(ModelFile(quantized), report, text), best.verdict
+
+
+def _has_integer_io(job: Job) -> bool:
+    return job.inputs.is_integer or job.outputs.is_integer
+
+
+def _obstacles(
+    search: Search, space: Space, best: Trial, job: Job, fixed: set[int], stays_integer: bool
+) -> Iterator[str]:
+    """What still does the harm in the best model, and what keeps a repair from widening it."""
+    options = (unit.options[n] for unit, n in zip(space.units, best.selection, strict=True))
+    harms: dict[Unit, float] = {
+        unit: search.sensitivity.of(unit, option)
+        for unit, option in zip(space.units, options, strict=True)
+    }
+    worst = max([_HARMLESS / _STANDS_OUT, *harms.values()])
+    units = sorted((u for u in harms if _STANDS_OUT * harms[u] > worst), key=lambda u: -harms[u])
+    ops = [op for unit in units for op in unit.ops]
+    if ops:
+        names = (f"#{op.number} {op.kind}" for op in ops)
+        yield f"the most harm comes from {listed(names, _NAMED)}"
+    if job.recipe.strict:
+        yield "`strict` allows no repair; drop it, or widen those operators with rules"
+    elif fixed.intersection(op.number for op in ops):
+        yield "a repair leaves alone what your rules select; widen or remove those rules"
+    elif job.target.cannot_dequantize(DType.INT8):
+        yield f"{job.target.name} has nothing wider for them"
+    elif stays_integer:
+        yield (
+            "a model that is all integers stays so; to allow float inside it, state a floor, "
+            f"such as --min-snr {FLOOR_DB}"
+        )
+    if _has_integer_io(job):
+        yield (
+            f"its {job.inputs} inputs and {job.outputs} outputs may be too coarse themselves; "
+            "try a wider --io"
+        )
 
 
 def _is_as_wide(new: Precision, old: Precision) -> bool:
@@ -122,9 +151,11 @@ def _forbid_outliers(search: Search, space: Space) -> None:
                 search.program.forbid(place, number)
 
 
-def _best(search: Search, floor: float) -> Trial:
-    trials = search.trials.values()
-    reached = max(trial.snr_db for trial in trials)
-    enough = min(floor + _MARGIN_DB, reached - _WORTH_DB)
-    enough = max(enough, floor) if reached >= floor else enough
-    return min((trial for trial in trials if trial.snr_db >= enough), key=search.cost)
+def _best(search: Search, margin_db: float) -> Trial:
+    """The cheapest with that margin; failing that, the cheapest of those near the best."""
+    trials = [trial for trial in search.trials.values() if not trial.verdict.losses]
+    trials = trials or list(search.trials.values())
+    reached = max(trial.verdict.margin_db for trial in trials)
+    enough = min(margin_db, reached - _WORTH_DB)
+    enough = max(enough, 0) if reached >= 0 else enough
+    return min((trial for trial in trials if trial.verdict.margin_db >= enough), key=search.cost)

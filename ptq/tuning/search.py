@@ -7,6 +7,8 @@ from functools import cache
 from math import inf, log10, sqrt
 
 from ptq.errors import CheckError
+from ptq.evaluation.gate import Verdict
+from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.firmware.footprint import Footprint
 from ptq.graph import Model, model_size
 from ptq.pipeline import Pipeline
@@ -14,7 +16,6 @@ from ptq.planning.cache import Cache
 from ptq.planning.job import Job
 from ptq.report import Report
 from ptq.tuning.goals import Goal
-from ptq.tuning.judge import Judge, Verdict
 from ptq.tuning.program import NOISE_PER_SLOWDOWN, Estimate, Program
 from ptq.tuning.ram import RamLimit, RamProgram
 from ptq.tuning.sensitivity import Effort, Sensitivity
@@ -33,9 +34,18 @@ class Trial:
     selection: Selection
     estimate: Estimate
     nbytes: int
-    snr_db: float
-    drop: float | None
+    verdict: Verdict
+    level_db: float
+    """The gate's floor plus the verdict's margin: the SNR, unless another limit is nearer."""
     arena_bytes: int | None
+
+    @property
+    def snr_db(self) -> float:
+        return self.verdict.comparison.least_snr_db
+
+    @property
+    def drop(self) -> float | None:
+        return self.verdict.comparison.drop
 
     def meets(self, goal: Goal) -> bool:
         return self.fits(goal) and self.excess(goal) <= 0
@@ -48,7 +58,7 @@ class Trial:
         if goal.max_bytes is not None:
             return self.nbytes - goal.max_bytes
         if goal.min_snr_db is not None:
-            return goal.min_snr_db - self.snr_db
+            return goal.min_snr_db - self.level_db
         if goal.max_drop is None:
             return 0
         assert self.drop is not None
@@ -63,14 +73,18 @@ class Search:
         source: Cache,
         start: Start,
         space: Space,
-        judge: Judge,
+        held_out: HeldOut,
         effort: Effort,
+        fold: Fold | None,
         *,
-        is_repair: bool = False,
+        repairs: Verdict | None = None,
         max_ram: int | None = None,
     ) -> None:
-        """Sizes are those of models from `source`. The space is that of the judge's first fold."""
-        self._source, self._judge = source, judge
+        """Sizes are those of models from `source`. The space is made from the `fold`'s cache.
+
+        A search that `repairs` a model starts from the verdict on that model.
+        """
+        self._source, self._held_out, self._repairs = source, held_out, repairs
         self._job = cache(
             lambda chosen: Job.checked(start.tuned(space.changes(chosen)), source.model)
         )
@@ -80,11 +94,11 @@ class Search:
         # This fails early, where no model fits.
         ram = None if max_ram is None else RamLimit.checked(max_ram, space, self._footprint)
         first = self._verdict((0,) * len(space.units))
-        self.sensitivity = Sensitivity(space, judge, first, effort)
+        self.sensitivity = Sensitivity(space, held_out, fold, first, effort)
         self.program = (
             RamProgram(space, self.sensitivity, ram)
             if ram
-            else Program(space, self.sensitivity, is_repair=is_repair)
+            else Program(space, self.sensitivity, is_repair=repairs is not None)
         )
         self.first = self.attempt(self.program.start)
 
@@ -106,6 +120,8 @@ class Search:
         nearest = min(fitting, key=lambda trial: trial.excess(goal))
         where = "" if goal.max_ram is None else " in that arena"
         drop = "" if nearest.drop is None else f" and a drop of {nearest.drop:.3g}"
+        if goal.min_snr_db is not None and nearest.snr_db >= goal.min_snr_db:
+            drop += f", but {nearest.verdict.findings[0].loss}"
         raise CheckError(
             f"no model has {goal}; the nearest{where} has {nearest.nbytes} bytes, an SNR of "
             f"{nearest.snr_db:.1f} dB{drop}. Ask for less, or start from another recipe or target"
@@ -138,7 +154,10 @@ class Search:
             return
         enough, too_much, misses = 0.0, smallest.estimate.noise, 0
         allowed = _guess(
-            goal, smallest if smallest.snr_db > self.first.snr_db else self.first, misses, close_db
+            goal,
+            smallest if smallest.level_db > self.first.level_db else self.first,
+            misses,
+            close_db,
         )
         for _ in range(ROUNDS):
             if not enough < allowed < too_much:
@@ -159,19 +178,26 @@ class Search:
 
     def attempt(self, selection: Selection) -> Trial:
         if selection not in self.trials:
-            snr_db, drop, _ = self._verdict(selection)
+            verdict = self._verdict(selection)
+            level = self._held_out.gate.floor_db + verdict.margin_db
             estimate = self.program.estimate(selection)
             nbytes, footprint = self._built(selection)
             arena = footprint.arena_bytes if footprint else None
-            self.trials[selection] = Trial(selection, estimate, nbytes, snr_db, drop, arena)
+            self.trials[selection] = Trial(selection, estimate, nbytes, verdict, level, arena)
         return self.trials[selection]
 
     def cost(self, trial: Trial) -> float:
         return trial.nbytes / self.first.nbytes + trial.estimate.slowdown
 
     def _judged(self, selection: Selection) -> Verdict:
+        if self._repairs and not any(selection):
+            return self._repairs
+
+        def build(source: Cache) -> Model:
+            return self.quantized(selection, source)[0]
+
         stage = f"Trying model {len(self.trials) + 1}"
-        return self._judge.verdict(lambda source: self.quantized(selection, source)[0], stage)
+        return self._held_out.verdict(build, self._source if self._repairs else None, stage=stage)
 
     def _build(self, selection: Selection) -> tuple[int, Footprint | None]:
         model, report = self.quantized(selection, self._source)
@@ -195,7 +221,7 @@ def _guess(goal: Goal, trial: Trial, misses: int, close_db: float) -> float:
 
 
 def _inexactness(trial: Trial) -> float:
-    return 10 * log10(1 + NOISE_PER_SLOWDOWN * trial.estimate.slowdown) - trial.snr_db
+    return 10 * log10(1 + NOISE_PER_SLOWDOWN * trial.estimate.slowdown) - trial.level_db
 
 
 def _ratio(decibels: float) -> float:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 
+from ptq.evaluation.gate import Verdict
+from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.graph import DType
+from ptq.ops.weights import multiplications
 from ptq.planning.choices import Choice
-from ptq.tuning.costs import work
-from ptq.tuning.judge import Judge, Verdict
 from ptq.tuning.probes import Probe, Prober
 from ptq.tuning.space import Option, Space, Unit, activations, origin
 
@@ -37,21 +38,30 @@ class Effort(NamedTuple):
 
 
 class Sensitivity:
-    """A harm is noise over signal, with the choice alone in the float model."""
+    """A harm is noise over signal, with the choice alone in the float model.
 
-    def __init__(self, space: Space, judge: Judge, start: Verdict, effort: Effort) -> None:
-        """The space has to be made from the cache of the judge's first fold."""
-        self.negligible = effort.negligible
-        samples, per_run = judge.folds[0][1], max(sum(map(work, space.model.operators)), 1)
+    Where another of the gate's limits is nearer than its floor, it is the noise that would come
+    as near to the floor.
+    """
+
+    def __init__(
+        self, space: Space, held_out: HeldOut, fold: Fold | None, start: Verdict, effort: Effort
+    ) -> None:
+        """The space has to be made from the cache of the `fold`, if there is one."""
+        self.negligible, evaluator = effort.negligible, held_out.evaluator
+        per_run = max(sum(map(multiplications, space.model.operators)), 1)
         count = int(np.clip(effort.work / per_run, *effort.samples))
-        numbers = samples.numbers
-        if not samples.are_a_stream(space.model):
-            # A few samples often hold all the error, and it is theirs that has to be explained.
-            numbers = sorted(numbers, key=lambda number: -start.by_sample[number])
-        numbers, total = numbers[:count], sum(start.by_sample.values())
-        share = sum(start.by_sample[number] for number in numbers) / total if total else 1
-        share = max(share, len(numbers) / judge.count)
-        signal = {part: share * value for part, value in judge.signal.items()}
+        everyone = evaluator.samples.numbers
+        shares = dict.fromkeys(everyone, 0.0) | start.comparison.shares
+        numbers = (
+            _worst_stretch(shares, everyone, count)
+            if evaluator.is_stream
+            else _worst(shares, fold, count, effort.samples[0])
+        )
+        # Of the error on all samples, of which the verdict may cover only some.
+        total = sum(shares.values()) * len(everyone) / start.comparison.samples
+        share = sum(shares[number] for number in numbers) / total if total else 1
+        share = max(share, len(numbers) / len(everyone))
         self._most_probes = max(_LEAST_PROBES, int(_PROBED_WORK / (per_run * len(numbers))))
 
         kinds: dict[Hashable, dict[Unit, Probe]] = defaultdict(dict)
@@ -60,7 +70,7 @@ class Sensitivity:
                 kinds[kind].setdefault(unit, probe)
         for probes in kinds.values():
             space.pipeline.calibrate_for(c for probe in probes.values() for c in probe)
-        prober = Prober(space.pipeline, samples.numbered(numbers), judge.meter, signal)
+        prober = Prober(space.pipeline, held_out, numbers, share)
         self._harms = self._measured(prober, kinds)
         for kind, probes in kinds.items():
             for unit, probe in probes.items():
@@ -132,6 +142,22 @@ class Sensitivity:
                     (kind, part) for u in harmful[:affordable] for part in _split(u, _BRANCHES)
                 ]
         return harms
+
+
+def _worst(shares: Mapping[int, float], fold: Fold | None, count: int, least: int) -> list[int]:
+    """The samples with the most error, from the fold as far as it has enough.
+
+    A few samples often hold all the error, and it is theirs that has to be explained.
+    """
+    ranked = sorted(shares, key=lambda number: -shares[number])
+    own = [number for number in ranked if fold is None or number in fold.numbers][:count]
+    return list(dict.fromkeys([*own, *ranked]))[: max(len(own), least)]
+
+
+def _worst_stretch(shares: Mapping[int, float], numbers: list[int], count: int) -> list[int]:
+    """The samples in a row that have the most error."""
+    sums = np.convolve([shares.get(number, 0) for number in numbers], np.ones(count), "valid")
+    return numbers[int(sums.argmax()) :][:count] if count < len(numbers) else numbers
 
 
 def _probes(unit: Unit) -> Iterator[tuple[Hashable, Probe]]:

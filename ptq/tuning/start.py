@@ -78,14 +78,30 @@ class Start:
         recipe = load_recipe(yaml.safe_load(self.text(changes)))
         return recipe.model_copy(update={"name": "tuned"})
 
-    def text(self, changes: Changes, comments: Iterable[str] = (), folder: Path = Path()) -> str:
-        """The recipe as YAML, for a file in `folder`: its paths are relative to that."""
+    def text(
+        self,
+        changes: Changes,
+        comments: Iterable[str] = (),
+        *,
+        folder: Path = Path(),
+        is_checked: bool = True,
+    ) -> str:
+        """The recipe as YAML, for a file in `folder`: its paths are relative to that.
+
+        Unless it `is_checked`, it accepts any result, so that no repair changes its bytes.
+        """
         lines = [RECIPE_NOTICE, *(f"# {printable(comment)}" for comment in comments)]
         keys, rules = self._own_keys(folder)
         if changes:  # In sequence, each trial would round all later layers again.
             rules = self._in_parallel(rules)
         lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
-        lines.append("min_snr: null  # The rules need no repair.")
+        if not is_checked:
+            lines.append(
+                "min_snr: null  # Accepts any result. Delete this line to have it repaired."
+            )
+        else:
+            stated = {"min_snr": self.recipe.states_floor, "max_kl": self.recipe.max_kl}
+            lines += [_yaml({k: getattr(self.recipe, k)})[1:-1] for k in stated if stated[k]]
         groups: dict[str, dict[Operator, Precision]] = {}
         for old, precision in changes.items():
             groups.setdefault(_block(self.rule(old.settings, precision)), {})[old.op] = precision

@@ -69,7 +69,7 @@ class Tuning(Record):
         return "\n\n".join([points, "\n".join(map(printable, self._lines()))])
 
     def _lines(self) -> Iterator[str]:
-        # The report's own error is that on calibration samples, which would only confuse here.
+        # The lines below stand for the report's own figures of the error.
         lines = str(self.report).splitlines()
         yield from lines[: next(i for i, line in enumerate(lines) if line.startswith("Error"))]
         drop = "" if self.drop is None else f", drop {self.drop:.3g}"

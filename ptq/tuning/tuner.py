@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ptq.calibration import Calibrator
-from ptq.data import Data, Samples, data_files, load_labels
-from ptq.errors import Error
+from ptq.data import Data, data_files, load_labels
+from ptq.errors import DataError, Error
+from ptq.evaluation import plausibility
+from ptq.evaluation.evaluator import Evaluator, Part
+from ptq.evaluation.gate import Gate, Verdict
+from ptq.evaluation.held_out import FOLDS, Dealer, HeldOut, checked_count
+from ptq.evaluation.labels import Metric
+from ptq.evaluation.timing import timed
 from ptq.files import PathLike
-from ptq.graph import Array, Model
+from ptq.graph import Array, Model, ModelFile
+from ptq.ops.weights import multiplications
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.result import Result
+from ptq.result import Draft, Result
 from ptq.runtime import load_stream
 from ptq.targets import load_target
 from ptq.text import counted
 from ptq.tuning.goals import Goal
-from ptq.tuning.judge import Judge
 from ptq.tuning.ram import OutOfRam, require_arena
-from ptq.tuning.scores import Drop, Metric, metric_drop, top1_drop
 from ptq.tuning.search import Search
 from ptq.tuning.sensitivity import Effort
 from ptq.tuning.space import Space, selected_numbers
@@ -29,8 +35,11 @@ from ptq.tuning.start import Changes, Start
 from ptq.tuning.summary import Point, Tuning
 
 FEW_SAMPLES = 64
-_CHECKED_SAMPLES = 16
+HEAVY_WORK = 5e10
+"""Multiplications over all samples. Beyond this, only one fold is judged."""
 _EFFORT = Effort(work=4e9, samples=(8, 64), negligible=0)
+_SAFE_DB = 3
+"""With this margin, the check of `apply` passes too, though it holds out fewer samples."""
 
 
 class Tuned(Result):
@@ -38,14 +47,13 @@ class Tuned(Result):
 
     def __init__(
         self,
-        original: Model,
-        quantized: Model,
-        tuning: Tuning,
+        original: Callable[[], Path],
+        draft: Draft,
         inputs: Iterable[PathLike | None],
-        recipe: Callable[[Path], str],
-        state: Mapping[str, str],
+        start: Start,
+        tuning: Tuning,
     ) -> None:
-        super().__init__(original, quantized, tuning.report, inputs, recipe, state)
+        super().__init__(original, draft, inputs, start.recipe.state)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
 
@@ -53,35 +61,56 @@ class Tuned(Result):
         """An HTML page that draws accuracy over size."""
         from ptq.evaluation.report import write_page
 
-        name = self._original.path.name if self._original.path else "model"
+        name = self._original().name
         write_page("tuning.html", path, self._inputs, tuning=self.tuning, name=name)
 
 
 def tune(
+    original: Callable[[], Path],
     model: Model,
     data: Data,
     goal: Goal,
     start: Start,
     labels: PathLike | Array | None,
     metric: Metric | None,
+    trust_data: bool,
 ) -> Tuned:
+    """`original` gives the file of the float `model`."""
     if goal.max_ram is not None:
         start = start.with_default_target("tflite-micro")
         require_arena(load_target(start.recipe.target))
     Job.checked(start.recipe, model)
+    _check_measure(goal, labels, metric)
     samples = load_stream(data, model, start.recipe.state)
-    judge = Judge.cross_validating(model, samples, _drop(goal, samples, labels, metric))
+    dealer = Dealer(model, samples)
+    classes = None if labels is None else load_labels(labels, samples)
+    evaluator = Evaluator(original(), dealer.picked(len(samples)), labels=classes, metric=metric)
+    if not trust_data:
+        plausibility.check(data, samples, dealer.distinct, evaluator, sets_ranges=True)
+    held_out = _held_out(model, dealer, evaluator, _gate(goal, start))
     source = Cache(model, Calibrator(samples))
-    start, space, search = _search(source, start, judge, goal)
+    start, space, search = _search(source, start, held_out, goal)
     best = search.best(goal)
 
     quantized, report = search.quantized(best.selection, source)
-    held_back = judge.count
-    report.warnings += _doubts(goal, held_back, has_labels=labels is not None)
     comments = [
         f"Made by `ptq tune` for {goal}: {best.nbytes:,} bytes, SNR {best.snr_db:.1f} dB.",
         "With the same model and data, `ptq apply` gives the same file.",
     ]
+    text = partial(start.text, space.changes(best.selection), comments)
+    draft = Draft(ModelFile(quantized), report, text)
+    _check(
+        draft,
+        best.verdict,
+        held_out.gate,
+        Evaluator(original(), dealer.picked(checked_count(model))),
+    )
+    draft.needs_no_repair = (
+        Gate.of(start.recipe).verdict(best.verdict.comparison).margin_db > _SAFE_DB
+    )
+    report.timing = timed(original(), draft.path(), samples, space.job.target)
+    held_back = best.verdict.comparison.samples
+    report.warnings += _doubts(goal, held_back, has_labels=labels is not None)
     points = [
         Point(
             bytes=trial.nbytes,
@@ -95,7 +124,6 @@ def tune(
         )
         for trial in search.trials.values()
     ]
-    text = partial(start.text, space.changes(best.selection), comments)
     tuning = Tuning(
         goal=str(goal),
         bytes=best.nbytes,
@@ -105,31 +133,56 @@ def tune(
         samples=len(samples.numbers),
         held_back_samples=held_back,
         points=sorted(points, key=lambda point: point.bytes),
-        recipe=text(Path()),
+        recipe=text(is_checked=draft.needs_no_repair),
         report=report,
     )
-    result = Tuned(
-        model,
-        quantized,
-        tuning,
-        [model.path, *input_files(start, data, labels)],
-        text,
-        start.recipe.state,
-    )
-    result._check(samples.numbered(samples.numbers[:_CHECKED_SAMPLES]))
-    result._time(samples, space.job.target)
-    result._warn_if_poor()
-    return result
+    return Tuned(original, draft, [model.path, *input_files(start, data, labels)], start, tuning)
 
 
-def _search(source: Cache, start: Start, judge: Judge, goal: Goal) -> tuple[Start, Space, Search]:
-    space = Space(judge.folds[0][0], start, selected_numbers(start.recipe, source.model))
+def _gate(goal: Goal, start: Start) -> Gate:
+    """A goal for accuracy is the user's own limit. Any other has that of the starting recipe."""
+    gate = Gate.of(start.recipe)
+    if goal.min_snr_db is not None:
+        gate = Gate(goal.min_snr_db, gate.max_kl)
+    elif goal.max_drop is not None:
+        gate = replace(gate, is_enforced=False)
+    return replace(gate, holds_on_other_samples=True)
+
+
+def _held_out(model: Model, dealer: Dealer, evaluator: Evaluator, gate: Gate) -> HeldOut:
+    samples = evaluator.samples
+    is_heavy = len(samples.numbers) * sum(map(multiplications, model.operators)) > HEAVY_WORK
+    if not (folds := dealer.folds(samples, 1 if is_heavy else FOLDS)):
+        raise DataError(
+            "one sample is too few, as tuning holds some back from calibration; "
+            "give a hundred or more, for each signature"
+        )
+    evaluator.record()
+    return HeldOut(evaluator, gate, folds)
+
+
+def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
+    """Runs the model that is to be written, and refuses it if the goal left too little of it."""
+    own = gate.verdict(evaluator.compare(Part(draft.path()), stage="Checking"))
+    if not all(output.is_finite for output in own.comparison.outputs):
+        verdict = own
+    if gate.is_enforced and verdict.losses:
+        raise verdict.refusal(["no better model meets the goal"], in_recipe=True)
+    draft.report.record(verdict)
+
+
+def _search(
+    source: Cache, start: Start, held_out: HeldOut, goal: Goal
+) -> tuple[Start, Space, Search]:
+    fold = held_out.folds[0]
+    space = Space(fold.cache, start, selected_numbers(start.recipe, source.model))
     try:
-        return start, space, Search(source, start, space, judge, _EFFORT, max_ram=goal.max_ram)
+        search = Search(source, start, space, held_out, _EFFORT, fold, max_ram=goal.max_ram)
     except OutOfRam:
         if leaner := start.leaner():
-            return _search(source, leaner, judge, goal)
+            return _search(source, leaner, held_out, goal)
         raise
+    return start, space, search
 
 
 def input_files(start: Start, data: Data, labels: PathLike | Array | None) -> list[PathLike | None]:
@@ -137,18 +190,11 @@ def input_files(start: Start, data: Data, labels: PathLike | Array | None) -> li
     return [*start.recipe.files, start.recipe.target, *data_files(data), *data_files(labels)]
 
 
-def _drop(
-    goal: Goal, samples: Samples, labels: PathLike | Array | None, metric: Metric | None
-) -> Drop | None:
-    if metric is not None:
-        if labels is not None or not callable(metric):
-            raise Error("`metric` should be a function, and takes the place of `labels`")
-        return partial(metric_drop, metric)
-    if labels is not None:
-        return partial(top1_drop, load_labels(labels, samples))
-    if goal.max_drop is not None:
+def _check_measure(goal: Goal, labels: PathLike | Array | None, metric: Metric | None) -> None:
+    if metric is not None and (labels is not None or not callable(metric)):
+        raise Error("`metric` should be a function, and takes the place of `labels`")
+    if goal.max_drop is not None and labels is None and metric is None:
         raise Error("--max-drop needs --labels (in Python, labels or a metric); or use --min-snr")
-    return None
 
 
 def _doubts(goal: Goal, held_back: int, *, has_labels: bool) -> list[str]:

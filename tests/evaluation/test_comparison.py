@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ptq.errors import CheckError, DataError, ModelError
-from ptq.evaluation import validate
+from ptq.evaluation.validation import validate
 from ptq.evaluation.pairing import pair_entry
 from ptq.graph import model_bytes, read_model
 from tests.builder import Net, small_cnn

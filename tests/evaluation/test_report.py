@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from ptq.evaluation import validate
+from ptq.evaluation.validation import validate
 from ptq.evaluation.report.axes import Axis
 from tests.builder import Net
 from tests.evaluation.pairs import quantize, written

@@ -1,0 +1,266 @@
+"""Runs a float model and quantized ones on the same samples, and compares their outputs.
+
+This serves `apply`, repair, `tune` and `validate`. Each model runs in a child process.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from ptq.data import Sample, Samples
+from ptq.errors import CheckError, DataError, Error, ModelError
+from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.labels import Accuracy, LabelTally, Metric, Pair, metric_drop
+from ptq.evaluation.logits import LOGITS, picked, sources_of, with_logits
+from ptq.evaluation.metrics import OutputError
+from ptq.evaluation.pairing import Pairing, pair_entry
+from ptq.evaluation.tallies import EntryTally
+from ptq.graph import Array, Model, read_model
+from ptq.isolation import RuntimeFailure, isolated
+from ptq.progress import announce
+from ptq.record import Record
+from ptq.runtime import Feedback, backend_for, open_backend, run_real
+from ptq.threads import CORES
+
+Tallies = dict[int, EntryTally]
+"""By the position of each signature."""
+
+
+class Comparison(Record):
+    samples: int
+    outputs: list[OutputError]
+    accuracy: Accuracy | None
+    latency_ms: Pair
+    """The median for one sample."""
+    warnings: list[str]
+    drop: float | None = Field(None, exclude=True)
+    """Of the accuracy on the labels, in points, or of the user's metric."""
+    shares: dict[int, float] = Field(default_factory=dict, exclude=True)
+    """By the number of each sample, what it adds to the outputs' noise over their signal."""
+
+    @property
+    def snr_db(self) -> float:
+        """Of the worst output."""
+        return min(output.snr_db for output in self.outputs)
+
+    @property
+    def least_snr_db(self) -> float:
+        """Of the worst output, or of its small columns."""
+        return min(output.least_snr_db for output in self.outputs)
+
+
+class Run(NamedTuple):
+    """One call of a model."""
+
+    sample: Sample
+    """It holds the outputs in place of the inputs, by the float model's names."""
+    seconds: float = 0
+
+
+class Part(NamedTuple):
+    """A quantized model, and the numbers of the samples that it is judged on; by default, all."""
+
+    path: Path
+    numbers: Collection[int] | None = None
+
+
+class Evaluator:
+    def __init__(
+        self,
+        original: Path,
+        samples: Samples,
+        *,
+        labels: Array | None = None,
+        metric: Metric | None = None,
+        most_seconds: float | None = None,
+    ) -> None:
+        """`labels` go by sample number. A call that takes over `most_seconds` counts as failed."""
+        self.original, self.samples, self.labels, self._metric = original, samples, labels, metric
+        self._most_seconds = most_seconds
+        self._recorded: Samples | None = None
+
+    @cached_property
+    def model(self) -> Model:
+        """The float model."""
+        return read_model(self.original)
+
+    @cached_property
+    def is_stream(self) -> bool:
+        return self.samples.are_a_stream(self.model)
+
+    @cached_property
+    def kinds(self) -> dict[int, OutputKinds]:
+        entries = self.model.entries
+        return {n: OutputKinds.of(self.model, entries[n]) for n in sorted(self.samples.entries)}
+
+    def record(self) -> Samples:
+        """The float model's outputs. It keeps them on disk, so that the float model runs once."""
+        if self._recorded is None:
+            runs = _announced("Running the float model", self._wanted(self.samples), self.samples)
+            self._recorded = Samples.spool(run.sample for run in runs)
+        return self._recorded
+
+    def tallies(self) -> Tallies:
+        """Empty ones."""
+        tallies = {
+            number: EntryTally(
+                self._signature(number),
+                kinds,
+                is_stream=self.is_stream,
+                fed_back=self.samples.feedback.values(),
+            )
+            for number, kinds in self.kinds.items()
+        }
+        if not any(tally.outputs for tally in tallies.values()):
+            raise ModelError("the model has no outputs to compare; export it with its outputs")
+        return tallies
+
+    def compare(
+        self, *parts: Part, backend: str | None = None, stage: str = "Comparing"
+    ) -> Comparison:
+        """Several parts are compared as one model. A stream always runs from its start."""
+        tallies, numbers = self.tallies(), set[int]()
+        labels = None if self.labels is None else LabelTally(self.labels)
+        seconds, kept = [], []
+        for want, got in self._side_by_side(parts, backend, stage):
+            sample = want.sample
+            numbers.add(sample.number)
+            seconds.append((want.seconds, got.seconds))
+            tallies[sample.entry].add(sample.number, sample.inputs, got.sample.inputs)
+            if labels:
+                labels.add(sample, got.sample.inputs)
+            if self._metric:
+                kept.append((sample, got.sample))
+        accuracy = labels.accuracy() if labels else None
+        outputs = [each for tally in tallies.values() for each in tally.outputs.values()]
+        for each in outputs:
+            if accuracy and (each.name, each.kind) == (accuracy.output, "values"):
+                each.kind = "scores"  # The labels say so.
+        before, after = (1000 * median(column) for column in zip(*seconds, strict=True))
+        drop = accuracy.expected_drop if accuracy else None
+        errors = [each.error() for each in outputs]
+        return Comparison(
+            samples=len(numbers),
+            outputs=errors,
+            accuracy=accuracy,
+            latency_ms=Pair(original=before, quantized=after),
+            warnings=[text for each in outputs for text in each.warnings()],
+            drop=metric_drop(self._metric, *zip(*kept, strict=True)) if self._metric else drop,
+            shares=_shares([each.noises for each in outputs], errors),
+        )
+
+    def _side_by_side(
+        self, parts: Iterable[Part], backend: str | None, stage: str
+    ) -> Iterator[tuple[Run, Run]]:
+        for path, numbers in parts:
+            is_whole = numbers is None or self.is_stream
+            samples = self.samples if is_whole else self.samples.numbered(numbers or ())
+            found = self._runs(path, samples, backend, "quantized", CheckError)
+            with closing(wanted := self._wanted(samples)), closing(found):
+                for want, got in zip(wanted, _announced(stage, found, samples), strict=True):
+                    if numbers is None or want.sample.number in numbers:
+                        yield want, got
+
+    def _wanted(self, samples: Samples) -> Generator[Run, None, None]:
+        if self._recorded is not None:
+            yield from map(Run, self._recorded.numbered(samples.numbers))
+            return
+        with closing(self._runs(self.original, samples, None, "float", ModelError)) as runs:
+            for run in runs:
+                _refuse_nan(run.sample)
+                yield run
+
+    def _runs(
+        self, path: Path, samples: Samples, backend: str | None, which: str, failure: type[Error]
+    ) -> Generator[Run, None, None]:
+        """Raises `failure` if the model, which messages call `which`, does not run."""
+        backend, work = self._work(path, samples, backend, is_float=which == "float")
+        try:
+            yield from isolated(work)
+        except RuntimeFailure as reason:
+            raise failure(f"the {which} model does not run on {backend}: {reason}") from None
+
+    def _work(
+        self, path: Path, samples: Samples, backend: str | None, *, is_float: bool
+    ) -> tuple[str, Callable[[], Iterator[Run]]]:
+        """The name of the backend, and what a child process does to run the model."""
+        model = self.model if is_float else read_model(path)
+        pairings = {entry: pair_entry(self.model, model, entry) for entry in self.kinds}
+        backend = "litert" if is_float else backend or backend_for(model)
+        settings = backend, self._threads, samples, pairings, self._most_seconds
+        return backend, partial(_model_runs, path, *settings)
+
+    @property
+    def _threads(self) -> int:
+        """Two models that run at once share the cores, so that neither slows the other down."""
+        return CORES if self._recorded is not None else max(1, CORES // 2)
+
+    def _signature(self, entry: int) -> str | None:
+        return self.model.entries[entry].key
+
+
+def _model_runs(
+    path: Path,
+    backend: str,
+    threads: int,
+    samples: Samples,
+    pairings: Mapping[int, Pairing],
+    most_seconds: float | None,
+) -> Iterator[Run]:
+    model = with_logits(read_model(path))
+    runner, loop = open_backend(backend, model, threads), Feedback(samples)
+    sources = [sources_of(entry, number) for number, entry in enumerate(model.entries)]
+    for sample in samples:
+        pairing = pairings[sample.entry]
+        feed = pairing.feed(model, loop.inputs(sample))
+        if most_seconds:  # Only ending the process stops a loop in the runtime.
+            faulthandler.dump_traceback_later(most_seconds, exit=True)
+        start = perf_counter()
+        values = run_real(runner, pairing.entry, feed)
+        seconds = perf_counter() - start
+        faulthandler.cancel_dump_traceback_later()
+        found = picked(sources[pairing.entry], values)
+        outputs = {
+            old + end: found[new + end]
+            for old, new in pairing.outputs.items()
+            for end in ("", LOGITS)
+            if new + end in found
+        }
+        loop.keep(outputs)
+        yield Run(sample._replace(inputs=outputs), seconds)
+
+
+def _announced(stage: str, runs: Iterable[Run], samples: Samples) -> Iterator[Run]:
+    for done, run in enumerate(runs, 1):
+        announce(stage, done, len(samples))
+        yield run
+
+
+def _refuse_nan(sample: Sample) -> None:
+    for name, values in sample.inputs.items():
+        if LOGITS not in name and values.dtype.kind in "fc" and np.isnan(values).any():
+            raise DataError(
+                f"the float model gives NaN in the output {name!r} for sample {sample.number}; "
+                "remove the sample or correct its preprocessing"
+            )
+
+
+def _shares(noises: Iterable[Mapping[int, float]], errors: list[OutputError]) -> dict[int, float]:
+    shares: dict[int, float] = defaultdict(float)
+    for by_sample, error in zip(noises, errors, strict=True):
+        total = sum(noise for noise in by_sample.values() if noise < np.inf)
+        weight = min(10 ** (-error.least_snr_db / 10), 1) / (total or 1)
+        for number, noise in by_sample.items():
+            shares[number] += weight * noise if noise < np.inf else 1
+    return shares

@@ -1,0 +1,249 @@
+"""Says whether a comparison is good enough, and if not, what was lost.
+
+docs/repair.md has the measurements behind the limits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil, floor, sqrt
+from typing import Literal, NamedTuple
+
+from ptq.errors import CheckError, RecipeError, listing
+from ptq.evaluation.evaluator import Comparison
+from ptq.evaluation.labels import Accuracy
+from ptq.evaluation.metrics import MAX_DB, OutputError, decibels
+from ptq.recipe import LoadedRecipe
+
+FLOOR_DB = 15
+STREAM_FLOOR_DB = 20
+MAX_KL = {"classes": 0.08, "tokens": 0.5}
+MAX_POINTS = 3
+"""Of accuracy on labels, and of the answers where there are only two."""
+MAX_SCORE_ERROR = 0.02
+LEAST_COSINE = 0.9
+LEAST_NEIGHBOURS = 70
+LEAST_MATCHED = 80
+TOLERATED_CHANGES = {"scores": 10, "ids": 5}
+"""Percent of the answers. With fewer changes, a classifier below the floor still does its job."""
+MADE_UP_FLOORS_DB = {2: 20, 3: 15, 100: 12}
+"""For logits on made-up samples, from each number of classes on."""
+_NAMED_LOSSES = 4
+_OFFSET_DB = 25
+"""Made-up samples vary less than real ones, so only a variation this far below the SNR counts."""
+
+Basis = Literal["held-out", "given", "made-up"]
+"""The samples of a check: kept from the calibration, the user's as they are, or ptq's own."""
+
+
+class Finding(NamedTuple):
+    """One figure, held against its limit."""
+
+    margin_db: float
+    """By how much the error could grow until the figure meets its limit."""
+    loss: str
+    """What to say where the margin is negative."""
+    is_tolerated: bool = False
+    """A miss is worth a repair, but no reason to refuse the result."""
+    is_kl: bool = False
+
+
+@dataclass(frozen=True)
+class Gate:
+    min_snr: float | None = None
+    """The user's own floor. One below `FLOOR_DB` takes the place of all default limits."""
+    max_kl: float | None = None
+    is_enforced: bool = True
+    is_on_made_up_samples: bool = False
+    holds_on_other_samples: bool = False
+    """A search also holds the floor against the SNR that is expected of probabilities elsewhere."""
+
+    @classmethod
+    def of(cls, recipe: LoadedRecipe) -> Gate:
+        is_lifted = recipe.states_floor and recipe.min_snr is None and recipe.max_kl is None
+        return cls(recipe.min_snr, recipe.max_kl, is_enforced=not is_lifted)
+
+    @property
+    def floor_db(self) -> float:
+        return FLOOR_DB if self.min_snr is None else self.min_snr
+
+    def verdict(self, comparison: Comparison) -> Verdict:
+        basis: Basis = "made-up" if self.is_on_made_up_samples else "given"
+        return Verdict(comparison, self.findings(comparison.outputs, comparison.accuracy), basis)
+
+    def require_use_of_max_kl(self, comparison: Comparison) -> None:
+        is_unused = all(output.kl is None for output in comparison.outputs)
+        if self.max_kl is not None and is_unused and comparison.snr_db > -MAX_DB:
+            raise RecipeError(
+                "--max-kl limits a language model or a classifier, and no output of this model is "
+                "known to be either; use --min-snr"
+            )
+
+    def findings(
+        self, outputs: Sequence[OutputError], accuracy: Accuracy | None = None
+    ) -> list[Finding]:
+        """The worst first."""
+        found = [Finding(MAX_DB, "")]
+        for output in outputs:
+            if not output.is_finite:
+                found.append(Finding(-MAX_DB, f"the output {output.name!r} is not finite"))
+                continue
+            found += self.stated(output)
+            if self.holds_on_other_samples and output.expected_snr_db is not None:
+                expected = _at_least(
+                    output.expected_snr_db, self.floor_db, output, " on other samples"
+                )
+                found.append(expected._replace(is_tolerated=True))
+            if self.floor_db >= FLOOR_DB:
+                found += self._defaults(output)
+        is_language = any(output.task == "tokens" for output in outputs)
+        if accuracy and self.floor_db >= FLOOR_DB and not is_language:
+            fall = f"accuracy falls from {accuracy.original:.1f}% to {accuracy.quantized:.1f}%"
+            found.append(_at_most(accuracy.least_drop, MAX_POINTS, fall))
+        return sorted(found)
+
+    def stated(self, output: OutputError) -> Iterator[Finding]:
+        """The findings for the limits that the user states."""
+        if self.min_snr is not None:
+            yield _of_snr(output, self.min_snr)
+        if self.max_kl is not None and output.kl is not None:
+            yield _of_kl(output, self.max_kl)
+
+    def _defaults(self, output: OutputError) -> Iterator[Finding]:
+        if output.task == "tokens" and output.kl is not None:
+            if self.max_kl is None:
+                yield _of_kl(output, MAX_KL["tokens"])
+        elif self.is_on_made_up_samples:
+            yield from _on_made_up_samples(output)
+        else:
+            yield from _of_signal(output)
+            yield from _of_task(output)
+            if output.kl is not None and self.max_kl is None:
+                yield _of_kl(output, MAX_KL["classes"])
+
+
+class Verdict(NamedTuple):
+    comparison: Comparison
+    findings: list[Finding]
+    """The worst first."""
+    basis: Basis
+
+    @property
+    def margin_db(self) -> float:
+        return self.findings[0].margin_db
+
+    @property
+    def losses(self) -> list[str]:
+        """Why the result is refused; nothing if it passes."""
+        return [each.loss for each in self.findings if each.margin_db < 0 and not each.is_tolerated]
+
+    def refusal(self, obstacles: Iterable[str], *, in_recipe: bool = False) -> CheckError:
+        """The error that gives the loss, the `obstacles` to a repair, and what would accept it.
+
+        That is an option of `apply`, or else a key `in_recipe` from which `tune` starts.
+        """
+        where = " on made-up samples" * (self.basis == "made-up")
+        lines = [*self.losses[:_NAMED_LOSSES], *obstacles]
+        lines += ["real samples, given with --data, would judge it better"] * bool(where)
+        heading = f"the result fails the check{where}, so nothing was written"
+        key, value = self._accepting()
+        way = f"give --{key.replace('_', '-')} {value}"
+        if in_recipe or value == "null":
+            way = f"put `{key}: {value}` in the recipe{' that --from names' * in_recipe}"
+        return CheckError(listing(heading, [*lines, f"to accept it, {way}"]))
+
+    def _accepting(self) -> tuple[str, str]:
+        outputs, least = self.comparison.outputs, self.comparison.least_snr_db
+        if least < 1 - MAX_DB:
+            return "min_snr", "null"
+        kls = [output.kl for output in outputs if output.task == "tokens" and output.kl]
+        if kls and all(each.is_kl for each in self.findings if each.margin_db < 0):
+            return "max_kl", f"{ceil(105 * max(kls)) / 100:g}"
+        return "min_snr", str(min(floor(least - 0.5), FLOOR_DB - 1))
+
+
+def _of_signal(output: OutputError) -> Iterator[Finding]:
+    """The SNR, against the whole signal and against what is informative in it."""
+    is_signal = output.end_snr_db is not None and output.task not in ("state", "classes")
+    floor_db = STREAM_FLOOR_DB if is_signal and output.kind != "ids" else FLOOR_DB
+    is_tolerated = _keeps_answers(output)
+    yield _of_snr(output, floor_db)._replace(is_tolerated=is_tolerated)
+    if output.end_snr_db is not None:
+        end = _at_least(output.end_snr_db, FLOOR_DB, output, " at the end of the stream")
+        yield end._replace(is_tolerated=is_tolerated)
+    if output.variation_snr_db is not None:
+        yield _of_variation(output, output.variation_snr_db)
+
+
+def _of_task(output: OutputError) -> Iterator[Finding]:
+    name = f"the output {output.name!r}"
+    if (changed := output.changed_answers) is not None:
+        yield _at_most(changed, MAX_POINTS, f"{name} changes {changed:.1f}% of its answers")
+    if (error := output.top_score_error) is not None:
+        loss = f"the highest scores in {name} are off by {error:.2g}"
+        yield _at_most(error, MAX_SCORE_ERROR, loss)
+    if (cosine := output.least_cosine) is not None:
+        loss = f"the worst sample of {name} has a cosine of only {cosine:.2f}"
+        yield Finding(decibels(1 - LEAST_COSINE, max(1 - cosine, 0)), loss)
+    if (kept := output.kept_neighbours) is not None:
+        loss = f"{name} keeps only {kept:.0f}% of each sample's nearest neighbours"
+        yield _at_most(100 - kept, 100 - LEAST_NEIGHBOURS, loss)
+    if (matched := output.matched_detections) is not None and output.task == "rows":
+        loss = f"only {matched:.0f}% of the rows of {name} are found by both models"
+        yield _at_most(100 - matched, 100 - LEAST_MATCHED, loss)
+
+
+def _on_made_up_samples(output: OutputError) -> Iterator[Finding]:
+    """No class stands out on noise, so answers and probabilities say nothing. Logits do."""
+    if output.logits_snr_db is not None:
+        classes = output.classes or 3
+        floor_db = [db for least, db in MADE_UP_FLOORS_DB.items() if classes >= least][-1]
+        yield _at_least(output.logits_snr_db, floor_db, output, " in its logits")
+    elif output.kind != "ids":
+        yield _of_snr(output, FLOOR_DB)
+    if (variation := output.variation_snr_db) is not None:
+        is_offset = variation < output.snr_db - _OFFSET_DB
+        yield from [_of_variation(output, variation)] * is_offset
+    if output.task == "anchors":
+        yield from _of_task(output)
+
+
+def _keeps_answers(output: OutputError) -> bool:
+    """Whether a classifier changes few enough answers, less those that chance can explain."""
+    kept = output.equal_values if output.kind == "ids" else output.top1_agreement
+    if output.kind != "ids" and output.kl is None:
+        return False
+    if kept is None:
+        return output.changed_answers is not None
+    changed = output.answers * (1 - kept / 100)
+    return 100 * (changed - sqrt(changed)) <= TOLERATED_CHANGES[output.kind] * output.answers
+
+
+def _of_snr(output: OutputError, floor_db: float) -> Finding:
+    where = " in its small columns" * (output.least_snr_db < output.snr_db)
+    return _at_least(output.least_snr_db, floor_db, output, where)
+
+
+def _of_variation(output: OutputError, snr_db: float) -> Finding:
+    return _at_least(snr_db, FLOOR_DB, output, " against its variation")
+
+
+def _of_kl(output: OutputError, limit: float) -> Finding:
+    assert output.kl is not None
+    loss = f"the output {output.name!r} has a KL divergence of {output.kl:.3g}"
+    if output.top1_agreement is not None:
+        loss += f" and changes {100 - output.top1_agreement:.0f}% of its answers"
+    return Finding(
+        decibels(limit, output.kl), f"{loss}, where a KL of {limit:g} is allowed", is_kl=True
+    )
+
+
+def _at_least(snr_db: float, floor_db: float, output: OutputError, where: str) -> Finding:
+    loss = f"the output {output.name!r} has an SNR of {snr_db:.1f} dB{where}"
+    return Finding(snr_db - floor_db, f"{loss}, below the required {floor_db:g} dB")
+
+
+def _at_most(value: float, limit: float, loss: str) -> Finding:
+    """For a figure that grows in proportion to the error."""
+    return Finding(decibels(limit**2, max(value, 0) ** 2), loss)

@@ -1,0 +1,161 @@
+"""Judges a recipe on samples that nothing was fitted to.
+
+The model that is written learns from all samples. So a twin of it is made without one fold of
+them, and judged on that fold.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from ptq.calibration import Calibrator, Workers
+from ptq.data import Samples
+from ptq.evaluation.evaluator import Evaluator, Part
+from ptq.evaluation.gate import Gate, Verdict
+from ptq.files import Scratch
+from ptq.graph import Model, save_model
+from ptq.planning.cache import Cache
+from ptq.progress import listening
+
+FOLDS = 4
+_CHECKED_SAMPLES = 16, 256
+"""The least and the most."""
+_CHECKED_BYTES = 20e9
+_OUTPUT_WEIGHT = 100
+"""Comparing a byte of the outputs takes as long as reading so many of the model."""
+_STRETCHES = 16
+"""A stream is dealt to the folds in this many pieces, since neighbouring samples are alike."""
+_MOST_FITTED = 256
+"""A twin learns from at most so many samples beyond those that are judged."""
+_SURE_DB = 3
+"""With this margin on the first fold, the others would hardly change the verdict."""
+
+Build = Callable[[Cache], Model]
+"""Quantizes the model of a cache, on that cache's samples."""
+
+
+class Fold(NamedTuple):
+    cache: Cache
+    """Its calibrator lacks the samples of this fold."""
+    numbers: frozenset[int]
+
+
+class HeldOut:
+    def __init__(self, evaluator: Evaluator, gate: Gate, folds: Sequence[Fold]) -> None:
+        """Without folds, nothing is fitted to the evaluator's samples, and no twin is needed."""
+        self.evaluator, self.gate, self.folds = evaluator, gate, folds
+
+    def verdict(
+        self,
+        build: Build,
+        written: Cache | Callable[[], Path] | None = None,
+        *,
+        stage: str = "Checking",
+        may_stop_early: bool = False,
+    ) -> Verdict:
+        """That of the twins, unless they pass and the model that is to be `written` falls short.
+
+        That model is given by a function for its file, or by the cache that it is built from.
+        """
+        scratch, twins, verdict = Scratch(), list[Part](), None
+
+        def saved(cache: Cache) -> Path:
+            with listening(None):
+                save_model(build(cache), path := scratch.path / f"{len(twins)}.tflite")
+            return path
+
+        for number, (cache, numbers) in enumerate(self.folds, 1):
+            twins.append(Part(saved(cache), numbers))
+            if number == len(self.folds) or (may_stop_early and number == 1):
+                verdict = self.gate.verdict(self.evaluator.compare(*twins, stage=stage))
+                verdict = verdict._replace(basis="held-out")
+                if verdict.margin_db >= _SURE_DB:
+                    break
+        if written and not (verdict and verdict.losses and self.gate.is_enforced):
+            path = saved(written) if isinstance(written, Cache) else written()
+            own = self.gate.verdict(self.evaluator.compare(Part(path), stage=stage))
+            if verdict is None or _rank(own) < min(_rank(verdict), (True, 0)):
+                return own
+        assert verdict is not None
+        return verdict
+
+    def worst_fold(self, verdict: Verdict) -> Fold | None:
+        """The one with the sample that fared worst, if the verdict is of the twins."""
+        shares = verdict.comparison.shares
+        worst = max(shares, key=shares.__getitem__, default=None)
+        folds = self.folds if verdict.basis == "held-out" else ()
+        return next((fold for fold in folds if worst in fold.numbers), None)
+
+
+def checked_count(model: Model) -> int:
+    """How many samples a check runs: fewer for a large model, or one with large outputs."""
+    outputs = 4 * sum(abs(t.size) for entry in model.entries for t in entry.outputs.values())
+    nbytes = max(model.source.nbytes if model.source else 0, _OUTPUT_WEIGHT * outputs, 1)
+    least, most = _CHECKED_SAMPLES
+    return max(least, min(most, int(_CHECKED_BYTES / nbytes)))
+
+
+def _rank(verdict: Verdict) -> tuple[bool, float]:
+    return not verdict.losses, verdict.margin_db
+
+
+class Dealer:
+    """Picks samples and deals them into folds by their content, so that their order is no matter.
+
+    Copies of a sample stay together, and each signature gets its share.
+    """
+
+    def __init__(self, model: Model, samples: Samples) -> None:
+        self._model, self._samples = model, samples
+        self._is_stream = samples.are_a_stream(model)
+        self._digests = samples.digests()
+        self._groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        """By the signatures that they feed, the numbers of the distinct samples."""
+        for (entries, _), number in sorted({key: n for n, key in self._digests.items()}.items()):
+            self._groups[entries].append(number)
+
+    @property
+    def distinct(self) -> int:
+        return sum(map(len, self._groups.values()))
+
+    def picked(self, most: int) -> Samples:
+        """Up to `most` distinct samples for each signature. A stream stays whole."""
+        if self._is_stream:
+            return self._samples
+        numbers = chain.from_iterable(group[:most] for group in self._groups.values())
+        return self._samples.in_order(numbers)
+
+    def folds(self, judged: Samples, count: int, workers: Workers | None = None) -> list[Fold]:
+        """The first `count` folds of the samples that were picked. None if they are too few."""
+        folds = []
+        for numbers in filter(None, list(self._dealt(judged))[:count]):
+            rest = self._samples.numbered(self._rest(numbers, len(judged.numbers)))
+            calibrator = Calibrator(rest, workers=workers or Workers())
+            folds.append(Fold(Cache(self._model, calibrator), numbers))
+        return folds
+
+    def _dealt(self, judged: Samples) -> Iterator[frozenset[int]]:
+        if any(len(group) < 2 for group in self._groups.values()):
+            return
+        numbers = judged.numbers
+        if self._is_stream:
+            # One fold, which leaves both ends of the stream to the calibration.
+            stretches = min(_STRETCHES, len(numbers))
+            places = enumerate(numbers)
+            yield frozenset(n for at, n in places if at * stretches // len(numbers) % FOLDS == 1)
+            return
+        known = set(numbers)
+        groups = [[n for n in group if n in known] for group in self._groups.values()]
+        for start in range(FOLDS):
+            yield frozenset(number for group in groups for number in group[start::FOLDS])
+
+    def _rest(self, held: frozenset[int], judged: int) -> list[int]:
+        if self._is_stream:
+            return [number for number in self._digests if number not in held]
+        most = max(judged, _MOST_FITTED)
+        kept = {self._digests[n] for g in self._groups.values() for n in g[:most] if n not in held}
+        return [number for number, digest in self._digests.items() if digest in kept]
