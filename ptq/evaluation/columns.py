@@ -16,6 +16,8 @@ _BAND = 100
 """Columns whose energies lie within this factor are judged together."""
 _GAP = 30
 _LEAST_SHARE = 1 / 16
+_MOST_QUANTITIES = 64
+"""Up to so many columns are quantities with an offset each. More are one pattern, as a spectrum."""
 _CONSTANT = 1e-11
 """A column that varies by less of its energy shows only the rounding of float32."""
 
@@ -50,8 +52,9 @@ class Columns:
         return min((snr for axis in axes for snr in axis.small_snrs(axis.signal)), default=None)
 
     def variation_snr_db(self) -> float | None:
-        """The SNR with each column's mean taken out: of all, or of those that vary little."""
+        """The SNR with the offset taken out of the signal, also in columns that vary little."""
         axis = (self._axes or {}).get(self._last_axis, self._whole)
+        axis = axis if axis.size <= _MOST_QUANTITIES else self._whole
         if axis.rows < LEAST_ROWS:
             return None
         spread = axis.signal - axis.total**2 / axis.rows

@@ -33,6 +33,8 @@ _MOST_FITTED = 256
 """A twin learns from at most so many samples beyond those that are judged."""
 _SURE_DB = 3
 """With this margin on the first fold, the others would hardly change the verdict."""
+_LEAST_SURE = 8
+"""Samples in that fold."""
 
 Build = Callable[[Cache], Model]
 """Quantizes the model of a cache, on that cache's samples."""
@@ -70,7 +72,9 @@ class HeldOut:
 
         for number, (cache, numbers) in enumerate(self.folds, 1):
             twins.append(Part(saved(cache), numbers))
-            if number == len(self.folds) or (may_stop_early and number == 1):
+            if number == len(self.folds) or (
+                may_stop_early and number == 1 and len(numbers) >= _LEAST_SURE
+            ):
                 verdict = self.gate.verdict(self.evaluator.compare(*twins, stage=stage))
                 verdict = verdict._replace(basis="held-out")
                 if verdict.margin_db >= _SURE_DB:

@@ -38,7 +38,7 @@ class OutputError(Record):
     small_columns_snr_db: float | None = None
     """Of the worst set of columns that are ten or more times smaller than the largest."""
     variation_snr_db: float | None = None
-    """With each column's mean taken out of the signal; of the whole, or of its small columns."""
+    """With the offset taken out of the signal; of the whole, or of its small columns."""
     end_snr_db: float | None = None
     """Of a stream: its mean signal over the error in its last quarter."""
     logits_snr_db: float | None = None

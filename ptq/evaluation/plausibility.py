@@ -7,7 +7,6 @@ fails on real inputs.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.data import Data, ImageFolder, Samples
+from ptq.data import Data, ImageFolder, Sample, Samples
 from ptq.errors import DataError, ModelError
 from ptq.evaluation.evaluator import Evaluator
 from ptq.evaluation.logits import LOGITS
@@ -24,6 +23,7 @@ from ptq.graph import Array, Model, Tensor
 from ptq.graph.descriptions import ENTRY, image_ranges
 from ptq.graph.states import successor
 from ptq.ops.masks import mask_inputs
+from ptq.ops.precision import unconverted
 from ptq.text import counted, quoted
 
 LEAST_DISTINCT = 8
@@ -37,6 +37,9 @@ _SURE_OF_TWO = 64
 """With two classes, fewer samples than this can all have one by chance."""
 _RESCALINGS = {"multiplied by 255": 255, "divided by 255": 1 / 255}
 _RESCALED_SAMPLES = 32
+_USUAL_LEVELS = 0.03, 6
+"""Fifteen published networks gave a `_first_layer_level` from 0.16 to 2.5."""
+_BEFORE_LAYERS = ("PAD", "TRANSPOSE", "RESHAPE", "EXPAND_DIMS")
 
 
 class _Extremes(NamedTuple):
@@ -131,28 +134,23 @@ def _check_inputs(model: Model, samples: Samples, *, sets_ranges: bool) -> None:
 
 
 def _check_answers(evaluator: Evaluator) -> None:
-    """Refuses samples that a classifier cannot tell apart, as happens at a wrong scale."""
+    """Refuses samples that a classifier cannot tell apart, or tells apart at another scale."""
     for (entry, name), rows in _scores(evaluator).items():
         if len(rows) < LEAST_DISTINCT:
             continue
-        answers = Counter(rows.argmax(1).tolist())
-        [(answer, most)] = answers.most_common(1)
-        is_sure = evaluator.kinds[entry].tasks.get(name) == "classes"
-        is_stuck = is_sure and len(answers) == 1 and not _could_be_chance(rows)
-        if not is_stuck and (rows.shape[1] < 10 or 4 * len(answers) > min(rows.shape)):
-            continue
-        way = _better_scale(evaluator, (entry, name), rows)
-        if is_stuck or way:
-            share = "all" if most == len(rows) else f"{most} of"
+        found = evaluator.kinds[entry]
+        is_classifier = len(found.kinds) == 1 and found.tasks.get(name) == "classes"
+        [(answer, most)] = Counter(rows.argmax(1).tolist()).most_common(1)
+        share = "all" if most == len(rows) else f"{most} of"
+        alike = f"the float model gives one answer, class {answer}, for {share} {len(rows)} samples"
+        if way := _better_scale(evaluator, (entry, name), rows, is_classifier):
+            fit = "they suit the float model better, and get other answers"
             cause = (
-                f"{way}, they get different ones, so their scale is probably wrong"
-                if way
-                else "either their preprocessing is wrong, or they show only one class"
+                f"{alike}; {way}, they get several" if most > 0.9 * len(rows) else f"{way}, {fit}"
             )
-            raise _refusal(
-                f"the float model gives the same answer, class {answer}, for {share} "
-                f"{len(rows)} samples; {cause}"
-            )
+            raise _refusal(f"the scale of the samples is probably wrong: {cause}")
+        if is_classifier and most == len(rows) and not _could_be_chance(rows):
+            raise _refusal(f"{alike}; their preprocessing is wrong, or they show only one class")
 
 
 def _extremes(model: Model, samples: Samples) -> dict[tuple[int, str], _Extremes]:
@@ -224,32 +222,58 @@ def _could_be_chance(rows: Array) -> bool:
     return rows.shape[1] == 2 and len(rows) < _SURE_OF_TWO and 5 * leads.std() > leads.mean()
 
 
-def _better_scale(evaluator: Evaluator, key: tuple[int, str], rows: Array) -> str | None:
-    """A change of scale with which the samples get far more different answers."""
+def _better_scale(
+    evaluator: Evaluator, key: tuple[int, str], rows: Array, is_classifier: bool
+) -> str | None:
+    """A change of scale with which the float model seems to work, where now it does not."""
     some = evaluator.samples.in_order(evaluator.samples.numbers[:_RESCALED_SAMPLES])
-    before = len({*rows[:_RESCALED_SAMPLES].argmax(1).tolist()})
-    for way, factor in _plausible_factors(some):
-        scaled = Samples.spool(
-            sample._replace(
-                inputs={
-                    name: values * factor if values.dtype.kind == "f" else values
-                    for name, values in sample.inputs.items()
-                }
-            )
-            for sample in some
+    before = rows[:_RESCALED_SAMPLES].argmax(1)
+    has_few_answers = 4 * len({*before}) <= min(len(before), rows.shape[1])
+    level = _first_layer_level(evaluator.model, some, key[0]) if is_classifier else None
+    for way, factor in _RESCALINGS.items():
+        low, high = _USUAL_LEVELS
+        fits_layer = level is not None and not low < level < high and low < level * factor < high
+        if not (fits_layer or (has_few_answers and _gives_pixels(some, factor))):
+            continue
+        scaled = replace(
+            Samples.spool(_scaled(each, factor) for each in some), feedback=some.feedback
         )
         with suppress(DataError, ModelError, KeyError):
-            again = _scores(Evaluator(evaluator.original, replace(scaled, feedback=some.feedback)))
-            if len({*again[key].argmax(1).tolist()}) >= min(3 * before, rows.shape[1]):
+            after = _scores(Evaluator(evaluator.original, scaled))[key].argmax(1)
+            are_many = len({*after}) >= 3 * len({*before})
+            are_others = len({*after}) > 1 and np.mean(after != before[: len(after)]) > _FEW
+            if are_many or (fits_layer and are_others):
                 return way
     return None
 
 
-def _plausible_factors(samples: Samples) -> Iterator[tuple[str, float]]:
-    """The rescalings that turn these values into pixels from 0 to 255, or from 0 to 1."""
+def _scaled(sample: Sample, factor: float) -> Sample:
+    inputs = {k: v * factor if v.dtype.kind == "f" else v for k, v in sample.inputs.items()}
+    return sample._replace(inputs=inputs)
+
+
+def _gives_pixels(samples: Samples, factor: float) -> bool:
+    """Whether the factor makes the values run from 0 to 255, or from 0 to 1."""
     reals = [v for s in samples for v in s.inputs.values() if v.size and v.dtype.kind == "f"]
-    if reals and min(values.min() for values in reals) >= 0:
-        peak = max(values.max() for values in reals)
-        for way, factor in _RESCALINGS.items():
-            if any(limit / 8 < peak * factor <= 1.01 * limit for limit in (1, 255)):
-                yield way, factor
+    if not reals or min(values.min() for values in reals) < 0:
+        return False
+    peak = factor * max(values.max() for values in reals)
+    return any(limit / 8 < peak <= 1.01 * limit for limit in (1, 255))
+
+
+def _first_layer_level(model: Model, samples: Samples, entry: int) -> float | None:
+    """About how much the first layer's outputs vary, if that is a convolution of the only input."""
+    inputs = model.entries[entry].inputs
+    if len(inputs) != 1:
+        return None
+    [(name, tensor)] = inputs.items()
+    while len(tensor.readers) == 1 and (op := tensor.readers[0]).kind in _BEFORE_LAYERS:
+        tensor = op.outputs[0]
+    if [op.kind for op in tensor.readers] != ["CONV_2D"]:
+        return None
+    weights = unconverted(tensor.readers[0].operands[1])
+    if not weights.is_constant or weights.sparsity:
+        return None
+    gains = np.linalg.norm(weights.real().reshape(weights.shape[0], -1), axis=1)
+    spread = np.mean([sample.inputs[name].std() for sample in samples if sample.entry == entry])
+    return float(np.median(gains) * spread)

@@ -19,6 +19,8 @@ from ptq.text import counted
 Outputs = Mapping[str, Array]
 """By name, with the logits behind them where a model has those."""
 
+_FLAT = 6
+"""Beyond this logit a LOGISTIC is flat, and an integer one rightly spends no levels there."""
 _LEAST_STREAM = 16
 """A shorter one has no end to tell from its start."""
 
@@ -116,10 +118,10 @@ class OutputTally:
             self._special.add(want, got)
 
     def add_logits(self, want: Array, got: Array) -> None:
-        if self.task in ("classes", "tokens") or self.kind == "ids":
-            self._answers.add(_reals(want), _reals(got))
-        else:
-            self._logit_sums.add(*(_reals(np.nan_to_num(side)) for side in (want, got)))
+        is_classifier = self.task in ("classes", "tokens") or self.kind == "ids"
+        if not is_classifier or want.size == 1:
+            want, got = (np.nan_to_num(side).clip(-_FLAT, _FLAT) for side in (want, got))
+        (self._answers if is_classifier else self._logit_sums).add(_reals(want), _reals(got))
 
     def add_scores(self, want: Array, got: Array) -> None:
         """Takes a classifier's output for its logits, unless it holds probabilities."""

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ptq.errors import CheckError, DataError, ModelError
-from ptq.evaluation.validation import validate
 from ptq.evaluation.pairing import pair_entry
+from ptq.evaluation.validation import validate
 from ptq.graph import model_bytes, read_model
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import quantize, written
