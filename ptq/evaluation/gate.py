@@ -5,7 +5,7 @@ docs/repair.md has the measurements behind the limits.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, floor, sqrt
 from typing import Literal, NamedTuple
@@ -27,14 +27,19 @@ LEAST_NEIGHBOURS = 70
 LEAST_MATCHED = 80
 TOLERATED_CHANGES = {"scores": 10, "ids": 5}
 """Percent of the answers. With fewer changes, a classifier below the floor still does its job."""
+LOGITS_FLOORS_DB = {2: 15, 100: 10}
 MADE_UP_FLOORS_DB = {2: 20, 3: 15, 100: 12}
-"""For logits on made-up samples, from each number of classes on."""
+"""For the logits behind probabilities, and for any on made-up samples: from so many classes on."""
 _NAMED_LOSSES = 4
 _OFFSET_DB = 25
 """Made-up samples vary less than real ones, so only a variation this far below the SNR counts."""
 
 Basis = Literal["held-out", "given", "made-up"]
 """The samples of a check: kept from the calibration, the user's as they are, or ptq's own."""
+
+
+class Refusal(CheckError):
+    """The gate does not let a result through."""
 
 
 class Finding(NamedTuple):
@@ -138,7 +143,7 @@ class Verdict(NamedTuple):
         """Why the result is refused; nothing if it passes."""
         return [each.loss for each in self.findings if each.margin_db < 0 and not each.is_tolerated]
 
-    def refusal(self, obstacles: Iterable[str], *, in_recipe: bool = False) -> CheckError:
+    def refusal(self, obstacles: Iterable[str], *, in_recipe: bool = False) -> Refusal:
         """The error that gives the loss, the `obstacles` to a repair, and what would accept it.
 
         That is an option of `apply`, or else a key `in_recipe` from which `tune` starts.
@@ -151,7 +156,7 @@ class Verdict(NamedTuple):
         way = f"give --{key.replace('_', '-')} {value}"
         if in_recipe or value == "null":
             way = f"put `{key}: {value}` in the recipe{' that --from names' * in_recipe}"
-        return CheckError(listing(heading, [*lines, f"to accept it, {way}"]))
+        return Refusal(listing(heading, [*lines, f"to accept it, {way}"]))
 
     def _accepting(self) -> tuple[str, str]:
         outputs, least = self.comparison.outputs, self.comparison.least_snr_db
@@ -174,6 +179,11 @@ def _of_signal(output: OutputError) -> Iterator[Finding]:
         yield end._replace(is_tolerated=is_tolerated)
     if output.variation_snr_db is not None:
         yield _of_variation(output, output.variation_snr_db)
+    # On samples that it was trained on, a classifier is so sure that its probabilities never move.
+    if output.expected_snr_db is not None and output.logits_snr_db is not None:
+        floor_db = _by_classes(LOGITS_FLOORS_DB, output)
+        logits = _at_least(output.logits_snr_db, floor_db, output, " in its logits")
+        yield logits._replace(is_tolerated=is_tolerated)
 
 
 def _of_task(output: OutputError) -> Iterator[Finding]:
@@ -197,8 +207,7 @@ def _of_task(output: OutputError) -> Iterator[Finding]:
 def _on_made_up_samples(output: OutputError) -> Iterator[Finding]:
     """No class stands out on noise, so answers and probabilities say nothing. Logits do."""
     if output.logits_snr_db is not None:
-        classes = output.classes or 3
-        floor_db = [db for least, db in MADE_UP_FLOORS_DB.items() if classes >= least][-1]
+        floor_db = _by_classes(MADE_UP_FLOORS_DB, output)
         yield _at_least(output.logits_snr_db, floor_db, output, " in its logits")
     elif output.kind != "ids":
         yield _of_snr(output, FLOOR_DB)
@@ -207,6 +216,10 @@ def _on_made_up_samples(output: OutputError) -> Iterator[Finding]:
         yield from [_of_variation(output, variation)] * is_offset
     if output.task == "anchors":
         yield from _of_task(output)
+
+
+def _by_classes(floors: Mapping[int, int], output: OutputError) -> int:
+    return [db for least, db in floors.items() if (output.classes or 3) >= least][-1]
 
 
 def _keeps_answers(output: OutputError) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,11 @@ from ptq.files import Scratch
 from ptq.graph import read_model
 from ptq.language.conventions import EMBEDDERS
 from ptq.language.corpus import Corpus
+from ptq.recipe import LoadedRecipe
+from ptq.report import Report
 from ptq.result import Draft
+from ptq.sections.report import is_changed
+from ptq.text import listed
 
 
 class TextCheck:
@@ -53,6 +58,18 @@ def untried_sections(original: Bundle, draft: Draft, *, is_on_text: bool) -> Ite
             f"{before.name}: no text reaches it. It runs on made-up samples, with an SNR of "
             f"{found.snr_db:.1f} dB in its worst output."
         )
+
+
+def obstacles(recipe: LoadedRecipe, before: Report) -> Iterator[str]:
+    """What may have kept a repair from mending a bundle that the report `before` describes."""
+    if recipe.strict:
+        counts = Counter(op.got for op in before.operators if is_changed(op))
+        yield f"its operators are {listed(f'{got} ({n})' for got, n in counts.most_common())}"
+        yield "`strict` allows no repair; drop it, or widen them with rules"
+        return
+    yield "a repair widens only the main model, and leaves alone what your rules select"
+    if recipe.kv_cache != "float32":
+        yield f"its {recipe.kv_cache} caches may be too coarse; try a wider `kv_cache`"
 
 
 def _copy(bundle: Bundle, section: Section, path: Path) -> Path:

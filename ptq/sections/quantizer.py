@@ -27,12 +27,12 @@ from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, load_recipe
 from ptq.result import Draft, RecipeText
 from ptq.sections.caches import check_caches
-from ptq.sections.check import TextCheck, untried_sections
+from ptq.sections.check import TextCheck, obstacles, untried_sections
 from ptq.sections.jobs import DEFAULT_TARGET, section_jobs, without_data
-from ptq.sections.repair import obstacles, repairs, widenings
 from ptq.sections.report import BundleReport, Part, is_changed
 from ptq.text import counted
 from ptq.tuning.start import Start
+from ptq.tuning.steps import widenings
 
 Outcome = TypeVar("Outcome")
 Calibrators = Callable[[Samples | None], Calibrator]
@@ -97,13 +97,13 @@ class BundleQuantizer:
             return draft
         first, before = verdict, report
         steps = () if recipe.strict else widenings(self.main, job, main.choices)
-        for changes, reasons in steps if on_text.gate.is_enforced else ():
+        for changes, repairs in steps if on_text.gate.is_enforced else ():
             if not verdict.losses:
                 break
             wider = section_jobs(start.tuned(changes), self._models)[self.bundle.main]
             text = partial(start.text, changes, [f"{before.recipe}, widened to pass the check."])
             draft, report = self._draft(_quantized(Pipeline(cache, wider)), others, text)
-            report.follow_repair(before, first, repairs(changes, reasons))
+            report.follow_repair(before, first, repairs)
             verdict = on_text.verdict(draft)
         if verdict.losses and on_text.gate.is_enforced:
             raise verdict.refusal(obstacles(recipe, before))

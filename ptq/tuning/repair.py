@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from statistics import median
 
-from ptq.errors import CheckError, DataError
-from ptq.evaluation.gate import FLOOR_DB, Verdict
+from ptq.errors import CheckError, DataError, RecipeError
+from ptq.evaluation.gate import FLOOR_DB, Refusal, Verdict
 from ptq.evaluation.held_out import HeldOut
-from ptq.graph import DType, ModelFile
+from ptq.graph import DType, Model, ModelFile
 from ptq.ops import FLOAT_PRECISION, Precision
+from ptq.pipeline import Pipeline
 from ptq.planning.cache import Cache
 from ptq.planning.job import Job
-from ptq.report import NO_FLOATS
+from ptq.report import NO_FLOATS, Repair, Report
 from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.goals import Goal
 from ptq.tuning.reasons import repairs
 from ptq.tuning.search import Search, Trial
 from ptq.tuning.sensitivity import Effort
-from ptq.tuning.space import Space, Unit, selected_numbers
-from ptq.tuning.start import Start
+from ptq.tuning.space import Space, selected_numbers
+from ptq.tuning.start import Changes, Start
+from ptq.tuning.steps import widenings
 
 _MARGIN_DB = 1.5
 """Other samples and other kernels give a little less, so the search aims above the limits."""
-_MADE_UP_MARGIN_DB = 4
+_UNSURE_MARGIN_DB = 4
+"""The same where figures are rough: on made-up samples, and for the answers of two classes."""
 _CLOSE_DB = 2
 _WORTH_DB = 1
 """Where the limits are out of reach, a wider model has to gain this much."""
@@ -41,78 +45,115 @@ def repaired(
     draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
 ) -> tuple[Draft, Verdict]:
     """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
-    recipe, gate, before = job.recipe, held_out.gate, draft.report
-    is_all_integer = all(op.got.startswith(("static", NO_FLOATS)) for op in before.operators)
-    stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
-
-    def allows(old: Precision, new: Precision) -> bool:
-        is_allowed = not recipe.strict and (new.mode == "static" or not stays_integer)
-        return is_allowed and _is_as_wide(new, old)
-
-    start, fixed = Start(recipe), selected_numbers(recipe, source.model, recipe.built_in_rules)
-    fold = held_out.worst_fold(verdict)
-    effort = Effort(5e8, (4, 32), min(10 ** (-gate.floor_db / 10) / 20, _HARMLESS))
-    margin = _MADE_UP_MARGIN_DB if gate.is_on_made_up_samples else _MARGIN_DB
+    repair = _Repair(draft, source, job, held_out, verdict)
     try:
-        space = Space(fold.cache if fold else source, start, fixed, allows)
-        search = Search(source, start, space, held_out, effort, fold, repairs=verdict)
-        _forbid_outliers(search, space)
-        search.shrink(Goal(min_snr_db=gate.floor_db + margin), _CLOSE_DB)
-        if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
-            # The harm is of a kind that shows only in company, or on samples that were not probed.
-            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
+        return repair.by_search()
     except (CheckError, DataError) as error:
         if not verdict.losses:
             return draft, verdict
+        if repair.allows_float and (found := repair.by_steps()):
+            return found
+        if isinstance(error, Refusal):
+            raise
         raise verdict.refusal([f"it could not be repaired: {error}"]) from None
-    best = _best(search, margin)
-    if best.verdict.losses:
-        raise best.verdict.refusal(_obstacles(search, space, best, job, fixed, stays_integer))
-    if best is search.first:
-        return draft, verdict
-    quantized, report = search.quantized(best.selection, source)
-    report.follow_repair(before, verdict, repairs(space, search.sensitivity, best.selection))
-    report.warnings = list(dict.fromkeys([*job.warnings, *report.warnings]))
-    comment = f"{before.recipe}, with the operators widened that made it fail the check."
-    text = partial(start.text, space.changes(best.selection), [comment])
-    return Draft(ModelFile(quantized), report, text), best.verdict
+
+
+class _Repair:
+    def __init__(
+        self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
+    ) -> None:
+        self._draft, self._source, self._job = draft, source, job
+        self._held_out, self._verdict = held_out, verdict
+        recipe, operators = job.recipe, draft.report.operators
+        self._start = Start(recipe)
+        self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
+        is_all_integer = all(op.got.startswith(("static", NO_FLOATS)) for op in operators)
+        self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
+        self._has_float = job.target.cannot_dequantize(DType.INT8) is None
+        self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
+
+    def by_search(self) -> tuple[Draft, Verdict]:
+        gate, fold = self._held_out.gate, self._held_out.worst_fold(self._verdict)
+        effort = Effort(5e8, (4, 32), min(10 ** (-gate.floor_db / 10) / 20, _HARMLESS))
+        space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
+        search = Search(
+            self._source, self._start, space, self._held_out, effort, fold, repairs=self._verdict
+        )
+        _forbid_outliers(search, space)
+        search.shrink(Goal(min_snr_db=gate.floor_db + self._margin_db()), _CLOSE_DB)
+        if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
+            # The harm is of a kind that shows only in company, or on samples that were not probed.
+            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
+        best = _best(search, self._margin_db())
+        if best.verdict.losses:
+            raise best.verdict.refusal(self._obstacles(search, space, best))
+        if best is search.first:
+            return self._draft, self._verdict
+        records = repairs(space, search.sensitivity, best.selection)
+        return self._drafted(space.changes(best.selection), records), best.verdict
+
+    def by_steps(self) -> tuple[Draft, Verdict] | None:
+        """The last resort, which ends with all in float that the user's rules leave open."""
+        choices = Pipeline(self._source, self._job).choices.values()
+        for changes, records in widenings(self._source.model, self._job, choices, to_float=True):
+            with suppress(CheckError, DataError, RecipeError):
+                verdict = self._held_out.verdict(partial(self._model, changes), self._source)
+                if not verdict.losses:
+                    return self._drafted(changes, records), verdict
+        return None
+
+    def _allows(self, old: Precision, new: Precision) -> bool:
+        keeps_promise = new.mode == "static" or not self._stays_integer
+        return keeps_promise and not self._job.recipe.strict and _is_as_wide(new, old)
+
+    def _margin_db(self) -> float:
+        outputs, gate = self._verdict.comparison.outputs, self._held_out.gate
+        is_binary = any(output.changed_answers is not None for output in outputs)
+        is_unsure = (gate.is_on_made_up_samples or is_binary) and gate.min_snr is None
+        return _UNSURE_MARGIN_DB if is_unsure else _MARGIN_DB
+
+    def _quantized(self, changes: Changes, source: Cache) -> tuple[Model, Report]:
+        return Pipeline(source, Job.checked(self._start.tuned(changes), source.model)).quantize()
+
+    def _model(self, changes: Changes, source: Cache) -> Model:
+        return self._quantized(changes, source)[0]
+
+    def _drafted(self, changes: Changes, records: list[Repair]) -> Draft:
+        model, report = self._quantized(changes, self._source)
+        report.follow_repair(self._draft.report, self._verdict, records)
+        report.warnings = list(dict.fromkeys([*self._job.warnings, *report.warnings]))
+        comment = f"{report.recipe}, with the operators widened that made it fail the check."
+        return Draft(ModelFile(model), report, partial(self._start.text, changes, [comment]))
+
+    def _obstacles(self, search: Search, space: Space, best: Trial) -> Iterator[str]:
+        """What still does harm in the best model, and what keeps a repair from widening it."""
+        job, chosen = self._job, zip(space.units, best.selection, strict=True)
+        harms = {unit: search.sensitivity.of(unit, unit.options[n]) for unit, n in chosen}
+        worst = max([_HARMLESS / _STANDS_OUT, *harms.values()])
+        units = [unit for unit, harm in harms.items() if _STANDS_OUT * harm > worst]
+        ops = [op for unit in sorted(units, key=lambda unit: -harms[unit]) for op in unit.ops]
+        if ops:
+            names = (f"#{op.number} {op.kind}" for op in ops)
+            yield f"the most harm comes from {listed(names, _NAMED)}"
+        if job.recipe.strict:
+            yield "`strict` allows no repair; drop it, or widen operators with rules"
+        elif self._fixed.intersection(op.number for op in ops):
+            yield "a repair leaves alone what your rules select; widen or remove those rules"
+        elif ops and not self._has_float:
+            yield f"{job.target.name} has nothing wider for them"
+        elif self._stays_integer and self._has_float:
+            yield (
+                "a model that is all integers stays so; to allow float inside it, state a floor, "
+                f"such as --min-snr {FLOOR_DB}"
+            )
+        # Probes leave the inputs and outputs float, so their harm is what no operator explains.
+        if _has_integer_io(job) and sum(harms.values()) < min(10 ** (-best.level_db / 10), 1) / 2:
+            io = f"{job.inputs} inputs and {job.outputs} outputs"
+            yield f"its {io} are too coarse themselves; try a wider --io"
 
 
 def _has_integer_io(job: Job) -> bool:
     return job.inputs.is_integer or job.outputs.is_integer
-
-
-def _obstacles(
-    search: Search, space: Space, best: Trial, job: Job, fixed: set[int], stays_integer: bool
-) -> Iterator[str]:
-    """What still does the harm in the best model, and what keeps a repair from widening it."""
-    options = (unit.options[n] for unit, n in zip(space.units, best.selection, strict=True))
-    harms: dict[Unit, float] = {
-        unit: search.sensitivity.of(unit, option)
-        for unit, option in zip(space.units, options, strict=True)
-    }
-    worst = max([_HARMLESS / _STANDS_OUT, *harms.values()])
-    units = sorted((u for u in harms if _STANDS_OUT * harms[u] > worst), key=lambda u: -harms[u])
-    ops = [op for unit in units for op in unit.ops]
-    if ops:
-        names = (f"#{op.number} {op.kind}" for op in ops)
-        yield f"the most harm comes from {listed(names, _NAMED)}"
-    if job.recipe.strict:
-        yield "`strict` allows no repair; drop it, or widen those operators with rules"
-    elif fixed.intersection(op.number for op in ops):
-        yield "a repair leaves alone what your rules select; widen or remove those rules"
-    elif job.target.cannot_dequantize(DType.INT8):
-        yield f"{job.target.name} has nothing wider for them"
-    elif stays_integer:
-        yield (
-            "a model that is all integers stays so; to allow float inside it, state a floor, "
-            f"such as --min-snr {FLOOR_DB}"
-        )
-    if _has_integer_io(job):
-        yield (
-            f"its {job.inputs} inputs and {job.outputs} outputs may be too coarse themselves; "
-            "try a wider --io"
-        )
 
 
 def _is_as_wide(new: Precision, old: Precision) -> bool:

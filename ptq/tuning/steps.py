@@ -1,19 +1,18 @@
-"""Repairs a bundle in a few coarse steps, since each trial of a language model takes long."""
+"""Widens a whole model in a few coarse steps.
+
+They repair bundles, whose trials take too long for a search, and what a search could not.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 from ptq.graph import DType, Model
 from ptq.language.roles import LayerRole, find_roles
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.planning.choices import Choice
 from ptq.planning.job import Job
-from ptq.recipe import LoadedRecipe
-from ptq.report import Repair, Report
-from ptq.sections.report import is_changed
-from ptq.text import listed
+from ptq.report import Repair
 from ptq.tuning.space import selected_numbers
 from ptq.tuning.start import Changes
 
@@ -45,46 +44,32 @@ def _float16(old: Precision, _role: LayerRole | None) -> Precision:
 
 
 _STEPS: dict[str, Callable[[Precision, LayerRole | None], Precision]] = {
-    "a language model's activations have outliers that one scale cannot hold": _float_activations,
+    "one scale for each activation loses too much": _float_activations,
     "its weights lose too much without a scale for each block": _blocks,
     "the vocabulary loses too much in fewer than 8 bits": _int8_vocabulary,
     "its weights lose too much in fewer than 8 bits": _int8,
     "its weights, or its inputs, lose too much in 8 bits": _float16,
 }
 """By the reason that the summary gives. Each builds on those before it."""
+_LAST_STEP = {"nothing narrower passes the check": lambda _old, _role: FLOAT_PRECISION}
 
 
 def widenings(
-    model: Model, job: Job, choices: Collection[Choice]
-) -> Iterator[tuple[Changes, dict[int, str]]]:
-    """Ever wider changes to the choices, each with the reasons by operator number."""
+    model: Model, job: Job, choices: Collection[Choice], *, to_float: bool = False
+) -> Iterator[tuple[Changes, list[Repair]]]:
+    """Ever wider changes to the choices, each with its records. `to_float` adds a last step."""
     fixed = selected_numbers(job.recipe, model, job.recipe.built_in_rules)
     roles = {op.number: role for op, role in find_roles(model).items()}
     # What a pass adds bears the number of the operator that it serves, and follows its rule.
     served = {c.op.number: c for c in sorted(choices, key=lambda choice: bool(choice.weights))}
     wanted = {choice: choice.asked for number, choice in served.items() if number not in fixed}
     reasons: dict[int, str] = {}
-    for reason, widen in _STEPS.items():
+    for reason, widen in (_STEPS | _LAST_STEP if to_float else _STEPS).items():
         wider = {choice: widen(old, roles.get(choice.op.number)) for choice, old in wanted.items()}
         if changed := [choice.op.number for choice in wider if wider[choice] != wanted[choice]]:
             wanted, reasons = wider, reasons | dict.fromkeys(changed, reason)
-            yield {choice: new for choice, new in wanted.items() if new != choice.asked}, reasons
-
-
-def repairs(changes: Changes, reasons: Mapping[int, str]) -> list[Repair]:
-    return [Repair.of(old, new, reasons[old.op.number]) for old, new in changes.items()]
-
-
-def obstacles(recipe: LoadedRecipe, before: Report) -> Iterator[str]:
-    """What may have kept the steps from mending a bundle that the report `before` describes."""
-    if recipe.strict:
-        counts = Counter(op.got for op in before.operators if is_changed(op))
-        yield f"its operators are {listed(f'{got} ({n})' for got, n in counts.most_common())}"
-        yield "`strict` allows no repair; drop it, or widen them with rules"
-        return
-    yield "a repair widens only the main model, and leaves alone what your rules select"
-    if recipe.kv_cache != "float32":
-        yield f"its {recipe.kv_cache} caches may be too coarse; try a wider `kv_cache`"
+            changes = {choice: new for choice, new in wanted.items() if new != choice.asked}
+            yield changes, [Repair.of(c, new, reasons[c.op.number]) for c, new in changes.items()]
 
 
 def _bits(precision: Precision) -> int:
