@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ptq.calibration import Calibrator
 from ptq.data import Data, Samples
 from ptq.errors import CheckError, Error
 from ptq.evaluation import made_up, plausibility
@@ -37,6 +38,12 @@ class GivenSamples:
         self._samples, self.dealer = samples, Dealer(model, samples)
         picked = self.dealer.picked(checked_count(model))
         self.evaluator = Evaluator(original, picked, labels=labels)
+        self.folds: list[Fold] = []
+
+    def hold_out(self, calibrator: Calibrator) -> None:
+        """Deals the folds, and lets the result's calibrator share its work with the first twin."""
+        self.folds = self.dealer.folds(self.evaluator.samples, FOLDS, calibrator.workers)
+        calibrator.part = self.folds[0].cache.calibrator if self.folds else None
 
     def test(self, data: Data, job: Job, *, is_part: bool = False) -> None:
         """Raises DataError if they cannot be what the model will see."""
@@ -141,7 +148,7 @@ def _folds(given: GivenSamples, source: Cache, job: Job) -> list[Fold]:
         work *= _FITTING_WORK
     enough = -(-_ENOUGH_HELD_OUT * FOLDS // len(judged.numbers))
     count = 1 if work > _HEAVY_WORK else FOLDS if given.evaluator.labels is not None else enough
-    return given.dealer.folds(judged, count, calibrator.workers)
+    return given.folds[:count]
 
 
 def _is_random(evaluator: Evaluator, gate: Gate) -> bool:

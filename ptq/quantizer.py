@@ -215,6 +215,8 @@ class Quantizer:
                 if not trust_data:
                     given.test(data, job)
         source = Cache(self._model, calibrator(samples))
+        if given:
+            given.hold_out(source.calibrator)
         pipeline = Pipeline(source, job)
         quantized, report = pipeline.quantize()
         self._require_change(report)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
@@ -89,6 +90,8 @@ class Calibrator:
     is_partial: bool = False
     """Signatures may go without samples, since other statistics will be merged in."""
     workers: Workers = field(default_factory=Workers)
+    part: Calibrator | None = None
+    """One for some of the samples, which will need the same measures. Those run once for both."""
     _unreached: set[Key] = field(default_factory=set)
     """In called subgraphs that no sample runs."""
 
@@ -125,9 +128,21 @@ class Calibrator:
                 "--data (in Python, data=...), or use a recipe like int8-dynamic"
             )
         if missing and self.samples is not None and not self.is_saved:
-            self._collect(model, missing, self.samples)
+            self._collect(model, missing, self._beyond_part(model, stage, missing, self.samples))
             self._unreached |= {k for k in missing if k.subgraph not in entries} - self.store.keys()
         return measurements
+
+    def _beyond_part(
+        self, model: Model, stage: Stage, missing: dict[Key, Request[Measure]], samples: Samples
+    ) -> Samples:
+        """Takes over the part's measures, if they merge exactly. Returns the samples left."""
+        part, is_exact = self.part, all(request.kind.IS_EXACT for request in missing.values())
+        if not (part and part.samples and is_exact) or samples.are_a_stream(model):
+            return samples
+        part.measure(model, stage, missing.values())
+        for key in filter(part.store.__contains__, missing):
+            self.store.put(key, deepcopy(part.store[key]))
+        return samples.numbered({*samples.numbers} - {*part.samples.numbers})
 
     def _collect(
         self, model: Model, missing: dict[Key, Request[Measure]], samples: Samples
