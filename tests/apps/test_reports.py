@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
+from ptq.evaluation.gate import Gate
 from ptq.evaluation.kinds import OutputKinds
-from ptq.evaluation.outputs import EntryTally
+from ptq.evaluation.tallies import EntryTally
 from ptq.graph import Options
-from ptq.tuning.noise import Meter
 from tests.apps.models import selecting, ssd
 from tests.builder import Net
 
@@ -15,7 +15,7 @@ ROWS = np.column_stack([CORNERS, 80 + np.arange(10), np.linspace(0.95, 0.32, 10)
 
 
 def judged(want, got):
-    """The figures by output, and the warnings. Beyond the count, the outputs hold anything."""
+    """The figures by output, and what the gate objects to. Beyond the count, the outputs hold anything."""
 
     def outputs(rows):
         table = np.vstack([rows, np.full((10 - len(rows), 6), np.nan)])[None]
@@ -24,9 +24,10 @@ def judged(want, got):
 
     net, ends = ssd()
     model = net.model(**ends)
-    tally = EntryTally(model, model.entries[0])
-    tally.add(outputs(want), outputs(got))
-    return {name: each.error() for name, each in tally.outputs.items()}, tally.warnings()
+    tally = EntryTally(None, OutputKinds.of(model, model.entries[0]))
+    tally.add(0, outputs(want), outputs(got))
+    errors = {name: each.error() for name, each in tally.outputs.items()}
+    return errors, [each.loss for each in Gate().findings([*errors.values()]) if each.margin_db < 0]
 
 
 def least_snr(errors):
@@ -35,14 +36,14 @@ def least_snr(errors):
 
 @pytest.mark.parametrize("rows", [ROWS, ROWS[:3], ROWS[:0]])
 def test_another_order_is_no_error(rows):
-    errors, warnings = judged(rows, rows[::-1])
-    assert (least_snr(errors), warnings) == (200, [])
+    errors, losses = judged(rows, rows[::-1])
+    assert (least_snr(errors), losses) == (200, [])
     assert errors["boxes"].top1_agreement is None
 
 
 def test_a_detection_at_the_cut_off_costs_little():
-    errors, warnings = judged(ROWS, ROWS[:9])
-    assert least_snr(errors) > 35 and not warnings
+    errors, losses = judged(ROWS, ROWS[:9])
+    assert least_snr(errors) > 35 and not losses
     assert errors["boxes"].matched_detections == pytest.approx(100 * 18 / 19)
     assert errors["count"].equal_values == 0
 
@@ -68,8 +69,10 @@ def test_another_class_spoils_only_the_classes():
     assert least_snr(errors) == 200
 
 
-def test_few_matches_bring_a_warning():
-    assert "only 33.3% of the detections in 'boxes'" in judged(ROWS, ROWS[:2])[1][0]
+def test_few_matches_fail_the_check():
+    errors, losses = judged(ROWS, ROWS[:2])
+    assert errors["boxes"].matched_detections == pytest.approx(100 / 3)
+    assert any("'boxes'" in loss for loss in losses)
 
 
 @pytest.mark.parametrize("kind", ["TOPK_V2", "NON_MAX_SUPPRESSION_V5"])
@@ -92,8 +95,9 @@ def test_the_check_matches_detections():
 def test_a_search_finds_no_noise_in_another_order():
     net, ends = selecting("TOPK_V2")
     model = net.model(**ends)
-    meter = Meter({}, {}, {0: OutputKinds.of(model, model.entries[0]).lists})
-    assert meter.noise(0, {"rows": ROWS}, {"rows": ROWS[::-1]}) == {(0, "rows", 0): 0}
+    tally = EntryTally(None, OutputKinds.of(model, model.entries[0]))
+    tally.add(7, {"rows": ROWS}, {"rows": ROWS[::-1]})
+    assert tally.outputs["rows"].noises == {7: 0}
 
 
 def test_only_class_scores_are_ranked():

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from ptq import Quantizer
 from ptq.cli import ptq
 from ptq.data import load_samples
-from ptq.evaluation.comparison import compare
+from ptq.evaluation.evaluator import Evaluator, Part
 from ptq.evaluation.layers.analysis import analyze_layers
 from ptq.graph import read_model
 
@@ -23,8 +23,9 @@ class Pair(NamedTuple):
     def samples(self):
         return load_samples(self.data, read_model(self.original))
 
-    def compare(self, **settings):
-        return compare(self.original, self.quantized, self.samples(), **settings)
+    def compare(self, labels=None, **settings):
+        evaluator = Evaluator(self.original, self.samples(), labels=labels)
+        return evaluator.compare(Part(self.quantized), **settings)
 
     def layers(self):
         return analyze_layers(self.original, self.quantized, self.samples(), "litert")

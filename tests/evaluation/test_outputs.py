@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
 
+from ptq.evaluation.gate import Gate
 from ptq.evaluation.metrics import MAX_DB
-from ptq.evaluation.outputs import OutputTally
+from ptq.evaluation.tallies import OutputTally
 from tests.judges import snr
 
 
 def tallied(wanted, found):
     tally = OutputTally(None, "y")
-    for want, got in zip(wanted, found, strict=True):
-        tally.add(np.asarray(want), np.asarray(got))
+    for number, (want, got) in enumerate(zip(wanted, found, strict=True)):
+        tally.add(number, np.asarray(want), np.asarray(got))
     return tally.error(), tally.warnings()
 
 
@@ -62,12 +63,16 @@ def test_missing_values_are_errors():
 def test_scores_beside_boxes_collapse(axis):
     want = np.random.default_rng(0).uniform(size=(4, 1, 50, 6)) * [640, 640, 640, 640, 1, 1]
     want = np.moveaxis(want, -1, 1 + axis)
-    error, (warning,) = tallied(want, np.round(want / 2.5) * 2.5)
+    error, _ = tallied(want, got := np.round(want / 2.5) * 2.5)
     assert error.snr_db > 45
-    assert f"2 of its 6 columns on axis {axis} have collapsed (4 to 5)" in warning
+    small = (np.take(side, [4, 5], 1 + axis) for side in (want, got))
+    assert error.small_columns_snr_db == pytest.approx(snr(*small))
+    worst = Gate().findings([error])[0]
+    assert worst.margin_db < 0 and "in its small columns" in worst.loss
 
 
 def test_absent_classes_have_not_collapsed():
     scores = np.exp(np.random.default_rng(0).normal(size=(30, 1, 4)) - [0, 0, 0, 12])
     want = scores / scores.sum(-1, keepdims=True)
-    assert not tallied(want, np.round(want * 256) / 256)[1]
+    error, _ = tallied(want, np.round(want * 256) / 256)
+    assert error.small_columns_snr_db is None and Gate().findings([error])[0].margin_db > 0
