@@ -16,7 +16,8 @@ MODEL, DATA = small_cnn()
 
 
 def test_exports_are_few():
-    assert ptq.__all__ == ["Error", "ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+    classes = ["ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+    assert ptq.__all__ == ["CheckError", "Error", *classes]
     assert all(getattr(ptq, name) for name in ptq.__all__)
 
 
@@ -27,7 +28,8 @@ def test_a_generator_that_runs_once_calibrates_and_checks(tmp_path, capfd):
     assert (tmp_path / "out.tflite").read_bytes() == result.to_bytes()
     assert result.report.bytes_after == len(result.to_bytes())
     measured = snr(outputs(MODEL, DATA)["y"], outputs(result.to_bytes(), DATA)["y"])
-    assert result.report.error[0].snr_db == pytest.approx(measured, abs=0.01)
+    assert result.report.checked_on == "held-out"
+    assert result.report.error[0].snr_db == pytest.approx(measured, abs=2)
     assert f"{measured:.1f} dB" in str(result.validate(DATA))
 
 
@@ -43,11 +45,11 @@ def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "model.tflite").write_bytes(MODEL)
     (tmp_path / "script.py").write_text(
         "import numpy as np, ptq\n"
-        "data = np.random.rand(4, 8, 8, 3)\n"
+        "data = np.random.default_rng(0).normal(size=(16, 8, 8, 3))\n"
         "print(ptq.Quantizer('model.tflite').quantize('int8-static', data).report.checked_samples)"
     )
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"4\n", b"")
+    assert (done.stdout, done.stderr) == (b"16\n", b"")
 
 
 @pytest.mark.parametrize("recipe", ["int8-static", "int16x8", "int8-dynamic"])
@@ -155,17 +157,18 @@ def test_broken_weights_are_named(recipe, value):
 @pytest.mark.parametrize("recipe", ["int8-static", "fp16"])
 def test_float_model_that_gives_nan_is_refused_with_the_sample(recipe):
     net = Net()
-    samples = np.ones((8, 1, 4), np.float32)
+    samples = 1 + np.abs(net.normal(8, 1, 4))
     samples[5] = -1
     model = net.bytes(y=net.dense(net.op("SQRT", [net.input(samples=samples)])))
     with pytest.raises(ptq.Error, match=r"NaN.* sample 5|sample 5.* NaN"):
         Quantizer(model).quantize(recipe, samples)
 
 
-def test_poor_result_is_given_with_a_warning():
+def test_poor_result_is_given_only_on_request_and_with_a_warning():
     recipe = {"rules": [{"mode": "weight_only", "weights": {"dtype": "int2"}}]}
-    [warning] = Quantizer(MODEL).quantize(recipe, DATA).report.warnings
-    assert "dB" in warning
+    assert Quantizer(MODEL).quantize(recipe, DATA).report.repairs
+    report = Quantizer(MODEL).quantize(recipe | {"min_snr": None}, DATA).report
+    assert not report.repairs and any("dB" in warning for warning in report.warnings)
 
 
 def test_a_layer_without_options_gets_those_that_its_kernel_needs():

@@ -68,6 +68,8 @@ def test_statistics_made_without_it_leave_it_out(tmp_path):
     decoder, recipe = Decoder(), "int4-dynamic-accurate"
     quantizer, plain = Quantizer(model_bytes(decoder.model())), {"extends": recipe, "prepare": []}
     for made_with, said in [(recipe, "rotate: rotated"), (plain, "rotate: left out")]:
-        quantizer.calibrate(made_with, decoder.samples(4)).save(tmp_path / "saved")
-        notes = " ".join(quantizer.quantize(recipe, statistics=tmp_path / "saved").report.notes)
+        # These few passages leave out the caches, as only a bundle's samples do.
+        quantizer.calibrate(made_with, decoder.samples(4), trust_data=True).save(tmp_path / "saved")
+        result = quantizer.quantize(recipe, statistics=tmp_path / "saved", trust_data=True)
+        notes = " ".join(result.report.notes)
         assert said in notes and "sequential: left out" in notes

@@ -15,7 +15,7 @@ ROWS = np.column_stack([CORNERS, 80 + np.arange(10), np.linspace(0.95, 0.32, 10)
 
 
 def judged(want, got):
-    """The figures by output, and what the gate objects to. Beyond the count, the outputs hold anything."""
+    """The figures by output, and the losses. Beyond the count, the outputs hold anything."""
 
     def outputs(rows):
         table = np.vstack([rows, np.full((10 - len(rows), 6), np.nan)])[None]

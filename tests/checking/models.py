@@ -74,7 +74,9 @@ def embedder(change):
     net = Net()
     x = net.input(samples=np.float32(change(net.normal(64, 1, 32))))
     vector = net.dense(x, 32, bias=False)
-    return net.bytes(y=net.op("L2_NORMALIZATION", [vector], None, Options("L2NormOptions"))), net.data
+    return net.bytes(
+        y=net.op("L2_NORMALIZATION", [vector], None, Options("L2NormOptions"))
+    ), net.data
 
 
 def filtered(loud=1):
@@ -87,5 +89,3 @@ def filtered(loud=1):
     rows = net.op("GATHER", [net.dense(x, 8), places], (1, 1, 8), Options("GatherOptions"))
     places.shape_signature, rows.shape_signature = (-1, 1), (-1, 1, 8)
     return net.bytes(rows=rows), net.data
-
-

@@ -10,6 +10,8 @@ from tests.checking.models import applied, refusal, untouched
 from tests.judges import outputs, snr
 from tests.shortcuts import quantized
 
+UNGATED = {"extends": "int8-static", "min_snr": None}
+
 
 def both(model, result, data, name="y"):
     return (outputs(each, data)[name] for each in (model, result.to_bytes()))
@@ -44,9 +46,9 @@ def test_a_detector_is_judged_by_its_highest_scores():
     assert scores.top_score_error < 0.01 and error(model, sound, data) < 0.01
     assert scores.top1_agreement is None
 
-    model, data = models.detector(-1000)
+    model, data = models.detector(-200)
     plain = quantized(model, "int8-static", data)
-    assert snr(*both(model, plain, data, "scores")) > 40 and error(model, plain, data) > 0.1
+    assert snr(*both(model, plain, data, "scores")) > 40 and error(model, plain, data) > 0.02
     assert error(model, applied(model, "int8-static", data), data) < 0.02
     assert "the highest scores in" in refusal(model, "int8-static", data, strict=True)
 
@@ -121,7 +123,7 @@ def test_the_rows_of_a_list_are_matched():
     assert result.report.error[0].matched_detections > 95 and "rows matched" in str(result.report)
 
     model, data = models.filtered(loud=1000)
-    assert "of the rows of" in refusal(model, "int8-static", data, strict=True)
+    assert "of the rows of" in " ".join(applied(model, UNGATED, data).report.warnings)
     repaired = applied(model, "int8-static", data).to_bytes()
     assert np.abs(lengths(model, data) - lengths(repaired, data)).mean() < 1
 

@@ -65,15 +65,17 @@ def test_statistics_are_saved_and_merged(folder):
 
 def test_images_need_their_scaling_stated(folder):
     (folder / "photos").mkdir()
-    pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"photos/{number}.png")
-    (folder / "r.yaml").write_text("extends: int8-static\ndata: {images: photos, mean: 64, std: 2}")
+    (folder / "r.yaml").write_text(
+        "extends: int8-static\ndata: {images: photos, mean: 64, std: 64}"
+    )
     arguments = "apply", "int8-static", "m.tflite", "--data", "photos", "-o", "flags"
     assert "--mean" in command(*arguments).stderr
-    command(*arguments, "--mean", "64,64,64", "--std", "2")
+    command(*arguments, "--mean", "64,64,64", "--std", "64")
     command("apply", "r.yaml", "m.tflite", "-o", "recipe")
-    expected = Quantizer(MODEL).quantize("int8-static", (pixels - 64.0) / 2).to_bytes()
+    expected = Quantizer(MODEL).quantize("int8-static", (pixels - 64.0) / 64).to_bytes()
     assert (folder / "flags").read_bytes() == (folder / "recipe").read_bytes() == expected
 
 
@@ -135,16 +137,19 @@ def test_tensor_names_cannot_drive_the_terminal(folder):
         assert r"\x1b[2J[red]" in command("plan", "int8-static", "m.tflite", *flags).output
 
 
-def test_full_disk_leaves_the_earlier_output(folder):
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--no-check"], "cannot write out:"), ([], "[Errno 27]")]
+)
+def test_full_disk_leaves_the_earlier_output(folder, flags, cause):
     (folder / "out").write_bytes(MODEL)
     done = subprocess.run(
-        [*PTQ, "apply", "fp16", "m.tflite", "-o", "out"],
+        [*PTQ, "apply", "fp16", "m.tflite", "-o", "out", *flags],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
     assert done.returncode == 2
-    assert without_progress(done.stderr) == "Error: cannot write out: File too large\n"
+    assert without_progress(done.stderr) == f"Error: {cause} File too large\n"
     assert (folder / "out").read_bytes() == MODEL
     assert names(folder) == {"m.tflite", "d.npz", "out"}
 
@@ -162,6 +167,7 @@ cli.main()
 def test_a_process_stopped_while_writing_leaves_the_earlier_output(folder, how):
     (folder / "out").write_bytes(MODEL)
     arguments = [sys.executable, "-c", STALLING, "apply", "fp16", "m.tflite", "-o", "out"]
+    arguments.append("--no-check")  # The check would stall on its own temporary copy.
     with subprocess.Popen(
         arguments,
         stderr=subprocess.PIPE,

@@ -7,8 +7,8 @@ from ptq.evaluation.tallies import OutputTally
 from tests.judges import snr
 
 
-def tallied(wanted, found):
-    tally = OutputTally(None, "y")
+def tallied(wanted, found, task=None):
+    tally = OutputTally(None, "y", task=task)
     for number, (want, got) in enumerate(zip(wanted, found, strict=True)):
         tally.add(number, np.asarray(want), np.asarray(got))
     return tally.error(), tally.warnings()
@@ -67,12 +67,11 @@ def test_scores_beside_boxes_collapse(axis):
     assert error.snr_db > 45
     small = (np.take(side, [4, 5], 1 + axis) for side in (want, got))
     assert error.small_columns_snr_db == pytest.approx(snr(*small))
-    worst = Gate().findings([error])[0]
-    assert worst.margin_db < 0 and "in its small columns" in worst.loss
+    assert any(f.margin_db < 0 and "small columns" in f.loss for f in Gate().findings([error]))
 
 
 def test_absent_classes_have_not_collapsed():
     scores = np.exp(np.random.default_rng(0).normal(size=(30, 1, 4)) - [0, 0, 0, 12])
     want = scores / scores.sum(-1, keepdims=True)
-    error, _ = tallied(want, np.round(want * 256) / 256)
+    error, _ = tallied(want, np.round(want * 256) / 256, "classes")
     assert error.small_columns_snr_db is None and Gate().findings([error])[0].margin_db > 0

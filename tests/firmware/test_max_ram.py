@@ -18,7 +18,7 @@ def funnel():
 
 @needs_micro
 def test_only_what_has_room_is_widened(monkeypatch):
-    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)  # One fold is quicker.
+    monkeypatch.setattr("ptq.tuning.tuner.HEAVY_WORK", 0)  # One fold is quicker.
     quantizer, data = funnel()
     result = quantizer.tune(data, max_ram="7kB", io="int8", start="int16x8")
     assert result.report.target == "tflite-micro"
@@ -29,14 +29,14 @@ def test_only_what_has_room_is_widened(monkeypatch):
 
 
 def test_a_bound_out_of_reach_names_the_peak_and_the_way_out(monkeypatch):
-    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)
+    monkeypatch.setattr("ptq.tuning.tuner.HEAVY_WORK", 0)
     quantizer, data = funnel()
     with pytest.raises(CheckError, match=r"leanest needs .* peak at .* Add --io int8"):
         quantizer.tune(data, max_ram=7000, min_snr=10)
 
 
 def test_the_default_start_gives_up_steps_that_cost_ram(monkeypatch):
-    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)
+    monkeypatch.setattr("ptq.tuning.tuner.HEAVY_WORK", 0)
     net = Net(count=8)
     x = net.input(16, 32, samples=net.normal(8, 16, 32) * np.float32([50] + 31 * [1]))
     quantizer = Quantizer(net.bytes(y=net.dense(net.op("ABS", [x]), 4)))
@@ -45,7 +45,10 @@ def test_the_default_start_gives_up_steps_that_cost_ram(monkeypatch):
     bound = plain.report.footprint.arena_bytes
     with pytest.raises(CheckError, match="the leanest needs"):
         quantizer.tune(net.data, max_ram=bound, start="int8-static-accurate", **chip)
-    assert quantizer.tune(net.data, max_ram=bound, **chip).tuning.arena_bytes <= bound
+    # Without `smooth`, the loud feature spoils the columns that depend little on it.
+    with pytest.raises(CheckError, match="against its variation"):
+        quantizer.tune(net.data, max_ram=bound, **chip)
+    assert quantizer.tune(net.data, max_ram=bound, min_snr=10, **chip).tuning.arena_bytes <= bound
 
 
 @pytest.mark.parametrize(

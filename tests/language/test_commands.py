@@ -26,7 +26,7 @@ def test_apply_then_validate_and_inspect(bundles, text, tmp_path):
     found = json.loads(run("validate", path, result, "--data", text, "--json"))
     assert f"KL {found['kl']:.4f}" in summary
     assert found["perplexity"] != found["float_perplexity"]
-    assert "logits have an SNR" in run(
+    assert "'logits' has an SNR" in run(
         "validate", path, result, "--data", text, "--min-snr", 90, status=1
     )
 

@@ -111,7 +111,8 @@ def test_what_litert_lacks_is_checked_on_tflite_micro(layer, options, recipe, fl
     result = Quantizer(model).quantize(recipe, data, target="tflite-micro", strict=True)
     found = stream_snr(model, result, data, "tflite-micro")
     assert found > floor
-    assert result.report.error[0].snr_db == pytest.approx(found, abs=0.01)
+    assert result.validate(data).snr_db == pytest.approx(found, abs=0.01)
+    assert result.report.checked_on == "held-out" and 25 < result.report.error[0].snr_db < found
     made = read_model(result.to_bytes())
     assert backend_for(made) == "tflite-micro"
     made.operators[0].kind = "TILE"  # Which TFLite Micro lacks.

@@ -46,7 +46,12 @@ def test_named_state_has_one_form_and_is_checked_in_its_loop(io):
     assert entry.inputs["last"].form == entry.outputs["next"].form
     in_use = snr(looped(model, data["x"]), looped(result.to_bytes(), data["x"]))
     assert in_use > 28
-    assert {e.name: e.snr_db for e in result.report.error}["y"] == pytest.approx(in_use, abs=0.1)
+    whole, held_out = (
+        {e.name: e.snr_db for e in errors}["y"]
+        for errors in (result.validate({"x": data["x"]}).outputs, result.report.error)
+    )
+    assert whole == pytest.approx(in_use, abs=0.1)
+    assert result.report.checked_on == "held-out" and 25 < held_out < in_use + 0.1
 
 
 def test_the_loop_replaces_the_state_in_the_data_and_is_saved(tmp_path):

@@ -179,7 +179,7 @@ def test_cmsis_nn_pads_at_most_four_axes_in_int8(kind, rank, dtype):
 )
 def test_the_lstm_of_cmsis_nn_stays_float_since_it_forgets(recipe, io):
     model, data = built(LSTM)
-    result = Quantizer(model).quantize(recipe, data, target="cmsis-nn", io=io)
+    result = Quantizer(model).quantize(recipe, data, target="cmsis-nn", io=io, trust_data=True)
     assert operators(result, LSTM)[0].outputs[0].is_float
     assert "zero state" in reasons(result)[LSTM] and "mode: static" in reasons(result)[LSTM]
     assert result.report.warnings == []

@@ -126,14 +126,14 @@ def test_the_result_runs_on_tflite_micro():
 
 
 def test_a_heavy_model_is_judged_on_one_fold(monkeypatch):
-    monkeypatch.setattr("ptq.tuning.judge.HEAVY_WORK", 0)
+    monkeypatch.setattr("ptq.tuning.tuner.HEAVY_WORK", 0)
     result = tune(min_snr=0)
     assert (result.tuning.samples, result.tuning.held_back_samples) == (64, 16)
     assert reapplied(result) == result.to_bytes()
 
 
 def test_few_samples_are_reported():
-    result = tune({"x": DATA["x"][:3]}, min_snr=0)
+    result = tune({"x": DATA["x"][:3]}, min_snr=0, trust_data=True)
     assert any("only 3 samples could be held back" in text for text in result.report.warnings)
     with pytest.raises(DataError, match="too few"):
-        tune({"x": DATA["x"][:1]}, min_snr=0)
+        tune({"x": DATA["x"][:1]}, min_snr=0, trust_data=True)
