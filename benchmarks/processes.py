@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
 
 def ptq_apply(
-    recipe: str | Path, model: Path, output: Path, data: Path | None = None
+    recipe: str | Path, model: Path, output: Path, data: Path | None = None, *, check: bool = False
 ) -> list[object]:
     return [
         *PTQ,
@@ -35,7 +35,7 @@ def ptq_apply(
         model,
         "-o",
         output,
-        "--no-check",
+        *["--no-check"] * (not check),
         *["--data", data] * bool(data),
     ]
 

@@ -89,6 +89,17 @@ def against_the_rival(args: argparse.Namespace, folder: Path) -> None:
     print(f"\nTen times the layers take {long.seconds / short.seconds:.1f} times as long.")
 
 
+def cost_of_the_check(args: argparse.Namespace, folder: Path) -> None:
+    work = [("int8-dynamic", chain(folder / "1GB.tflite", 60, 2048), None)]
+    work += [("int8-dynamic", args.bundle, None), ("int8-static", args.classifier, args.images)]
+    print("| Work | With `--no-check` | Checked |\n| --- | --- | --- |")
+    for recipe, model, data in (each for each in work if each[1]):
+        output = folder / f"result{model.suffix}"
+        commands = [ptq_apply(recipe, model, output, data, check=each) for each in (False, True)]
+        unchecked, checked = compared(commands, args.repeats)
+        print(f"| `{recipe}`, {model.stem} | {unchecked} | {checked} |", flush=True)
+
+
 def start_up() -> None:
     ours, numpy = compared([[*PTQ, "--help"], [sys.executable, "-c", "import numpy"]], 11)
     ratio = ours.seconds / numpy.seconds
@@ -133,7 +144,7 @@ def main() -> None:
     parser.add_argument("--classifier", type=Path)
     parser.add_argument("--images", type=Path, help="Calibration samples for the classifier.")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=["rival", "bundle", "large", "samples"])
+    parser.add_argument("--only", choices=["rival", "bundle", "check", "large", "samples"])
     args = parser.parse_args()
     # As pip does for an installed package; a checkout may be set up to keep no bytecode.
     for package in (ptq, ptq_algorithms):
@@ -143,6 +154,8 @@ def main() -> None:
             against_the_rival(args, Path(folder))
         if args.rival and args.only in (None, "rival"):
             start_up()
+        if args.only in (None, "check"):
+            cost_of_the_check(args, Path(folder))
         if args.only in (None, "large"):
             past_two_gigabytes(Path(folder))
         if args.only in (None, "samples"):

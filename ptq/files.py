@@ -192,6 +192,18 @@ def _writing(path: PathLike) -> Iterator[None]:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def using_temporary_room() -> Iterator[None]:
+    """Explains a failure to write temporary files."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"cannot write temporary files in {tempfile.gettempdir()}: {error.strerror or error}; "
+            "set TMPDIR to a folder with more room"
+        ) from None
+
+
 def relative_path(path: PathLike, folder: PathLike) -> str:
     """The way from `folder` to `path`, with forward slashes. It is absolute only across drives."""
     path = Path(path)

@@ -15,7 +15,7 @@ from ptq.checking import GivenSamples, checked
 from ptq.data import Data, ImageFolder, Samples, data_files, load_labels
 from ptq.errors import DataError, ModelError
 from ptq.evaluation import plausibility
-from ptq.files import PathLike, Scratch
+from ptq.files import PathLike, Scratch, using_temporary_room
 from ptq.graph import ModelFile, read_model
 from ptq.ops.structure import already_quantized, require_change, require_float_model
 from ptq.passes import FoldConstants
@@ -232,7 +232,8 @@ class Quantizer:
         if self._scratch is None:
             assert self._model.source is not None
             scratch = Scratch()
-            (scratch.path / "model.tflite").write_bytes(self._model.source.read().data)
+            with using_temporary_room():
+                (scratch.path / "model.tflite").write_bytes(self._model.source.read().data)
             self._scratch = scratch
         return self._scratch.path / "model.tflite"
 

@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, BinaryIO, Protocol
 import yaml
 
 from ptq.data import Data
-from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, PathLike, Scratch, atomic_output
+from ptq.files import (
+    BUNDLE_FILE,
+    MODEL_FILE,
+    RECIPE_FILE,
+    PathLike,
+    Scratch,
+    atomic_output,
+    using_temporary_room,
+)
 from ptq.graph import Array, ModelFile
 from ptq.ops import FLOAT_PRECISION
 from ptq.report import NO_FLOATS, Report
@@ -43,7 +51,7 @@ class Draft:
         """A temporary copy, for child processes."""
         if self._scratch is None:
             scratch = Scratch()
-            with (scratch.path / "quantized").open("wb") as file:
+            with using_temporary_room(), (scratch.path / "quantized").open("wb") as file:
                 self.file.write(file)
             self._scratch = scratch
         return self._scratch.path / "quantized"

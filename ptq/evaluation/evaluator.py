@@ -26,12 +26,17 @@ from ptq.evaluation.logits import LOGITS, picked, sources_of, with_logits
 from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.pairing import Pairing, pair_entry
 from ptq.evaluation.tallies import EntryTally
+from ptq.files import using_temporary_room
 from ptq.graph import Array, Model, read_model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import announce
 from ptq.record import Record
 from ptq.runtime import Feedback, backend_for, open_backend, run_real
 from ptq.threads import CORES
+
+_HUGE_BYTES = 1 << 29
+_FEW_SAMPLES = 16
+"""For so few, a huge float model runs without XNNPACK, which would copy all its weights."""
 
 Tallies = dict[int, EntryTally]
 """By the position of each signature."""
@@ -108,7 +113,8 @@ class Evaluator:
         """The float model's outputs. It keeps them on disk, so that the float model runs once."""
         if self._recorded is None:
             runs = _announced("Running the float model", self._wanted(self.samples), self.samples)
-            self._recorded = Samples.spool(run.sample for run in runs)
+            with using_temporary_room():
+                self._recorded = Samples.spool(run.sample for run in runs)
         return self._recorded
 
     def tallies(self) -> Tallies:
@@ -198,7 +204,14 @@ class Evaluator:
         model = self.model if is_float else read_model(path)
         pairings = {entry: pair_entry(self.model, model, entry) for entry in self.kinds}
         backend = "litert" if is_float else backend or backend_for(model)
-        settings = backend, self._threads, samples, pairings, self._most_seconds
+        is_mapped = is_float and len(samples) <= _FEW_SAMPLES and path.stat().st_size > _HUGE_BYTES
+        settings = (
+            None if is_mapped else backend,
+            self._threads,
+            samples,
+            pairings,
+            self._most_seconds,
+        )
         return backend, partial(_model_runs, path, *settings)
 
     @property
@@ -212,7 +225,7 @@ class Evaluator:
 
 def _model_runs(
     path: Path,
-    backend: str,
+    backend: str | None,
     threads: int,
     samples: Samples,
     pairings: Mapping[int, Pairing],

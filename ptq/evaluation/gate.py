@@ -30,6 +30,7 @@ TOLERATED_CHANGES = {"scores": 10, "ids": 5}
 LOGITS_FLOORS_DB = {2: 15, 100: 10}
 MADE_UP_FLOORS_DB = {2: 20, 3: 15, 100: 12}
 """For the logits behind probabilities, and for any on made-up samples: from so many classes on."""
+_NOISE_DB = 1
 _NAMED_LOSSES = 4
 _OFFSET_DB = 25
 """Made-up samples vary less than real ones, so only a variation this far below the SNR counts."""
@@ -119,6 +120,9 @@ class Gate:
         if output.task == "tokens" and output.kl is not None:
             if self.max_kl is None:
                 yield _of_kl(output, MAX_KL["tokens"])
+                # Where the float model hardly prefers any token, even noise has a small KL.
+                logits = _at_least(output.logits_snr_db or 0, _NOISE_DB, output, " in its logits")
+                yield logits._replace(is_kl=True)
         elif self.is_on_made_up_samples:
             yield from _on_made_up_samples(output)
         else:
@@ -155,7 +159,7 @@ class Verdict(NamedTuple):
         key, value = self._accepting()
         way = f"give --{key.replace('_', '-')} {value}"
         if in_recipe or value == "null":
-            way = f"put `{key}: {value}` in the recipe{' that --from names' * in_recipe}"
+            way = f"put `{key}: {value}` in the recipe{', and give that as --from' * in_recipe}"
         return Refusal(listing(heading, [*lines, f"to accept it, {way}"]))
 
     def _accepting(self) -> tuple[str, str]:

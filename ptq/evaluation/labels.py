@@ -39,7 +39,7 @@ class Accuracy(Pair):
 
     output: str
     least_drop: float = Field(0, exclude=True)
-    """In points: the drop, less what chance can explain."""
+    """In points: the drop, less its standard error."""
     expected_drop: float = Field(0, exclude=True)
     """In points: the drop, or a smooth estimate of it if that is greater.
 
@@ -104,7 +104,7 @@ class LabelTally:
             output=name,
             original=before,
             quantized=after,
-            least_drop=before - after - 100 * 2 * counts.changed**0.5 / counts.labels,
+            least_drop=before - after - 100 * counts.changed**0.5 / counts.labels,
             expected_drop=max(before - after, smooth) if smooth else before - after,
             perplexity=Pair(original=losses[0], quantized=losses[1]),
         )

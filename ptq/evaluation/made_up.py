@@ -14,6 +14,7 @@ from ptq.errors import DataError, ModelError
 from ptq.evaluation.evaluator import Evaluator
 from ptq.evaluation.logits import LOGITS
 from ptq.evaluation.metrics import decibels
+from ptq.files import using_temporary_room
 from ptq.graph import Array, DType, Model, Tensor
 from ptq.graph.descriptions import image_ranges
 from ptq.ops import weights_of
@@ -59,7 +60,7 @@ def evaluators(
 
     def made(style: _Style) -> Evaluator | None:
         has_loop = any(op.kind == "WHILE" for op in model.operators)
-        with suppress(DataError, ModelError):
+        with suppress(DataError, ModelError), using_temporary_room():
             samples = load_stream(_samples(model, calibrated, style, state), model, state)
             evaluator = Evaluator(original, samples, most_seconds=_MOST_SECONDS * has_loop)
             evaluator.record()

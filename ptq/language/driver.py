@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ptq.bundle import MODEL, Bundle, Section
-from ptq.errors import Error, ModelError
+from ptq.errors import ModelError
+from ptq.files import using_temporary_room
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
 from ptq.language.conventions import EMBEDDERS, LOGITS
@@ -94,16 +95,6 @@ class Driver:
     def _open(self, section: Section) -> Backend:
         model = self._bundle.model(section)
         model.path = self._folder / f"{section.begin}.tflite"
-        try:
-            with model.path.open("wb") as file:
-                self._bundle.copy(section, file)
-        except OSError as error:
-            raise Error(
-                f"cannot copy {self._bundle.label_of(section)} to {self._folder}: "
-                f"{error.strerror}; set TMPDIR to a folder with more room"
-            ) from None
-        if self._backend is None:
-            from ptq.runtime.litert import mapped_kernels
-
-            return mapped_kernels(model, self._threads)
+        with using_temporary_room(), model.path.open("wb") as file:
+            self._bundle.copy(section, file)
         return open_backend(self._backend, model, self._threads)

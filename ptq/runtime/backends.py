@@ -20,6 +20,7 @@ BACKENDS = {
     "numpy-micro": "ptq.reference.evaluator:like_micro",
 }
 """Each is a function of a model and a number of threads, imported only when it is used."""
+_MAPPED = "ptq.runtime.litert:mapped_kernels"
 
 
 class Backend(Protocol):
@@ -59,14 +60,15 @@ def _load(name: str, model: Path | bytes) -> tuple[()]:
     return ()
 
 
-def open_backend(name: str, model: Model, threads: int = CORES) -> Backend:
+def open_backend(name: str | None, model: Model, threads: int = CORES) -> Backend:
     """Loads a model in this process. A runtime can abort it, so call this under `isolated`.
 
+    Without a name, it takes LiteRT's kernels that need the least memory.
     Where `model.path` is set, that file must hold the model as it is now.
     """
-    if name not in BACKENDS:
+    if name is not None and name not in BACKENDS:
         raise Error(f"unknown backend {name!r}; {suggestion(name, BACKENDS)}")
-    backend: Backend = resolve_name(BACKENDS[name])(model, threads)
+    backend: Backend = resolve_name(BACKENDS[name] if name else _MAPPED)(model, threads)
     return backend
 
 

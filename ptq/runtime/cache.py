@@ -11,8 +11,7 @@ from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 from ptq.data import Samples
-from ptq.errors import Error
-from ptq.files import Scratch
+from ptq.files import Scratch, using_temporary_room
 from ptq.graph import Array, Form, Model
 from ptq.graph.segments import activation_name
 from ptq.graph.states import State, states_of
@@ -151,18 +150,13 @@ class ActivationCache:
 
     def put(self, *calls: Call) -> None:
         """Stores the values of some calls of one passage. Others may be put at the same time."""
-        try:
+        with using_temporary_room():
             for name in dict.fromkeys(name for call in calls for name in call.values):
                 (folder := self._scratch.path / name).mkdir(exist_ok=True)
                 path = folder / str(calls[0].slot - calls[0].offset)
                 with path.open("wb" if calls[0].is_first else "ab") as file:
                     for call in (call for call in calls if name in call.values):
                         pickle.dump((call.slot, call.values[name]), file, pickle.HIGHEST_PROTOCOL)
-        except OSError as error:
-            raise Error(
-                f"cannot keep activations in {self._scratch.path}: {error.strerror or error}; "
-                "set TMPDIR to a folder with more room"
-            ) from None
 
     def discard(self, names: Iterable[str]) -> None:
         for name in names:

@@ -8,8 +8,9 @@ from functools import partial
 from statistics import median
 
 from ptq.errors import CheckError, DataError, RecipeError
+from ptq.evaluation.evaluator import Part
 from ptq.evaluation.gate import FLOOR_DB, Refusal, Verdict
-from ptq.evaluation.held_out import HeldOut
+from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.graph import DType, Model, ModelFile
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.pipeline import Pipeline
@@ -30,6 +31,7 @@ _MARGIN_DB = 1.5
 """Other samples and other kernels give a little less, so the search aims above the limits."""
 _UNSURE_MARGIN_DB = 4
 """The same where figures are rough: on made-up samples, and for the answers of two classes."""
+_OVERFITTED_DB = 3
 _CLOSE_DB = 2
 _WORTH_DB = 1
 """Where the limits are out of reach, a wider model has to gain this much."""
@@ -73,7 +75,7 @@ class _Repair:
         self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
 
     def by_search(self) -> tuple[Draft, Verdict]:
-        gate, fold = self._held_out.gate, self._held_out.worst_fold(self._verdict)
+        gate, fold = self._held_out.gate, self._overfitted_fold()
         effort = Effort(5e8, (4, 32), min(10 ** (-gate.floor_db / 10) / 20, _HARMLESS))
         space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
         search = Search(
@@ -100,6 +102,15 @@ class _Repair:
                 verdict = self._held_out.verdict(partial(self._model, changes), self._source)
                 if not verdict.losses:
                     return self._drafted(changes, records), verdict
+        return None
+
+    def _overfitted_fold(self) -> Fold | None:
+        """The worst, if the harm is in what the samples did not show. A twin can probe that."""
+        held_out = self._held_out
+        if fold := held_out.worst_fold(self._verdict):
+            seen = held_out.evaluator.compare(Part(self._draft.path()), stage="Checking")
+            enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
+            return fold if held_out.gate.verdict(seen).margin_db >= enough else None
         return None
 
     def _allows(self, old: Precision, new: Precision) -> bool:
@@ -146,10 +157,12 @@ class _Repair:
                 "a model that is all integers stays so; to allow float inside it, state a floor, "
                 f"such as --min-snr {FLOOR_DB}"
             )
-        # Probes leave the inputs and outputs float, so their harm is what no operator explains.
-        if _has_integer_io(job) and sum(harms.values()) < min(10 ** (-best.level_db / 10), 1) / 2:
+        ends = {t for e in space.model.entries for t in (*e.inputs.values(), *e.outputs.values())}
+        is_at_an_end = all(ends.intersection(op.operands + op.outputs) for op in ops)
+        is_unexplained = sum(harms.values()) < min(10 ** (-best.level_db / 10), 1) / 2
+        if _has_integer_io(job) and (is_at_an_end or is_unexplained):
             io = f"{job.inputs} inputs and {job.outputs} outputs"
-            yield f"its {io} are too coarse themselves; try a wider --io"
+            yield f"its {io} may be too coarse themselves; try a wider --io"
 
 
 def _has_integer_io(job: Job) -> bool:

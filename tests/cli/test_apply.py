@@ -138,7 +138,8 @@ def test_tensor_names_cannot_drive_the_terminal(folder):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [(["--no-check"], "cannot write out:"), ([], "[Errno 27]")]
+    ("flags", "cause"),
+    [(["--no-check"], "cannot write out:"), ([], "cannot write temporary files in")],
 )
 def test_full_disk_leaves_the_earlier_output(folder, flags, cause):
     (folder / "out").write_bytes(MODEL)
@@ -149,7 +150,8 @@ def test_full_disk_leaves_the_earlier_output(folder, flags, cause):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
     assert done.returncode == 2
-    assert without_progress(done.stderr) == f"Error: {cause} File too large\n"
+    [message] = without_progress(done.stderr).splitlines()
+    assert message.startswith(f"Error: {cause}") and "File too large" in message
     assert (folder / "out").read_bytes() == MODEL
     assert names(folder) == {"m.tflite", "d.npz", "out"}
 

@@ -47,7 +47,7 @@ def test_max_kl_is_met_by_a_repair(bundle):
 def test_a_static_recipe_that_fails_is_repaired(bundle, tmp_path):
     quantized(bundle, COARSE, TEXT).save(plain := tmp_path / "plain.litertlm")
     (result := applied(bundle, COARSE, TEXT)).save(repaired := tmp_path / "repaired.litertlm")
-    assert "KL divergence" in result.report.repaired_because
+    assert "logits" in result.report.repaired_because
     want, poor, good = map(np.array, scores(bundle, plain, repaired))
     assert np.abs(want - good).mean() < 0.1 < 0.5 < np.abs(want - poor).mean()
     result.save_recipe(saved := tmp_path / "saved.yaml")

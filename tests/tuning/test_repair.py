@@ -35,14 +35,9 @@ def applied(recipe="int8-static", model=MODEL, data=DATA, **settings):
     return Quantizer(model).quantize(recipe, data, **settings)
 
 
-WIDENS_TOO_MUCH = pytest.mark.xfail(
-    strict=True, reason="repair also widens both layers, though 4 bits pass by 5 dB"
-)
-
-
 @pytest.mark.parametrize(
     ("recipe", "least"),
-    [("int8-static", 32), ("int16x8", 38), pytest.param("int4-static", 17, marks=WIDENS_TOO_MUCH)],
+    [("int8-static", 32), ("int16x8", 38), ("int4-static", 17)],
 )
 def test_only_what_does_the_harm_is_widened(recipe, least):
     result = applied(recipe)
