@@ -18,6 +18,7 @@ from ptq.evaluation.evaluator import Evaluator, Part
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.files import Scratch
 from ptq.graph import Model, save_model
+from ptq.ops.weights import multiplications
 from ptq.planning.cache import Cache
 from ptq.progress import listening
 
@@ -25,6 +26,8 @@ FOLDS = 4
 _CHECKED_SAMPLES = 16, 256
 """The least and the most."""
 _CHECKED_BYTES = 20e9
+_CHECKED_WORK = 1.2e11
+"""Multiplications."""
 _OUTPUT_WEIGHT = 100
 """Comparing a byte of the outputs takes as long as reading so many of the model."""
 _STRETCHES = 16
@@ -96,11 +99,12 @@ class HeldOut:
 
 
 def checked_count(model: Model) -> int:
-    """How many samples a check runs: fewer for a large model, or one with large outputs."""
+    """How many samples a check runs: fewer for a large or slow model, or large outputs."""
     outputs = 4 * sum(abs(t.size) for entry in model.entries for t in entry.outputs.values())
     nbytes = max(model.source.nbytes if model.source else 0, _OUTPUT_WEIGHT * outputs, 1)
     least, most = _CHECKED_SAMPLES
-    return max(least, min(most, int(_CHECKED_BYTES / nbytes)))
+    affordable = max(2 * least, _CHECKED_WORK / max(sum(map(multiplications, model.operators)), 1))
+    return max(least, int(min(most, _CHECKED_BYTES / nbytes, affordable)))
 
 
 def _rank(verdict: Verdict) -> tuple[bool, float]:
