@@ -17,7 +17,7 @@ from rival_search import best_settings
 from scipy.special import log_softmax
 
 from ptq.data import load_samples
-from ptq.graph import read_model, save_model
+from ptq.formats import read_model, save_model
 from ptq.runtime import exposed, open_backend, run_real
 from ptq.text import byte_size
 

@@ -8,8 +8,8 @@ from bisect import bisect_left
 from functools import partial
 from pathlib import Path
 
-from ptq.firmware.arena import arena_of
-from ptq.graph import read_model
+from ptq.export.firmware.arena import arena_of
+from ptq.formats import read_model
 from ptq.text import table
 from tests.firmware.micro import runs_in
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ptq import Quantizer
 from ptq.data import load_samples
 from ptq.evaluation.timing import least_ms, repeater, stored_call
-from ptq.graph import read_model
+from ptq.formats import read_model
 
 ROUNDS = (15, 10_000)
 SECONDS = 2

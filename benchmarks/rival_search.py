@@ -10,7 +10,7 @@ from typing import NamedTuple
 from processes import rival_apply
 
 from ptq import Quantizer
-from ptq.graph import read_model
+from ptq.formats import read_model
 
 _DENSE = "FULLY_CONNECTED"
 _GROWTH = 1.1

@@ -16,7 +16,8 @@ from processes import OUTPUT, PTQ, RIVAL_HELP, Cost, compared, measured, ptq_app
 
 import ptq
 import ptq_algorithms
-from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor, read_model, save_model
+from ptq.formats import read_model, save_model
+from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
 from ptq.recipe import built_in
 from ptq.runtime import open_backend, run_real

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from processes import PTQ, measured, ptq_apply
 
-from ptq.evaluation.validation import validate
+from ptq.validation.validate import validate
 
 GOALS = ["size", "less", "more"]
 

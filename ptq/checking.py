@@ -10,15 +10,14 @@ from ptq.calibration import Calibrator
 from ptq.data import Data, Samples
 from ptq.errors import CheckError, Error
 from ptq.evaluation import made_up, plausibility
-from ptq.evaluation.evaluator import Evaluator, Part
+from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, Dealer, Fold, HeldOut, checked_count
 from ptq.evaluation.timing import timed
 from ptq.graph import Array, Model
 from ptq.ops.weights import multiplications
 from ptq.pipeline import Pipeline
-from ptq.planning.cache import Cache
-from ptq.planning.job import Job
+from ptq.planning.job import Cache, Job
 from ptq.result import Draft
 
 _ENOUGH_HELD_OUT = 64
@@ -128,7 +127,7 @@ def _on_made_up(
     for evaluator in made_up.evaluators(original, model, calibrated, job.recipe.state):
         if _is_random(evaluator, gate):
             return "the float model's own outputs change from run to run"
-        verdict = gate.verdict(evaluator.compare(Part(draft.path()), stage="Checking"))
+        verdict = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
         tried.append((HeldOut(evaluator, gate, []), verdict))
         if verdict.margin_db >= 0:
             break
@@ -155,4 +154,4 @@ def _is_random(evaluator: Evaluator, gate: Gate) -> bool:
     """Whether a random operator keeps even the float model from passing."""
     if not any(op.kind in _RANDOM for op in evaluator.model.operators):
         return False
-    return gate.verdict(evaluator.compare(Part(evaluator.original))).margin_db < 0
+    return gate.verdict(evaluator.compare(Candidate(evaluator.original))).margin_db < 0

@@ -1,7 +1,9 @@
-"""Everything that ptq raises on purpose."""
+"""Everything that ptq raises on purpose, and the messages for missing packages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class Error(Exception):
@@ -35,3 +37,14 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
     if near := get_close_matches(str(word)[:100], choices, n=1, cutoff=0.5):
         return f"did you mean {near[0]!r}?"
     return f"choose from {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}"
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that the extra `name` installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise Error(
+            f"this needs {module.partition('.')[0]}, which cannot be imported ({error}); "
+            f"run pip install 'ptq[{name}]'"
+        ) from None

@@ -7,36 +7,37 @@ from dataclasses import replace
 from itertools import chain
 from math import isfinite
 
+from ptq.analysis.aliases import Aliases
+from ptq.analysis.prequantized import PrequantizedActivations
 from ptq.calibration import Measure, Measurements, Request
 from ptq.calibration.store import Store
 from ptq.errors import CheckError, listing
-from ptq.firmware.footprint import footprint_of
+from ptq.export.firmware.footprint import footprint_of
+from ptq.formats.metadata import image_ranges
 from ptq.graph import Model
 from ptq.graph.calls import CALLS
-from ptq.graph.descriptions import image_ranges
 from ptq.ops import spec_of
 from ptq.ops.runtimes import needed_runtime
-from ptq.ops.seams import Trained
-from ptq.planning.algorithm import Context
-from ptq.planning.cache import Cache
-from ptq.planning.choices import Choice, Chooser
-from ptq.planning.ends import Ends
-from ptq.planning.job import Job
-from ptq.planning.kept import do_without_data, keep_quantized, kept_notes
-from ptq.planning.manager import AlgorithmManager
-from ptq.planning.pixels import clipped_pixels, pixel_ranges
-from ptq.planning.plan import Plan
+from ptq.planning.algorithm import Context, Plan
+from ptq.planning.choose import (
+    AssumedMeasurements,
+    Choice,
+    Chooser,
+    keep_sparse,
+    store_tables_once,
+    with_plain_methods,
+)
+from ptq.planning.io import ModelIO, clipped_pixels, pixel_ranges
+from ptq.planning.job import Cache, Job
+from ptq.planning.materialize import AlgorithmManager
+from ptq.planning.prequantized import do_without_data, keep_prequantized, prequantized_notes
 from ptq.planning.ranges import Limits, Ranges
-from ptq.planning.rehearsal import AssumedMeasurements, with_plain_methods
-from ptq.planning.review import enforce
-from ptq.planning.reviewer import Reviewer
-from ptq.planning.storage import keep_sparse, store_tables_once
-from ptq.planning.ties import Ties
+from ptq.planning.review.reviewer import Reviewer, enforce
 from ptq.recipe import Settings, stated_ranges
-from ptq.report import Report, large_float_constants, operator_reports, slow_operators
+from ptq.reports.quantization import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import caveats, variant_notes, violations
 from ptq.transform import refresh_metadata, transform
-from ptq.transform.apps import refresh_descriptions
+from ptq.transform.metadata import refresh_descriptions
 
 
 class Pipeline:
@@ -54,20 +55,20 @@ class Pipeline:
         self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
         """What passes added to stay float, whatever the rules say."""
         self.choices = self.chooser.choose(job.settings_in(self.model) | self.float_layers)
-        self._trained = Trained.of(self.model)
-        keep_quantized(self.choices, self.chooser, self._trained, recipe.strict)
+        self._prequantized = PrequantizedActivations.of(self.model)
+        keep_prequantized(self.choices, self.chooser, self._prequantized, recipe.strict)
         store_tables_once(self.choices.values(), self.chooser)
         keep_sparse(self.choices.values(), self.chooser)
 
         measurements = Measurements(self.model, self._prepared.stage, cache.calibrator.store)
         stated = pixel_ranges(self.model, job.inputs) | stated_ranges(recipe, self.model)
         self.ranges = Ranges(stated, measurements, cache.constants, image_ranges(self.model))
-        ties = Ties(self.model, recipe.state)
-        self._ends = ends = Ends(ties, job, self.ranges)
-        self.ranges.take_over(self._trained.forms)
-        self._manager = AlgorithmManager(ties, target, ends.inputs, ends.outputs)
-        self._alone = AlgorithmManager(ties, target, {}, {})
-        self._reviewer = Reviewer(self.choices, self.chooser, job, ties, self.ranges, ends)
+        aliases = Aliases(self.model, recipe.state)
+        self._model_io = model_io = ModelIO(aliases, job, self.ranges)
+        self.ranges.take_over(self._prequantized.forms)
+        self._manager = AlgorithmManager(aliases, target, model_io.inputs, model_io.outputs)
+        self._alone = AlgorithmManager(aliases, target, {}, {})
+        self._reviewer = Reviewer(self.choices, self.chooser, job, aliases, self.ranges, model_io)
 
     def plan(self) -> Report:
         """Without data. It raises whatever `quantize` would for the graph alone."""
@@ -86,13 +87,15 @@ class Pipeline:
     def quantize(self) -> tuple[Model, Report]:
         self._manager.round_in_sequence(samples := self._cache.calibrator.samples)
         if samples is None and not self._cache.calibrator.is_saved:
-            do_without_data(self.choices.values(), self.chooser, self._trained, self.ranges.stated)
+            do_without_data(
+                self.choices.values(), self.chooser, self._prequantized, self.ranges.stated
+            )
         self.calibrate()
         self.review()
         plan = self._solved(self.choices.values(), self.ranges, context := self._context())
         self._refuse_if_wrong(result := transform(self.model, plan))
         report = self._report()
-        report.notes += [*context.notes, *self._ends.unnamed_state(plan)]
+        report.notes += [*context.notes, *self._model_io.unnamed_state(plan)]
         if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
             report.notes.append("sequential: left out, since it needs all samples as --data.")
         self._finish(result, report)
@@ -108,7 +111,7 @@ class Pipeline:
 
     def calibrate_for(self, choices: Iterable[Choice]) -> None:
         requests = self._manager.requests(choices, self.ranges.stated)
-        self.measure(chain(requests, self._ends.kv_caches.requests()))
+        self.measure(chain(requests, self._model_io.kv_caches.requests()))
 
     def calibrate_alternatives(self) -> None:
         """So that saved statistics also serve the rules and targets that skip a pass."""
@@ -118,7 +121,7 @@ class Pipeline:
             choices = Chooser(each.model, target, constants).choose(
                 self._job.settings_in(each.model)
             )
-            requests = AlgorithmManager(Ties(each.model), target, {}, {}).requests(
+            requests = AlgorithmManager(Aliases(each.model), target, {}, {}).requests(
                 choices.values(), ()
             )
             self._cache.calibrator.measure(each.model, each.stage, requests)
@@ -128,7 +131,7 @@ class Pipeline:
 
     def review(self) -> None:
         """Takes out of static mode what integers would ruin, as far as is known by now."""
-        self._reviewer.review(self._prepared.keep_float, self._trained.forms)
+        self._reviewer.review(self._prepared.keep_float, self._prequantized.forms)
 
     def plan_of(self, choices: Collection[Choice]) -> Plan:
         """For some operators by themselves, in a model that is float everywhere else."""
@@ -157,8 +160,8 @@ class Pipeline:
 
     def _solved(self, choices: Collection[Choice], ranges: Ranges, context: Context) -> Plan:
         reviewed = self._reviewer
-        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.crossings)
-        self._ends.add_to(plan, ranges)
+        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.boundaries)
+        self._model_io.add_to(plan, ranges)
         return plan
 
     def _refuse_if_wrong(self, result: Model) -> None:
@@ -183,7 +186,7 @@ class Pipeline:
 
     def _report(self) -> Report:
         source, job = self._cache.model.source, self._job
-        inputs, outputs = map(str, self._ends.sides)
+        inputs, outputs = map(str, self._model_io.sides)
         return Report(
             recipe=job.recipe.name,
             target=job.target.name,
@@ -193,10 +196,10 @@ class Pipeline:
             operators=operator_reports(self.model, self.choices),
             notes=[
                 *self._prepared.notes,
-                *kept_notes(self.model, self.choices),
+                *prequantized_notes(self.model, self.choices),
                 *self._reviewer.notes,
-                *self._ends.notes(),
+                *self._model_io.notes(),
                 *slow_operators(self.choices, job.target),
             ],
-            warnings=[*job.warnings, *self._reviewer.warnings, *self._ends.ids.warnings],
+            warnings=[*job.warnings, *self._reviewer.warnings, *self._model_io.ids.warnings],
         )

@@ -1,5 +1,6 @@
 """What a plug-in is written against, and all that the built-in ones use. See docs/plugins.md."""
 
+from ptq.analysis.masks import before_softmax
 from ptq.calibration import (
     Histogram,
     Measure,
@@ -14,8 +15,7 @@ from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Optio
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
 from ptq.ops.geometry import Side, reduced_axes, sides_of, sliced_ranges
 from ptq.ops.limits import Status
-from ptq.ops.masks import before_softmax
-from ptq.ops.patches import Patches
+from ptq.ops.weights import Patches
 from ptq.passes import Pass, PassContext, Preparation, Rewrite
 from ptq.planning.algorithm import (
     Algorithm,
@@ -26,7 +26,7 @@ from ptq.planning.algorithm import (
     TensorTransformationParams,
     Transformation,
 )
-from ptq.planning.bias import with_room
+from ptq.planning.layers import with_room
 from ptq.planning.methods import ActivationRange, Methods, Rounding, SharedWeights, WeightRange
 
 __all__ = [

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ptq.bundle import is_bundle
+from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import GivenSamples, checked
@@ -16,14 +16,13 @@ from ptq.data import Data, ImageFolder, Samples, data_files, load_labels
 from ptq.errors import DataError, ModelError
 from ptq.evaluation import plausibility
 from ptq.files import PathLike, Scratch, using_temporary_room
-from ptq.graph import ModelFile, read_model
-from ptq.ops.structure import already_quantized, require_change, require_float_model
+from ptq.formats import ModelFile, read_model
+from ptq.formats.litertlm import is_bundle
 from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
-from ptq.planning.cache import Cache
-from ptq.planning.job import Job
+from ptq.planning.job import Cache, Job
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
-from ptq.report import NO_FLOATS, Report
+from ptq.reports.quantization import NO_FLOATS, Report
 from ptq.result import Draft, Result
 from ptq.runtime import load_stream
 from ptq.tuning.start import Start
@@ -188,7 +187,7 @@ class Quantizer:
         `max_drop` is in points of top-1 accuracy on `labels`, or in the unit of
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
         """
-        from ptq.tuning.goals import Goal
+        from ptq.tuning.search import Goal
         from ptq.tuning.tuner import tune
 
         if self._bundle:

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from ptq.errors import suggestion
 
 
-class Group(NamedTuple):
+class PluginGroup(NamedTuple):
     name: str
     noun: str
     """What messages call a member."""
 
 
-ALGORITHMS = Group("ptq.algorithms", "algorithm")
-PASSES = Group("ptq.prepare", "prepare step")
-WEIGHT_RANGES = Group("ptq.weight_ranges", "value")
-ACTIVATION_RANGES = Group("ptq.activation_ranges", "value")
-ROUNDINGS = Group("ptq.roundings", "value")
+ALGORITHMS = PluginGroup("ptq.algorithms", "algorithm")
+PASSES = PluginGroup("ptq.prepare", "prepare step")
+WEIGHT_RANGES = PluginGroup("ptq.weight_ranges", "value")
+ACTIVATION_RANGES = PluginGroup("ptq.activation_ranges", "value")
+ROUNDINGS = PluginGroup("ptq.roundings", "value")
 
 
 class PluginName(str):
@@ -46,14 +46,14 @@ class PluginName(str):
     __hash__ = str.__hash__
 
 
-def load(group: Group, name: str) -> Any:
+def load(group: PluginGroup, name: str) -> Any:
     """The one instance for a name and its options. Raises ValueError for what a user got wrong."""
     options = getattr(name, "options", None)
     return _instance(group, str(name), json.dumps(options, default=str) if options else "{}")
 
 
 @cache
-def installed(group: Group) -> dict[str, str]:
+def installed(group: PluginGroup) -> dict[str, str]:
     """By name, where each class is."""
     return dict(item for point in _points().select(group=group.name) for item in _classes(point))
 
@@ -72,7 +72,7 @@ def _classes(point: Any) -> Iterator[tuple[str, str]]:
 
 
 @cache
-def _instance(group: Group, name: str, options_text: str) -> Any:
+def _instance(group: PluginGroup, name: str, options_text: str) -> Any:
     if name not in (places := installed(group)):
         raise ValueError(f"unknown {group.noun} {name!r}; {suggestion(name, places)}")
     try:

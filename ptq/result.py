@@ -21,14 +21,15 @@ from ptq.files import (
     atomic_output,
     using_temporary_room,
 )
-from ptq.graph import Array, ModelFile
+from ptq.formats import ModelFile
+from ptq.graph import Array
 from ptq.ops import FLOAT_PRECISION
-from ptq.report import NO_FLOATS, Report
+from ptq.reports.quantization import NO_FLOATS, Report
 
 if TYPE_CHECKING:
-    from ptq.bundle import BundleFile
-    from ptq.evaluation.summary import Validation
-    from ptq.firmware.files import Exported
+    from ptq.export.firmware.files import Exported
+    from ptq.formats.litertlm import BundleFile
+    from ptq.reports.validation import Validation
 
 
 class RecipeText(Protocol):
@@ -123,7 +124,7 @@ class Result:
         backend: str | None = None,
     ) -> Validation:
         """Compares the result with the float model, as `ptq validate` does."""
-        from ptq.evaluation.validation import validate
+        from ptq.validation.validate import validate
 
         paths = self._original(), self._draft.path()
         return validate(

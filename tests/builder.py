@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ptq.graph import DType, Model, Operator, Options, Signature, Subgraph, Tensor, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import DType, Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.forms import PLAIN
 
 

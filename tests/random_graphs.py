@@ -76,7 +76,7 @@ class _RandomNet(Net):
         spread = self.rng.permutation(np.geomspace(0.5, 2, channels))
         return np.float32(self.pick([np.ones(channels), spread, spread, outlier]))
 
-    def trained(self, x, channels, *window):
+    def prequantized(self, x, channels, *window):
         """Weights as [outputs, *window, inputs], which are small where `x` is large."""
         values = self.normal(channels, *window, x.shape[-1]) / self.levels[x]
         if self.chance(0.25):
@@ -114,13 +114,13 @@ def _resized(shape, axis, length):
 
 
 def _dense(net, x, units=None):
-    weights = net.shared(net.trained(x, units or net.pick(_WIDTHS)))
+    weights = net.shared(net.prequantized(x, units or net.pick(_WIDTHS)))
     return net.dense(x, activation=net.pick(_FUSED), weights=weights, bias=net.chance(0.8))
 
 
 def _conv(net, x):
     window = net.pick([(1, 1), (3, 3), (2, 3)])
-    weights = net.shared(net.trained(x, net.pick(_WIDTHS), *window))
+    weights = net.shared(net.prequantized(x, net.pick(_WIDTHS), *window))
     return net.conv(x, stride=net.pick([1, 1, 2]), activation=net.pick(_FUSED), weights=weights)
 
 
@@ -134,7 +134,10 @@ def _depthwise(net, x):
 def _transposed_conv(net, x):
     channels, stride = net.pick(_WIDTHS), net.pick([1, 2])
     shape = (x.shape[0], stride * x.shape[1], stride * x.shape[2], channels)
-    weights, bias = net.shared(net.trained(x, channels, 3, 3)), net.const(net.normal(channels) / 3)
+    weights, bias = (
+        net.shared(net.prequantized(x, channels, 3, 3)),
+        net.const(net.normal(channels) / 3),
+    )
     options = Options("TransposeConvOptions", stride_h=stride, stride_w=stride)
     return net.op("TRANSPOSE_CONV", [net.ints(shape), weights, x, bias], shape, options, version=3)
 
@@ -144,14 +147,14 @@ def _matmul(net, x):
         other, adjoint, units = net.partner(x), True, x.shape[-2]
     else:
         adjoint, units = net.chance(0.5), net.pick(_WIDTHS)
-        values = net.trained(x, units)
+        values = net.prequantized(x, units)
         other = net.shared(values if adjoint else values.T)
     options = Options("BatchMatMulOptions", adj_y=adjoint)
     return net.op("BATCH_MATMUL", [x, other], (*x.shape[:-1], units), options)
 
 
 def _tied_layers(net, x):
-    weights = net.const(net.trained(x, x.shape[-1]))
+    weights = net.const(net.prequantized(x, x.shape[-1]))
     return net.dense(net.op("TANH", [net.dense(x, weights=weights)]), weights=weights)
 
 

@@ -1,7 +1,7 @@
 """Quantizes models and looks into the results."""
 
 from ptq import Quantizer
-from ptq.graph import read_model
+from ptq.formats import read_model
 
 
 def quantized(model, recipe, data=None, **settings):

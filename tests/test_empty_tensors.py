@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
-from ptq.graph import Model, Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Options
 from tests.evaluation.pairs import command, written
 from tests.graph.native import unpacked
 from tests.judges import outputs, snr

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from ptq.errors import DataError, Error
-from ptq.graph import DType, Form, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import DType, Form
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.runtime import open_backend, run_real
 from tests.builder import Net, small_cnn

@@ -7,7 +7,7 @@ import pytest
 
 import ptq
 from ptq import Quantizer
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.recipe import built_in
 from tests.builder import Net, small_cnn
 from tests.ops.cases import CASES

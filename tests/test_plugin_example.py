@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.builder import small_cnn
 from tests.judges import worst_snr
 

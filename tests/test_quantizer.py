@@ -7,7 +7,8 @@ import tflite
 
 import ptq
 from ptq import Quantizer
-from ptq.graph import Options, read_model
+from ptq.formats import read_model
+from ptq.graph import Options
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized

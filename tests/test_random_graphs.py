@@ -13,7 +13,7 @@ from multiprocessing import get_context
 import pytest
 
 import ptq
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.judges import worst_snr
 from tests.random_graphs import random_graph
 from tests.shortcuts import quantized

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageDraw
 
-from ptq.graph import Array, Model, Operator, Options, Signature, Subgraph, Tensor, save_model
+from ptq.formats import save_model
+from ptq.graph import Array, Model, Operator, Options, Signature, Subgraph, Tensor
 
 SIDE, BATCH, STEPS = 16, 64, 1000
 STROKES = [  # The path of the pen for each digit, as points "xy" on a grid from 0 to 8.

@@ -9,15 +9,48 @@ from pathlib import Path
 
 import numpy as np
 
-from ptq.calibration.cells import Cells, sequence_of
-from ptq.calibration.kinds import BUILT_IN, blaming, import_kind
-from ptq.calibration.measures import Measure, Range
+from ptq.analysis.folding import fold_constants
+from ptq.calibration.measures import BUILT_IN, Measure, Range, blaming, import_kind
 from ptq.calibration.store import Key
 from ptq.errors import DataError
-from ptq.graph import Array, Tensor, read_model
+from ptq.formats import read_model
+from ptq.graph import Array, Model, Tensor
 from ptq.graph.segments import activation_name
-from ptq.ops.patches import Patches
+from ptq.ops.recurrent import CELL, SEQUENCE_LSTM
+from ptq.ops.weights import Patches
 from ptq.runtime import Call, Runner
+
+
+def sequence_of(tensor: Tensor) -> Tensor | None:
+    """For the cell state of an LSTM, the input that has to be watched along with it."""
+    ops = tensor.readers if tensor.is_variable else ()
+    found = (op for op in ops if op.kind == SEQUENCE_LSTM and op.input(CELL) is tensor)
+    return next((op.input(0) for op in found), None)
+
+
+class Cells:
+    """Runs the LSTM again, one step at a time, and carries its state from call to call."""
+
+    def __init__(self, model: Model, cell: Tensor) -> None:
+        from ptq.reference.interpreter import Interpreter
+
+        fold_constants(copy := model.copy())
+        self._sequence = sequence_of(cell)
+        self._op = copy.operators[model.operators.index(cell.readers[0])]
+        self._evaluator = Interpreter(copy)
+
+    def reset(self) -> None:
+        self._evaluator.reset()
+
+    def of(self, values: Mapping[Tensor, Array]) -> Array:
+        """From the values of one call, the states that it passes through."""
+        assert self._sequence is not None
+        op, x, found = self._op, values[self._sequence], []
+        time = 0 if op.option("time_major") else 1
+        for step in range(x.shape[time]):
+            self._evaluator.apply(op, {op.operands[0]: x.take([step], time)})
+            found.append(self._evaluator.memory[op.inputs[CELL]])
+        return np.array(found, np.float32)
 
 
 def observe(
@@ -55,7 +88,7 @@ def observe(
     if all(key.subgraph in outputs for key in keys):
         runner = Runner(default_kernels(model, threads, lends=True))
     else:
-        from ptq.runtime.tracer import Tracer
+        from ptq.runtime.probes import Tracer
 
         watched = {*observers, *filter(None, map(sequence_of, cells))}
         opened = partial(default_kernels, threads=1)

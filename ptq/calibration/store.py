@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.calibration.kinds import Unbuilt, blaming
-from ptq.calibration.measures import Measure
+from ptq.calibration.measures import Measure, Unbuilt, blaming
 from ptq.files import Scratch
-from ptq.ops.patches import Patches
+from ptq.ops.weights import Patches
 
 _LARGE_BYTES = 1 << 20
 

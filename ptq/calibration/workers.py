@@ -14,8 +14,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ptq.calibration.kinds import import_kind
-from ptq.calibration.measures import Measure
+from ptq.calibration.measures import Measure, import_kind
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.errors import Error

@@ -5,26 +5,13 @@ import gc
 import os
 import signal
 import sys
-from pkgutil import resolve_name
 
 import click
 
+from ptq.cli.commands import COMMANDS
 from ptq.cli.terminal import complain, showing_progress
 from ptq.errors import CheckError, Error
 from ptq.threads import QUIET_BLAS
-
-COMMANDS = (
-    "apply",
-    "plan",
-    "calibrate",
-    "validate",
-    "run",
-    "inspect",
-    "tune",
-    "export",
-    "recipes",
-)
-"""Each is a function in the module of its name."""
 
 _STOPPING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 """Windows has no SIGHUP."""
@@ -32,10 +19,7 @@ _STOPPING = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(f"ptq.cli.{cmd_name}:{cmd_name}") if cmd_name in COMMANDS else None
+        return list(self.commands)  # In the order of use, where click would sort them.
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -51,7 +35,9 @@ class _Commands(click.Group):
             ctx.exit(128 + signal.SIGINT)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="ptq")
 def ptq() -> None:
     """Quantize TFLite (LiteRT) models after training.

@@ -1,10 +1,8 @@
 """Samples from generators, files and folders, checked against a model."""
 
 from ptq.data.images import ImageFolder
-from ptq.data.labels import load_labels
-from ptq.data.loading import Data, data_files, load_samples
+from ptq.data.loading import Data, data_files, load_labels, load_samples, names_code
 from ptq.data.samples import Sample, Samples
-from ptq.data.scripts import names_code
 
 __all__ = [
     "Data",

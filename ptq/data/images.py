@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import logging
+import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from ptq.data.feeding import Feeder
-from ptq.data.folders import listed
+from ptq.data.feeding import ANY_SIZE, Feeder, shape_text
 from ptq.data.samples import Sample
-from ptq.data.values import ANY_SIZE, shape_text
 from ptq.errors import DataError, suggestion
 from ptq.files import PathLike
+from ptq.formats.metadata import ENTRY, PixelNormalization, descriptions
 from ptq.graph import Array, DType, Signature, Tensor
-from ptq.graph.descriptions import ENTRY, Normalization, descriptions
 from ptq.progress import tracked
 from ptq.text import counted, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+def listed(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[Path]:
+    """The visible files with these suffixes; `2.npy` comes before `10.npy`."""
+    paths = [
+        path
+        for path in folder.glob(pattern)
+        if path.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    ]
+    return sorted(paths, key=lambda path: ([_numbered(part) for part in path.parts], path))
+
+
+def _numbered(name: str) -> list[str | int]:
+    return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"(\d+)", name))]
+
 
 Resize = Literal["stretch", "crop", "letterbox"]
 
@@ -70,7 +86,7 @@ class ImageFolder:
             raise DataError("only letterboxing has bars to fill; set resize to letterbox too")
 
 
-class _Layout(NamedTuple):
+class _ImageLayout(NamedTuple):
     """How an input holds an image."""
 
     height: int
@@ -135,7 +151,7 @@ def _scaling(folder: ImageFolder, feeder: Feeder, entry: Signature) -> tuple[Arr
     return found["mean"], found["std"]
 
 
-def _as_raw_pixels(tensor: Tensor, said: Normalization) -> tuple[Array, Array] | None:
+def _as_raw_pixels(tensor: Tensor, said: PixelNormalization) -> tuple[Array, Array] | None:
     """The scaling with which a uint8 input stores each pixel as it is, as it does in an app."""
     form = tensor.form
     if form.dtype is DType.UINT8 and not form.is_quantized:
@@ -155,21 +171,21 @@ def _numbers(given: float | Sequence[float], name: str) -> Array:
     return values
 
 
-def _layout(entry: Signature) -> _Layout | None:
+def _layout(entry: Signature) -> _ImageLayout | None:
     channels_first = (2, 0, 1)
     match [tensor.open_shape for tensor in entry.inputs.values()]:
         case [(1 | -1, height, width, 1 | 3 as channels)]:
-            return _Layout(height, width, channels)
+            return _ImageLayout(height, width, channels)
         case [(1 | -1, 1 | 3 as channels, height, width) | (1 | 3 as channels, height, width)]:
-            return _Layout(height, width, channels, channels_first)
+            return _ImageLayout(height, width, channels, channels_first)
         case [(height, width, 1 | 3 as channels)]:
-            return _Layout(height, width, channels)
+            return _ImageLayout(height, width, channels)
         case [(-1, height, width)]:
-            return _Layout(height, width, 1, channels_first)
+            return _ImageLayout(height, width, 1, channels_first)
     return None
 
 
-def _pixels(path: Path, layout: _Layout, folder: ImageFolder) -> Array:
+def _pixels(path: Path, layout: _ImageLayout, folder: ImageFolder) -> Array:
     """The image as [height, width, channels]. A dynamic side keeps the image's own size."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 

@@ -1,26 +1,86 @@
-"""Reads every form of data, once, into samples."""
+"""Reads every form of data, once, into samples, and their labels."""
 
 from __future__ import annotations
 
 import errno
 import os
+import re
+import runpy
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from ptq.data.arrays import ARRAY_SUFFIXES, FileArray, open_arrays
-from ptq.data.feeding import Feeder
-from ptq.data.folders import listed
-from ptq.data.images import IMAGE_SUFFIXES, ImageFolder, image_files, image_samples
+from ptq.data.feeding import Feeder, as_array
+from ptq.data.images import IMAGE_SUFFIXES, ImageFolder, image_files, image_samples, listed
 from ptq.data.samples import Sample, Samples
-from ptq.data.scripts import names_code, script_function, script_path
-from ptq.data.values import as_array
-from ptq.errors import DataError
+from ptq.errors import DataError, Error, suggestion
 from ptq.files import PathLike
 from ptq.graph import Array, Model
 from ptq.progress import announce, tracked
-from ptq.text import byte_size, printable
+from ptq.text import byte_size, counted, printable
+
+_FORM = re.compile(r"(.+\.py):([^:/\\]*)", re.DOTALL)
+
+
+def names_code(text: str) -> bool:
+    """Whether loading `text` as data would run code, also once it is tidied as a path."""
+    return _FORM.fullmatch(str(Path(text))) is not None
+
+
+def script_path(text: str) -> Path:
+    return Path(text.rpartition(":")[0])
+
+
+@contextmanager
+def script_function(text: str) -> Iterator[Any]:
+    """The function. A generator runs as it is read, so read it within this context."""
+    path, name = script_path(text), text.rpartition(":")[2]
+    if not path.is_file():
+        raise DataError(f"cannot read {path}: there is no such file; check the path")
+    # As when Python runs the file, it can import its neighbours.
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        with _output_to_stderr():
+            found = runpy.run_path(str(path), run_name=path.stem + "_data")
+            if name not in found:
+                functions = [key for key, value in found.items() if callable(value)]
+                fix = suggestion(name, functions) if functions else "define it there"
+                raise DataError(f"{path} has no function {name!r}; {fix}")
+            yield found[name]
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        where = f"{path}, line {lines[-1]}," if lines else text
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise DataError(printable(f"{where} raised {cause}; correct the script")) from error
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry is not folder]
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """The descriptor too, which native libraries and child processes write to."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
 
 Data: TypeAlias = (
     PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
@@ -176,3 +236,39 @@ def _length(data: Any) -> int | None:
         return len(data)
     except TypeError:  # Also what a TensorFlow dataset of unknown length raises.
         return None
+
+
+def load_labels(source: PathLike | ArrayLike, samples: Samples) -> Array:
+    """Integer classes, to be indexed by `Sample.number`: one for each sample, or for each token.
+
+    A token whose label is negative, such as padding, is not counted.
+    """
+    if isinstance(source, str | os.PathLike):
+        what, found = f"the labels in {source}", open_arrays(Path(source))
+        if isinstance(found, dict):
+            raise DataError(f"{source} is an archive; save the labels alone, with numpy.save")
+        labels = found.whole()
+    else:
+        what, labels = "the labels", as_array(source, "the list of labels")
+    if not labels.size or not labels.ndim or _is_one_hot(labels):
+        raise DataError(
+            f"{what} have the shape {list(labels.shape)}; give one class for each sample or token "
+            "(for one-hot labels, their argmax)"
+        )
+    if len(labels) != (count := max(samples.numbers, default=-1) + 1):
+        raise DataError(
+            f"got {counted(len(labels), 'label')} for {counted(count, 'sample')}; "
+            "give one class for each sample, in the same order"
+        )
+    if labels.dtype.kind not in "biu":
+        raise DataError(f"{what} have the type {labels.dtype}; give class numbers as integers")
+    is_per_token = labels.size > len(labels)
+    if (least := labels.max() if is_per_token else labels.min()) < 0:
+        raise DataError(f"{what} hold {least}; number the classes from 0")
+    return (labels if is_per_token else labels.reshape(-1)).astype(np.int64)
+
+
+def _is_one_hot(labels: Array) -> bool:
+    if labels.ndim < 2 or labels.shape[-1] < 2 or labels.dtype.kind not in "biuf":
+        return False
+    return bool(labels.min() == 0 and (labels.sum(-1) == 1).all())

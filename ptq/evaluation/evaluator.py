@@ -9,6 +9,7 @@ import faulthandler
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
@@ -20,19 +21,103 @@ from pydantic import Field
 
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError, DataError, Error, ModelError
-from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.kinds import LOGITS, OutputKinds, picked, sources_of, with_logits
 from ptq.evaluation.labels import Accuracy, LabelTally, Metric, Pair, metric_drop
-from ptq.evaluation.logits import LOGITS, picked, sources_of, with_logits
 from ptq.evaluation.metrics import OutputError
-from ptq.evaluation.pairing import Pairing, pair_entry
 from ptq.evaluation.tallies import EntryTally
 from ptq.files import using_temporary_room
-from ptq.graph import Array, Model, read_model
+from ptq.formats import read_model
+from ptq.formats.metadata import descriptions
+from ptq.graph import Array, Model, Signature, Tensor
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import announce
 from ptq.record import Record
 from ptq.runtime import Feedback, backend_for, open_backend, run_real
+from ptq.text import counted
 from ptq.threads import CORES
+
+_FIX = "give a float model and a quantized version of that same model"
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The quantized model's entry, and its name for each of the float entry's tensors."""
+
+    entry: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    shifts: dict[str, Array]
+    """By the float entry's name: what makes an image input store each pixel as it is."""
+
+    def feed(self, model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A sample of the float model, in the names and shapes of the quantized `model`."""
+        tensors = model.entries[self.entry].inputs
+        inputs = {**inputs, **{name: inputs[name] + shift for name, shift in self.shifts.items()}}
+        return {new: _fitted(inputs[old], tensors[new]) for old, new in self.inputs.items()}
+
+
+def pair_entry(float_model: Model, quantized: Model, entry: int) -> Pairing:
+    ours, keys = float_model.entries[entry], [other.key for other in quantized.entries]
+    if ours.key not in keys and len(keys) != len(float_model.entries):
+        raise ModelError(f"the quantized model lacks the signature {ours.key!r}; {_FIX}")
+    position = keys.index(ours.key) if ours.key in keys else entry
+    theirs = quantized.entries[position]
+    inputs, outputs = (_paired(side, ours, theirs) for side in ("input", "output"))
+    floats = {old: theirs.inputs[new] for old, new in inputs.items() if ours.inputs[old].is_float}
+    return Pairing(position, inputs, outputs, dict(_shifts(quantized, floats)))
+
+
+def _shifts(model: Model, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
+    """With a mean of 127.5, each real value lies between two levels. An app never rounds it."""
+    described = descriptions(model)
+    for name, tensor in inputs.items():
+        said, form = described[tensor].normalization if tensor in described else None, tensor.form
+        if said and said.stores_pixels(form):
+            yield name, ((said.mean.mean() - form.zero) * form.step).astype("float32")
+
+
+def _paired(side: str, ours: Signature, theirs: Signature) -> dict[str, str]:
+    """By name; what is left by the tensor's name; and what is left then by position."""
+    old, new = _in_graph_order(ours, side), _in_graph_order(theirs, side)
+    if len(old) != len(new):
+        raise ModelError(
+            f"the float model has {counted(len(old), side)} and the quantized one "
+            f"{len(new)}; {_FIX}"
+        )
+    found = {name: name for name in old if name in new}
+    for by_tensor_name in (True, False):
+        for name, tensor in old.items():
+            free = (other for other in new if other not in found.values())
+            fits = (other for other in free if not by_tensor_name or new[other].name == tensor.name)
+            if name not in found and (other := next(fits, None)) is not None:
+                found[name] = other
+    for name, other in found.items():
+        a, b = old[name], new[other]
+        if a.size != b.size and _is_fixed(a) and _is_fixed(b):
+            raise ModelError(
+                f"the {side} {name!r} has the shape {list(a.shape)} in the float model and "
+                f"{list(b.shape)} in the quantized one; {_FIX}"
+            )
+    return found
+
+
+def _in_graph_order(entry: Signature, side: str) -> dict[str, Tensor]:
+    graph = entry.subgraph
+    named, order = (
+        (entry.inputs, graph.inputs) if side == "input" else (entry.outputs, graph.outputs)
+    )
+    places = {tensor: place for place, tensor in enumerate(order)}
+    return dict(sorted(named.items(), key=lambda item: places.get(item[1], len(places))))
+
+
+def _is_fixed(tensor: Tensor) -> bool:
+    return bool(tensor.shape) and -1 not in tensor.open_shape
+
+
+def _fitted(values: Array, tensor: Tensor) -> Array:
+    is_same_size = _is_fixed(tensor) and values.size == tensor.size
+    return values.reshape(tensor.shape) if is_same_size else values
+
 
 _HUGE_BYTES = 1 << 29
 _FEW_SAMPLES = 16
@@ -73,7 +158,7 @@ class Run(NamedTuple):
     seconds: float = 0
 
 
-class Part(NamedTuple):
+class Candidate(NamedTuple):
     """A quantized model, and the numbers of the samples that it is judged on; by default, all."""
 
     path: Path
@@ -133,7 +218,7 @@ class Evaluator:
         return tallies
 
     def compare(
-        self, *parts: Part, backend: str | None = None, stage: str = "Comparing"
+        self, *parts: Candidate, backend: str | None = None, stage: str = "Comparing"
     ) -> Comparison:
         """Several parts are compared as one model. A stream always runs from its start."""
         tallies, numbers = self.tallies(), set[int]()
@@ -167,7 +252,7 @@ class Evaluator:
         )
 
     def _side_by_side(
-        self, parts: Iterable[Part], backend: str | None, stage: str
+        self, parts: Iterable[Candidate], backend: str | None, stage: str
     ) -> Iterator[tuple[Run, Run]]:
         for path, numbers in parts:
             is_whole = numbers is None or self.is_stream

@@ -43,7 +43,7 @@ class Refusal(CheckError):
     """The gate does not let a result through."""
 
 
-class Finding(NamedTuple):
+class Margin(NamedTuple):
     """One figure, held against its limit."""
 
     margin_db: float
@@ -88,12 +88,12 @@ class Gate:
 
     def findings(
         self, outputs: Sequence[OutputError], accuracy: Accuracy | None = None
-    ) -> list[Finding]:
+    ) -> list[Margin]:
         """The worst first."""
-        found = [Finding(MAX_DB, "")]
+        found = [Margin(MAX_DB, "")]
         for output in outputs:
             if not output.is_finite:
-                found.append(Finding(-MAX_DB, f"the output {output.name!r} is not finite"))
+                found.append(Margin(-MAX_DB, f"the output {output.name!r} is not finite"))
                 continue
             found += self.stated(output)
             if self.holds_on_other_samples and output.expected_snr_db is not None:
@@ -109,14 +109,14 @@ class Gate:
             found.append(_at_most(accuracy.least_drop, MAX_POINTS, fall))
         return sorted(found)
 
-    def stated(self, output: OutputError) -> Iterator[Finding]:
+    def stated(self, output: OutputError) -> Iterator[Margin]:
         """The findings for the limits that the user states."""
         if self.min_snr is not None:
             yield _of_snr(output, self.min_snr)
         if self.max_kl is not None and output.kl is not None:
             yield _of_kl(output, self.max_kl)
 
-    def _defaults(self, output: OutputError) -> Iterator[Finding]:
+    def _defaults(self, output: OutputError) -> Iterator[Margin]:
         if output.task == "tokens" and output.kl is not None:
             if self.max_kl is None:
                 yield _of_kl(output, MAX_KL["tokens"])
@@ -134,7 +134,7 @@ class Gate:
 
 class Verdict(NamedTuple):
     comparison: Comparison
-    findings: list[Finding]
+    findings: list[Margin]
     """The worst first."""
     basis: Basis
 
@@ -172,7 +172,7 @@ class Verdict(NamedTuple):
         return "min_snr", str(min(floor(least - 0.5), FLOOR_DB - 1))
 
 
-def _of_signal(output: OutputError) -> Iterator[Finding]:
+def _of_signal(output: OutputError) -> Iterator[Margin]:
     """The SNR, against the whole signal and against what is informative in it."""
     is_signal = output.end_snr_db is not None and output.task not in ("state", "classes")
     floor_db = STREAM_FLOOR_DB if is_signal and output.kind != "ids" else FLOOR_DB
@@ -190,7 +190,7 @@ def _of_signal(output: OutputError) -> Iterator[Finding]:
         yield logits._replace(is_tolerated=is_tolerated)
 
 
-def _of_task(output: OutputError) -> Iterator[Finding]:
+def _of_task(output: OutputError) -> Iterator[Margin]:
     name = f"the output {output.name!r}"
     if (changed := output.changed_answers) is not None:
         yield _at_most(changed, MAX_POINTS, f"{name} changes {changed:.1f}% of its answers")
@@ -199,7 +199,7 @@ def _of_task(output: OutputError) -> Iterator[Finding]:
         yield _at_most(error, MAX_SCORE_ERROR, loss)
     if (cosine := output.least_cosine) is not None:
         loss = f"the worst sample of {name} has a cosine of only {cosine:.2f}"
-        yield Finding(decibels(1 - LEAST_COSINE, max(1 - cosine, 0)), loss)
+        yield Margin(decibels(1 - LEAST_COSINE, max(1 - cosine, 0)), loss)
     if (kept := output.kept_neighbours) is not None:
         loss = f"{name} keeps only {kept:.0f}% of each sample's nearest neighbours"
         yield _at_most(100 - kept, 100 - LEAST_NEIGHBOURS, loss)
@@ -208,7 +208,7 @@ def _of_task(output: OutputError) -> Iterator[Finding]:
         yield _at_most(100 - matched, 100 - LEAST_MATCHED, loss)
 
 
-def _on_made_up_samples(output: OutputError) -> Iterator[Finding]:
+def _on_made_up_samples(output: OutputError) -> Iterator[Margin]:
     """No class stands out on noise, so answers and probabilities say nothing. Logits do."""
     if output.logits_snr_db is not None:
         floor_db = _by_classes(MADE_UP_FLOORS_DB, output)
@@ -237,30 +237,30 @@ def _keeps_answers(output: OutputError) -> bool:
     return 100 * (changed - sqrt(changed)) <= TOLERATED_CHANGES[output.kind] * output.answers
 
 
-def _of_snr(output: OutputError, floor_db: float) -> Finding:
+def _of_snr(output: OutputError, floor_db: float) -> Margin:
     where = " in its small columns" * (output.least_snr_db < output.snr_db)
     return _at_least(output.least_snr_db, floor_db, output, where)
 
 
-def _of_variation(output: OutputError, snr_db: float) -> Finding:
+def _of_variation(output: OutputError, snr_db: float) -> Margin:
     return _at_least(snr_db, FLOOR_DB, output, " against its variation")
 
 
-def _of_kl(output: OutputError, limit: float) -> Finding:
+def _of_kl(output: OutputError, limit: float) -> Margin:
     assert output.kl is not None
     loss = f"the output {output.name!r} has a KL divergence of {output.kl:.3g}"
     if output.top1_agreement is not None:
         loss += f" and changes {100 - output.top1_agreement:.0f}% of its answers"
-    return Finding(
+    return Margin(
         decibels(limit, output.kl), f"{loss}, where a KL of {limit:g} is allowed", is_kl=True
     )
 
 
-def _at_least(snr_db: float, floor_db: float, output: OutputError, where: str) -> Finding:
+def _at_least(snr_db: float, floor_db: float, output: OutputError, where: str) -> Margin:
     loss = f"the output {output.name!r} has an SNR of {snr_db:.1f} dB{where}"
-    return Finding(snr_db - floor_db, f"{loss}, below the required {floor_db:g} dB")
+    return Margin(snr_db - floor_db, f"{loss}, below the required {floor_db:g} dB")
 
 
-def _at_most(value: float, limit: float, loss: str) -> Finding:
+def _at_most(value: float, limit: float, loss: str) -> Margin:
     """For a figure that grows in proportion to the error."""
-    return Finding(decibels(limit**2, max(value, 0) ** 2), loss)
+    return Margin(decibels(limit**2, max(value, 0) ** 2), loss)

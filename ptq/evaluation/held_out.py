@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 from ptq.calibration import Calibrator, Workers
 from ptq.data import Samples
-from ptq.evaluation.evaluator import Evaluator, Part
+from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.files import Scratch
-from ptq.graph import Model, save_model
+from ptq.formats import save_model
+from ptq.graph import Model
 from ptq.ops.weights import multiplications
-from ptq.planning.cache import Cache
+from ptq.planning.job import Cache
 from ptq.progress import listening
 
 FOLDS = 4
@@ -66,7 +67,7 @@ class HeldOut:
 
         That model is given by a function for its file, or by the cache that it is built from.
         """
-        scratch, twins, verdict = Scratch(), list[Part](), None
+        scratch, twins, verdict = Scratch(), list[Candidate](), None
 
         def saved(cache: Cache) -> Path:
             with listening(None):
@@ -74,7 +75,7 @@ class HeldOut:
             return path
 
         for number, (cache, numbers) in enumerate(self.folds, 1):
-            twins.append(Part(saved(cache), numbers))
+            twins.append(Candidate(saved(cache), numbers))
             if number == len(self.folds) or (
                 may_stop_early and number == 1 and len(numbers) >= _LEAST_SURE
             ):
@@ -84,7 +85,7 @@ class HeldOut:
                     break
         if written and not (verdict and verdict.losses and self.gate.is_enforced):
             path = saved(written) if isinstance(written, Cache) else written()
-            own = self.gate.verdict(self.evaluator.compare(Part(path), stage=stage))
+            own = self.gate.verdict(self.evaluator.compare(Candidate(path), stage=stage))
             if verdict is None or _rank(own) < min(_rank(verdict), (True, 0)):
                 return own
         assert verdict is not None

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from ptq.data import Sample
 from ptq.errors import DataError, Error
-from ptq.evaluation.logits import LOGITS
+from ptq.evaluation.kinds import LOGITS
 from ptq.evaluation.tasks import as_classes, kernel_width, log_softmax, smooth_step
 from ptq.graph import Array
 from ptq.record import Record

@@ -9,12 +9,12 @@ from time import perf_counter
 
 import numpy as np
 
-from ptq.bundle import Bundle, read_bundle
+from ptq.analysis.roles import DECODE, LOGITS
 from ptq.data import Sample, Samples
 from ptq.evaluation.evaluator import Evaluator, Run
 from ptq.evaluation.kinds import OutputKinds
 from ptq.files import Scratch
-from ptq.language.conventions import DECODE, LOGITS
+from ptq.formats.litertlm import Bundle, read_bundle
 from ptq.language.corpus import Passage
 from ptq.language.driver import Driver
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptq.analysis.masks import mask_inputs
 from ptq.errors import DataError, ModelError
 from ptq.evaluation.evaluator import Evaluator
-from ptq.evaluation.logits import LOGITS
+from ptq.evaluation.kinds import LOGITS
 from ptq.evaluation.metrics import decibels
 from ptq.files import using_temporary_room
+from ptq.formats.metadata import image_ranges
 from ptq.graph import Array, DType, Model, Tensor
-from ptq.graph.descriptions import image_ranges
 from ptq.ops import weights_of
-from ptq.ops.masks import mask_inputs
 from ptq.ops.weights import multiplications
 from ptq.planning.ranges import Limits
 from ptq.runtime import load_stream

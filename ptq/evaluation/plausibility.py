@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptq.analysis.masks import mask_inputs
 from ptq.data import Data, ImageFolder, Sample, Samples
 from ptq.errors import DataError, ModelError
 from ptq.evaluation.evaluator import Evaluator
-from ptq.evaluation.logits import LOGITS
+from ptq.evaluation.kinds import LOGITS
 from ptq.evaluation.tasks import as_classes
+from ptq.formats.metadata import ENTRY, image_ranges
 from ptq.graph import Array, Model, Tensor
-from ptq.graph.descriptions import ENTRY, image_ranges
-from ptq.graph.states import successor
-from ptq.ops.masks import mask_inputs
+from ptq.graph.segments import successor
 from ptq.ops.precision import unconverted
 from ptq.text import counted, quoted
 
@@ -42,7 +42,7 @@ _USUAL_LEVELS = 0.03, 6
 _BEFORE_LAYERS = ("PAD", "TRANSPOSE", "RESHAPE", "EXPAND_DIMS")
 
 
-class _Extremes(NamedTuple):
+class _InputExtremes(NamedTuple):
     """Of one input."""
 
     numbers: list[int]
@@ -153,8 +153,8 @@ def _check_answers(evaluator: Evaluator) -> None:
             raise _refusal(f"{alike}; their preprocessing is wrong, or they show only one class")
 
 
-def _extremes(model: Model, samples: Samples) -> dict[tuple[int, str], _Extremes]:
-    found: dict[tuple[int, str], _Extremes] = defaultdict(lambda: _Extremes([], [], []))
+def _extremes(model: Model, samples: Samples) -> dict[tuple[int, str], _InputExtremes]:
+    found: dict[tuple[int, str], _InputExtremes] = defaultdict(lambda: _InputExtremes([], [], []))
     entries = model.entries
     for sample in samples:
         for name, values in sample.inputs.items():
@@ -180,7 +180,7 @@ def _check_image(name: str, limits: tuple[float, float], low: float, high: float
         )
 
 
-def _check_outliers(name: str, seen: _Extremes) -> None:
+def _check_outliers(name: str, seen: _InputExtremes) -> None:
     lows, highs = np.minimum(seen.lows, 0), np.maximum(seen.highs, 0)
     order = np.argsort(lows - highs, kind="stable")
     if len(order) < LEAST_DISTINCT:

@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ptq.evaluation.columns import Columns
-from ptq.evaluation.kinds import OutputKinds
-from ptq.evaluation.logits import LOGITS
-from ptq.evaluation.metrics import MAX_DB, ErrorSums, Kind, OutputError, Task, decibels, ranks
+from ptq.evaluation.kinds import LOGITS, OutputKinds
+from ptq.evaluation.metrics import (
+    MAX_DB,
+    Columns,
+    ErrorSums,
+    Kind,
+    OutputError,
+    Task,
+    decibels,
+    ranks,
+)
 from ptq.evaluation.tasks import Answers, Neighbours, TopScores
 from ptq.graph import Array
 from ptq.text import counted

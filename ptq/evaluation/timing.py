@@ -14,8 +14,9 @@ from typing import NamedTuple
 from pydantic import Field
 
 from ptq.data import Sample, Samples
-from ptq.evaluation.pairing import pair_entry
-from ptq.graph import Array, Model, Operator, read_model
+from ptq.evaluation.evaluator import pair_entry
+from ptq.formats import read_model
+from ptq.graph import Array, Model, Operator
 from ptq.graph.segments import Cuts, Segment, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure, isolated
 from ptq.ops import CONVERSIONS

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ptq.errors import Error
-from ptq.export import save_onnx
+from ptq.export.firmware.files import Exported, save_source, save_stripped
+from ptq.export.onnx import save_onnx
 from ptq.files import ONNX_FILE, PathLike, check_output
-from ptq.firmware.files import Exported, save_source, save_stripped
-from ptq.graph import read_model
+from ptq.formats import read_model
 from ptq.targets import load_target, shortcomings
 from ptq.text import byte_size
 

@@ -14,7 +14,7 @@ from typing import IO, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ptq.files import Scratch
-from ptq.graph.dtypes import Array
+from ptq.graph.forms import Array
 from ptq.threads import CORES
 
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.graph.dtypes import DType
+from ptq.graph.forms import DType
 from ptq.graph.model import Model, Operator, Subgraph, Tensor
 from ptq.graph.options import CALLEE_FIELDS
 

@@ -21,8 +21,7 @@ from ptq.graph.buffers import (
     results,
     spilled,
 )
-from ptq.graph.dtypes import Array, DType
-from ptq.graph.forms import FLOAT, PLAIN, Form
+from ptq.graph.forms import FLOAT, PLAIN, Array, DType, Form
 from ptq.graph.options import Options
 from ptq.text import printable, quoted
 

@@ -1,17 +1,67 @@
-"""Cuts subgraphs into runs of operators, and makes models of those."""
+"""Cuts subgraphs into runs of operators, makes models of those, and walks through them in steps."""
 
 from __future__ import annotations
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
+from ptq.errors import suggestion
 from ptq.graph.calls import callees_of, renumber_callees
-from ptq.graph.dtypes import DType
+from ptq.graph.forms import DType
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
-from ptq.graph.states import State
+
+
+class State(NamedTuple):
+    """Its ends in one subgraph. A signature may only read it, or only write it."""
+
+    name: str
+    subgraph: int
+    input: Tensor | None
+    output: Tensor | None
+
+
+def states_of(model: Model, names: Collection[str]) -> list[State]:
+    """The states that enter under these input names, in every signature that has them."""
+    found = []
+    for entry in model.entries if names else ():
+        number = model.subgraphs.index(entry.subgraph)
+        others = {tensor for name, tensor in entry.outputs.items() if name not in entry.inputs}
+        for name in sorted(names):
+            read, written = entry.inputs.get(name), entry.outputs.get(name)
+            if read or written:
+                found.append(State(name, number, read, written or successor(read, others)))
+    return found
+
+
+def feedback_problems(model: Model, state: Mapping[str, str]) -> Iterator[str]:
+    """`state` names, for some inputs, the output that the caller hands back to them."""
+    inputs = [end for entry in model.entries for end in entry.inputs.items()]
+    outputs = [end for entry in model.entries for end in entry.outputs.items()]
+    for pair in state.items():
+        tensors = []
+        for name, side, ends in zip(pair, ("input", "output"), (inputs, outputs), strict=True):
+            tensors += (named := [tensor for key, tensor in ends if key == name])
+            if not named:
+                yield f"state: the model has no {side} {name!r}; {suggestion(name, dict(ends))}"
+        if len(kinds := dict.fromkeys(f"{t.dtype} {list(t.shape)}" for t in tensors)) > 1:
+            yield f"state: {pair[1]!r} cannot become {pair[0]!r}: they are {' and '.join(kinds)}"
+
+
+def successor(state: Tensor | None, outputs: Collection[Tensor]) -> Tensor | None:
+    """The nearest output of its shape that is computed from it."""
+    seen = set(reached := [state] if state else [])
+    for tensor in reached:
+        if tensor in outputs and tensor.shape == reached[0].shape:
+            return tensor
+        results = dict.fromkeys(t for op in tensor.readers for t in op.outputs if t not in seen)
+        reached += results
+        seen.update(results)
+    return None
+
 
 _NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
 
@@ -188,3 +238,75 @@ def _uses_resources(model: Model, op: Operator) -> bool:
 def _is_array(tensor: Tensor) -> bool:
     """Whether runtimes can hand its values out, and take them back."""
     return not tensor.dtype.startswith(_NOT_ARRAYS) and tensor.dtype.bits >= 8
+
+
+Places = dict[int, int]
+"""A place in each of some subgraphs, by their numbers."""
+
+
+class WalkStep(NamedTuple):
+    segments: list[Segment]
+    stored: list[str]
+    """The outputs that later steps read."""
+    spent: list[str]
+    """What earlier steps stored, and no later one reads."""
+
+
+class Walk:
+    """Subgraphs that hand state to each other move abreast, so that no state is ever stored."""
+
+    def __init__(self, model: Model, numbers: Iterable[int], states: Collection[State]) -> None:
+        self._shared, self._linked = sharing_state(model), {state.subgraph for state in states}
+        self.cuts = {n: Cuts(model, n, states) for n in {*numbers, *self._shared, *self._linked}}
+        self._starts = dict.fromkeys(self.cuts, 0)
+
+    def step(self, watched: Mapping[int, list[Tensor]], limits: Mapping[int, int]) -> WalkStep:
+        """Computes these tensors. Later steps want nothing before `limits`, or nothing at all."""
+        numbers = set(watched)
+        for together in (self._linked, self._shared, self._linked):
+            numbers.update(together if numbers.intersection(together) else ())
+        resumes = self._resumes(numbers, limits)
+        stops = {n: resumes.get(n, self._starts[n]) for n in sorted(numbers)}
+        for number, tensors in watched.items():
+            graph = self.cuts[number]
+            stops[number] = graph.after(max(stops[number], 1 + max(map(graph.position, tensors))))
+        stops |= {n: self.cuts[n].places[-1] for n in numbers.intersection(self._shared)}
+        step = WalkStep([], [], [])
+        # Only what cannot be cut, or is wanted in both steps, runs twice.
+        for number, stop in self._ahead(stops).items():
+            graph, start = self.cuts[number], self._starts[number]
+            self._starts[number] = resume = resumes.get(number, start)
+            handed = graph.live(resume, start)
+            kept = set(graph.live(resume) if number in resumes else ())
+            step.stored.extend(graph.names[t] for t in handed)
+            step.spent.extend(graph.names[t] for t in graph.live(start) if t not in kept)
+            segment = graph.segment(start, stop, [*watched.get(number, ()), *handed])
+            if segment.operators or segment.outputs:
+                step.segments.append(segment)
+        return step
+
+    def _resumes(self, numbers: Collection[int], limits: Mapping[int, int]) -> Places:
+        """The last cuts within the limits that have the same states behind them."""
+        places = {n: self.cuts[n].before(limits[n]) for n in numbers if n in limits}
+        if not (self._linked.intersection(limits) and self._linked.intersection(numbers)):
+            return places
+        places = {n: self.cuts[n].places[-1] for n in self._linked} | places
+        while True:
+            spans = [(n, *each) for n in self._linked for each in self.cuts[n].spans.items()]
+            to_come = {name for n, name, (first, _) in spans if first >= places[n]}
+            passed = [(n, a) for n, name, (a, _) in spans if name in to_come and a < places[n]]
+            if not passed:
+                return places
+            for number, first in passed:
+                places[number] = min(places[number], self.cuts[number].before(first))
+
+    def _ahead(self, stops: Places) -> Places:
+        """The first cuts from there on that have the same states behind them."""
+        spans = [(n, *each) for n in stops for each in self.cuts[n].spans.items()]
+        while True:
+            begun = {name for n, name, (first, _) in spans if first < stops[n]}
+            lacking = [(n, b) for n, name, (_, b) in spans if name in begun and b >= stops[n]]
+            if not lacking:
+                return stops
+            for number, last in lacking:
+                stops[number] = max(stops[number], self.cuts[number].after(last + 1))

@@ -1,17 +1,14 @@
-"""How LiteRT-LM calls a language model: its signatures, and what it puts into each input."""
+"""How LiteRT-LM calls a language model: its metadata, its signatures and each input's values."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ptq.bundle import MODEL, Bundle
-from ptq.errors import ModelError
-from ptq.graph import Array, DType, Model, Signature, Tensor
-from ptq.language.conventions import (
+from ptq.analysis.roles import (
     DECODE,
     EMBEDDERS,
     FED,
@@ -23,7 +20,31 @@ from ptq.language.conventions import (
     PREFILL,
     TOKENS,
 )
-from ptq.language.metadata import executor_metadata
+from ptq.errors import ModelError, extra
+from ptq.formats.litertlm import EXTRA, MODEL, Bundle
+from ptq.graph import Array, DType, Model, Signature, Tensor
+
+
+def llm_metadata(bundle: Bundle) -> Any:
+    return _message(bundle, "llm_metadata_pb2", "LlmMetadata")
+
+
+def executor_metadata(bundle: Bundle) -> Any:
+    return _message(bundle, "executor_metadata_pb2", "ExecutorMetadata").llm_executor_metadata
+
+
+def _message(bundle: Bundle, module: str, name: str) -> Any:
+    """An empty one, where the bundle has no such section."""
+    message = getattr(extra(f"litert_lm_builder.runtime.proto.{module}", EXTRA), name)()
+    if section := bundle.find(f"{name}Proto"):
+        try:
+            message.ParseFromString(bundle.content(section)[:])
+        except extra("google.protobuf.message", EXTRA).DecodeError:
+            raise ModelError(
+                f"{bundle.label_of(section)} is damaged; export or download it again"
+            ) from None
+    return message
+
 
 _HIDDEN = {
     DType.BOOL: False,

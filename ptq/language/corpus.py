@@ -1,4 +1,4 @@
-"""Turns text into samples of a bundle's main model.
+"""Turns text into samples of a bundle's main model, and into passages to score it on.
 
 The calls of one passage follow each other and share a number. They lack the caches, which pass
 from call to call and start as zeros. No row is padded.
@@ -11,19 +11,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ptq.bundle import Bundle
 from ptq.data import Data, Sample, Samples
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
+from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
 from ptq.isolation import RuntimeFailure, isolated
-from ptq.language import amounts
 from ptq.language.calls import Calls, Step
-from ptq.language.driver import Driver
-from ptq.language.generation import write_passages
-from ptq.language.text import cut, read_text, spans, tokens_of
-from ptq.language.tokenizers import Tokenizer
+from ptq.language.driver import Driver, write_passages
+from ptq.language.text import Tokenizer, cut, read_text, spans, tokens_of
 from ptq.progress import announce
+
+CALIBRATION_TOKENS = 8192
+"""At most; a shorter text is used once."""
+WRITTEN_TOKENS = 6144
+"""What the model writes for itself, when there is no text. Each token takes a call."""
+PREFILLED_TOKENS = 128
+"""At the start of each passage, as far as whole chunks come to it."""
+DECODED_SHARE = 0.125
+"""For each prefilled token, this many follow through `decode`, which alone has the last layers."""
+
+SCORED_PASSAGE_TOKENS = 128
+"""The first half is the prompt, and the rest is predicted token by token."""
+VALIDATED_PASSAGES = 16
+CHECKED_PASSAGES = 4
+MADE_UP_BYTES = 1.2e9
+"""Without text of the user's, a passage is checked for each time that the model fits into this."""
+
 
 Item = TypeVar("Item")
 
@@ -63,7 +77,7 @@ class Corpus:
     def write(cls, bundle: Bundle, model: Model, writer: Callable[[], Bundle]) -> Corpus:
         """`writer` gives the bundle that writes: this one, or a faster copy."""
         calls, start = Calls(bundle, model), Tokenizer(bundle).start
-        lengths = [_length(steps) for steps in _schedule(calls, amounts.WRITTEN_TOKENS)]
+        lengths = [_length(steps) for steps in _schedule(calls, WRITTEN_TOKENS)]
         passages = []
         for passage in _driven(write_passages, writer(), lengths):
             passages.append(passage)
@@ -83,13 +97,13 @@ class Corpus:
             at for span in spans(len(self.tokens), [*map(_length, self._schedule())]) for at in span
         }
         tokens = [token for at, token in enumerate(self.tokens) if at not in used]
-        is_enough = len(tokens) >= amounts.CHECKED_PASSAGES * amounts.SCORED_PASSAGE_TOKENS
+        is_enough = len(tokens) >= CHECKED_PASSAGES * SCORED_PASSAGE_TOKENS
         return replace(self, tokens=tokens) if is_enough and not self.written else None
 
     def scored(self, most: int, context: int) -> list[Passage]:
         """The first passages of the text, for this model and one with room for `context` tokens."""
         room = min(context, self.calls.context, len(self.start) + len(self.tokens))
-        if (length := min(amounts.SCORED_PASSAGE_TOKENS, room)) < 2:
+        if (length := min(SCORED_PASSAGE_TOKENS, room)) < 2:
             raise DataError("the text is a single token, so nothing can be predicted; give more")
         count = max(1, min(most, len(self.tokens) // length))
         passages = cut(self.tokens[: count * length], self.start, [length] * count)
@@ -97,8 +111,8 @@ class Corpus:
         return [Passage(each[:given], each[given:]) for each in passages]
 
     def _schedule(self) -> list[list[Step]]:
-        budget = min(len(self.tokens), amounts.CALIBRATION_TOKENS)
-        return _schedule(self.calls, amounts.WRITTEN_TOKENS if self.written else budget)
+        budget = min(len(self.tokens), CALIBRATION_TOKENS)
+        return _schedule(self.calls, WRITTEN_TOKENS if self.written else budget)
 
 
 def _schedule(calls: Calls, budget: int) -> list[list[Step]]:
@@ -114,9 +128,9 @@ def _schedule(calls: Calls, budget: int) -> list[list[Step]]:
 
 
 def _steps(calls: Calls, chunk: Step) -> list[Step]:
-    wanted = min(amounts.PREFILLED_TOKENS, int(calls.context / (1 + amounts.DECODED_SHARE)))
+    wanted = min(PREFILLED_TOKENS, int(calls.context / (1 + DECODED_SHARE)))
     steps = [chunk] * max(1, wanted // chunk.length)
-    decoded = max(1, round(_length(steps) * amounts.DECODED_SHARE))
+    decoded = max(1, round(_length(steps) * DECODED_SHARE))
     return steps + [calls.decode] * min(decoded, calls.context - _length(steps))
 
 

@@ -1,19 +1,20 @@
-"""Runs a bundle on tokens as LiteRT-LM does. A runtime can abort, so use this under `isolated`."""
+"""Runs a bundle on tokens as LiteRT-LM does, and lets it write text. Use it under `isolated`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ptq.bundle import MODEL, Bundle, Section
+from ptq.analysis.roles import EMBEDDERS, LOGITS
 from ptq.errors import ModelError
 from ptq.files import using_temporary_room
+from ptq.formats.litertlm import MODEL, Bundle, Section
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
-from ptq.language.conventions import EMBEDDERS, LOGITS
+from ptq.language.text import Tokenizer
 from ptq.runtime import Backend, open_backend, run_real
 from ptq.threads import CORES
 
@@ -98,3 +99,27 @@ class Driver:
         with using_temporary_room(), model.path.open("wb") as file:
             self._bundle.copy(section, file)
         return open_backend(self._backend, model, self._threads)
+
+
+SEED = 0
+
+
+def write_passages(bundle: Bundle, folder: Path, lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Samples from the model's own distribution, without ever stopping early."""
+    driver, tokenizer = Driver(bundle, folder, "litert"), Tokenizer(bundle)
+    size = min(tokenizer.size, driver.calls.vocabulary)
+    stops = [token for token in tokenizer.stops if token < size]
+    random = np.random.default_rng(SEED)
+    for length in lengths:
+        # After the start token alone, a chat model would write its system prompt every time.
+        tokens = [*tokenizer.start, int(random.integers(size))]
+        driver.restart()
+        driver.prefill(driver.calls.decode, tokens[:-1])
+        while len(tokens) < length:
+            logits = driver.decode(tokens[-1])[:size].astype(np.float64)
+            if not np.isfinite(logits.max()):
+                raise ModelError(f"the logits of {bundle.label} are not finite; export it again")
+            logits[stops] = -np.inf
+            sums = np.exp(logits - logits.max()).cumsum()
+            tokens.append(int(sums.searchsorted(random.random() * sums[-1], "right")))
+        yield tokens[:length]

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops.dimensions import summed_values
+from ptq.ops.geometry import summed_values
 from ptq.ops.precision import Mode, Precision
 from ptq.ops.recurrent import GATES, PROJECTION, SEQUENCE_LSTM, activation_of
 from ptq.ops.table import OPERATORS, bias_of

@@ -7,7 +7,7 @@ from ptq.graph import DType, Operator, Tensor
 SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 
-class Gate(NamedTuple):
+class LstmGate(NamedTuple):
     """The positions of one gate's operands."""
 
     weights: int
@@ -18,10 +18,10 @@ class Gate(NamedTuple):
 
 
 GATES = (
-    Gate(1, 5, 9, 12, 20),
-    Gate(2, 6, 10, 13, 21),
-    Gate(3, 7, None, 14, 22),
-    Gate(4, 8, 11, 15, 23),
+    LstmGate(1, 5, 9, 12, 20),
+    LstmGate(2, 6, 10, 13, 21),
+    LstmGate(3, 7, None, 14, 22),
+    LstmGate(4, 8, 11, 15, 23),
 )
 """Input, forget, cell and output. Intermediates 0 to 3 have this order too."""
 PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = range(16, 20)
@@ -37,7 +37,7 @@ CELL_POWERS = range(-15, -8)
 """The scale of the cell state is 2 to one of these."""
 
 
-def gates_of(op: Operator) -> list[Gate]:
+def gates_of(op: Operator) -> list[LstmGate]:
     return [gate for gate in GATES if op.input(gate.weights)]
 
 

@@ -40,7 +40,7 @@ class Scale(Enum):
     """The kernel dictates the output's."""
 
 
-class Multiplier(NamedTuple):
+class MultiplierLimit(NamedTuple):
     """Limits the factor by which a kernel rescales: `of` the input scales, over the output's."""
 
     of: Callable[[Sequence[float]], float]
@@ -63,7 +63,7 @@ class OpSpec:
     channel_axis: int = 0
     """The axis of the weights that runs over output channels."""
     fixed: Mapping[DType, Form] = field(default_factory=dict)
-    multiplier: Multiplier | None = None
+    multiplier: MultiplierLimit | None = None
     fatal_input_step: float = 0
     """At this input scale, times its `beta` if it has one, the kernel aborts."""
     symmetric: bool = False
@@ -163,12 +163,12 @@ def _rescaling(
     operands: str, int8: int, int16: int | None, low: float = -inf, high: float = inf
 ) -> OpSpec:
     return OpSpec(
-        operands, int8, int16, multiplier=Multiplier(sum), domain=(low, high), is_clamp=True
+        operands, int8, int16, multiplier=MultiplierLimit(sum), domain=(low, high), is_clamp=True
     )
 
 
-_LAYER = Multiplier(_product, 64, lambda _: 256)
-_SUM = Multiplier(sum, fatal=lambda dtype: 2.0 ** (14 if dtype is INT16 else 19))
+_LAYER = MultiplierLimit(_product, 64, lambda _: 256)
+_SUM = MultiplierLimit(sum, fatal=lambda dtype: 2.0 ** (14 if dtype is INT16 else 19))
 _LSTM = "d" + 11 * "w" + "----w"
 _BOTH_WAYS_LSTM = "d" + 2 * (11 * "w" + "----w-") + "-----" + 8 * "w"
 
@@ -205,9 +205,11 @@ OPERATORS: dict[str, OpSpec] = {
     # Arithmetic
     "ADD": OpSpec("dd", 2, 3, multiplier=_SUM),
     "SUB": OpSpec("dd", 2, 5, multiplier=_SUM),
-    "MUL": OpSpec("dd", 2, 4, multiplier=Multiplier(_product)),
+    "MUL": OpSpec("dd", 2, 4, multiplier=MultiplierLimit(_product)),
     "DIV": OpSpec("dd", 1, 1),
-    "SQUARED_DIFFERENCE": OpSpec("dd", 2, multiplier=Multiplier(lambda steps: max(steps) ** 2)),
+    "SQUARED_DIFFERENCE": OpSpec(
+        "dd", 2, multiplier=MultiplierLimit(lambda steps: max(steps) ** 2)
+    ),
     "MAXIMUM": _same("dd", 2, 4, keeps=1),
     "MINIMUM": _same("dd", 2, 4, keeps=-1),
     # Comparisons
@@ -239,7 +241,7 @@ OPERATORS: dict[str, OpSpec] = {
     "RELU_N1_TO_1": _rescaling("d", 1, None, low=-1, high=1),
     "RELU_0_TO_1": _rescaling("d", 1, None, low=0, high=1),
     "LEAKY_RELU": _rescaling("d", 1, 2),
-    "PRELU": OpSpec("dd", 1, 1, multiplier=Multiplier(lambda steps: steps[0]), always_int8=1),
+    "PRELU": OpSpec("dd", 1, 1, multiplier=MultiplierLimit(lambda steps: steps[0]), always_int8=1),
     "HARD_SWISH": _rescaling("d", 1, None, low=-3),
     "ELU": OpSpec("d", 1),
     "GELU": OpSpec("d", 2, 2, domain=(-5, inf)),

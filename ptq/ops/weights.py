@@ -1,14 +1,111 @@
-"""An operator's weights, seen as [groups, outputs, inputs] whatever their layout."""
+"""An operator's weights as [groups, outputs, inputs] in any layout, and the rows they read."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ptq.graph import Array, DType, Operator, Tensor
-from ptq.ops.patches import Patches
 from ptq.ops.table import WEIGHT_ROLES, Role, Scale, holds_reals, spec_of
+
+Pair = tuple[int, int]
+
+PATCH_BYTES = 32 << 20
+"""The size of a piece. All patches of an image take as many times its room as a kernel has taps."""
+
+
+class Patches(NamedTuple):
+    """The geometry of a layer's input. The defaults describe a plain matrix product."""
+
+    depth: int
+    """Input channels of one group."""
+    groups: int = 1
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    same_padding: bool = False
+    upsamples: bool = False
+    """A transposed convolution: the stride spreads the input out."""
+    channels_first: bool = False
+    """A matrix product that sums over the last axis but one."""
+    output_size: Pair | None = None
+    """Of a transposed convolution, whose padding does not settle it. By default the usual one."""
+
+    @property
+    def width(self) -> int:
+        """How many inputs one output reads."""
+        return self.depth * self.kernel[0] * self.kernel[1]
+
+    def simplest(self) -> Patches:
+        """A 1x1 convolution reads what a matrix product does, so the two share their measures."""
+        is_plain = self.kernel == self.stride == (1, 1) and self.groups == 1 and not self.upsamples
+        return Patches(self.depth, channels_first=self.channels_first) if is_plain else self
+
+    def of(self, x: Array) -> Array:
+        """[groups, positions, width], in the order of the weights' matrix."""
+        [rows] = self.pieces(x, sys.maxsize)
+        return rows
+
+    def pieces(self, x: Array, nbytes: int = PATCH_BYTES) -> Iterator[Array]:
+        """`of`, in runs of positions that take about `nbytes` at most."""
+        if self.channels_first:
+            x = x.swapaxes(-1, -2)
+        if self.kernel == self.stride == (1, 1):
+            yield x.reshape(-1, self.groups, self.depth).swapaxes(0, 1)
+            return
+        windows = self._spread_windows(x) if self.upsamples else self.windows(x)
+        for part in _split(windows, nbytes):
+            grouped = part.reshape(*part.shape[:3], self.groups, self.depth, *self.kernel)
+            yield grouped.transpose(3, 0, 1, 2, 5, 6, 4).reshape(self.groups, -1, self.width)
+
+    def grid(self, x: Array) -> list[int]:
+        """The height and width of the output."""
+        axes = zip(x.shape[1:3], self._reach, self.stride, strict=True)
+        if not self.upsamples:
+            return [(n - (1 if self.same_padding else k)) // stride + 1 for n, k, stride in axes]
+        usual = [n * stride + max(k - stride, 0) * (not self.same_padding) for n, k, stride in axes]
+        return list(self.output_size or usual)
+
+    def windows(self, x: Array, fill: float = 0) -> Array:
+        """A view of [batch, down, across, channels, *kernel], with `fill` beyond the image."""
+        if self.same_padding:
+            widths = [(total // 2, total - total // 2) for total in self._padding(x.shape[1:3])]
+            x = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
+        windows = sliding_window_view(x, self._reach, axis=(1, 2))
+        (down, across), (gap_down, gap_across) = self.stride, self.dilation
+        return windows[:, ::down, ::across, :, ::gap_down, ::gap_across]
+
+    @property
+    def _reach(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    def _padding(self, sizes: Sequence[int]) -> list[int]:
+        """What a convolution adds to each axis of an image, on both sides together."""
+        axes = zip(sizes, self._reach, self.stride, strict=True)
+        return [max(k - 1 - (n - 1) % stride, 0) * self.same_padding for n, k, stride in axes]
+
+    def _spread_windows(self, x: Array) -> Array:
+        height, width = grid = self.grid(x)
+        shape = (len(x), height + self.kernel[0] - 1, width + self.kernel[1] - 1, x.shape[3])
+        spread = np.zeros(shape, x.dtype)
+        top, left = np.subtract(self.kernel, 1) - np.floor_divide(self._padding(grid), 2)
+        places = spread[:, top :: self.stride[0], left :: self.stride[1]]
+        places[:, : x.shape[1], : x.shape[2]] = x[:, : places.shape[1], : places.shape[2]]
+        return sliding_window_view(spread, self.kernel, axis=(1, 2))[..., ::-1, ::-1]
+
+
+def _split(windows: Array, nbytes: int) -> Iterator[Array]:
+    """Halves the batch, then the rows, then a row, until the parts are small enough."""
+    axes = [axis for axis in range(3) if windows.shape[axis] > 1]
+    if windows.nbytes <= nbytes or not axes:
+        yield windows
+        return
+    for half in np.array_split(windows, 2, axes[0]):
+        yield from _split(half, nbytes)
 
 
 class Weights(NamedTuple):

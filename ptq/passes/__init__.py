@@ -1,8 +1,8 @@
 """Rewrites of the float model that keep its function. They all run before planning."""
 
 from ptq.passes.base import Pass, PassContext, Preparation, Rewrite
-from ptq.passes.constants import FoldConstants
 from ptq.passes.manager import PassManager, Prepared
+from ptq.passes.standard import FoldConstants
 
 __all__ = [
     "FoldConstants",

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
 
+from ptq.analysis.prequantized import untouchable
 from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Model, Operator, Tensor
 from ptq.ops import Precision
 from ptq.ops.limits import Status
-from ptq.ops.seams import untouchable
 from ptq.targets import Target
 
 Answer = TypeVar("Answer")

@@ -14,9 +14,14 @@ from ptq.calibration.statistics import fingerprint
 from ptq.graph import Model, Operator
 from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
-from ptq.passes.calls import InlineComposites, SinkConstants
-from ptq.passes.constants import ExpandConstants
-from ptq.passes.quantized import DropClampedRelus, OpenHybridLayers, RoundInPairs
+from ptq.passes.standard import (
+    DropClampedRelus,
+    ExpandConstants,
+    InlineComposites,
+    OpenHybridLayers,
+    RoundInPairs,
+    SinkConstants,
+)
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
 _FIRST = {

@@ -1,19 +1,19 @@
-"""What the framework and its plug-ins say to each other."""
+"""What the framework and its algorithms say to each other, and the plan that comes of it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ptq import registry
 from ptq.calibration import Measure, Measurements, Range, Request
-from ptq.calibration.drift import Drift
+from ptq.calibration.sequential import Drift
 from ptq.graph import FLOAT, Buffer, DType, Form, Operator, Tensor
 from ptq.ops import Mode, Precision, Role, Weights
-from ptq.planning.constants import Constants
+from ptq.planning.ranges import Constants
 from ptq.recipe import ActivationSettings, Settings, WeightSettings
 
 
@@ -126,3 +126,18 @@ def algorithm_name(settings: Settings) -> str:
 def algorithm_of(settings: Settings) -> Algorithm:
     algorithm: Algorithm = registry.load(registry.ALGORITHMS, algorithm_name(settings))
     return algorithm
+
+
+@dataclass
+class Plan:
+    operators: dict[Operator, list[TensorTransformationParams]] = field(default_factory=dict)
+    """An operator or an operand that is missing here stays as it is."""
+    inputs: dict[Tensor, Form] = field(default_factory=dict)
+    """The forms of the model's inputs and outputs, where they are not float."""
+    outputs: dict[Tensor, Form] = field(default_factory=dict)
+    sparse: Collection[Tensor] = ()
+    """Weights that keep the sparse layout which they came in."""
+    intermediates: dict[Operator, list[Tensor]] = field(default_factory=dict)
+    """In place of the operator's own. Integer kernels read scales from them."""
+    through_float: Collection[tuple[DType, DType]] = ()
+    """Conversions between integer types, source first, that take a DEQUANTIZE and a QUANTIZE."""

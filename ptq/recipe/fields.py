@@ -1,12 +1,16 @@
-"""What the schemas of recipes and targets share: field types, and errors in plain words."""
+"""What recipes and targets share: strict YAML, the types of fields, and their error messages."""
 
 import ast
 import inspect
 import reprlib
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from functools import lru_cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
+import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -18,9 +22,79 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from ptq import registry
-from ptq.errors import suggestion
-from ptq.graph import OPERATOR_NAMES
+from ptq.errors import RecipeError, suggestion
+from ptq.formats import OPERATOR_NAMES
 from ptq.text import printable
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+"""Counted with every alias expanded."""
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"cannot read {path}: {error.strerror}; check the path") from None
+    if len(content) > MAX_BYTES:
+        raise RecipeError(
+            f"{path} is over the limit of 1 MiB for YAML files; is it the right file?"
+        )
+    if path.suffix == ".json":  # JSON is YAML, except that it may be indented with tabs.
+        content = content.replace(b"\t", b" ")
+    try:
+        return deepcopy(_parsed(content))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RecipeError(printable(f"{path}{line}: {error.problem}")) from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = printable(str(error).splitlines()[0])
+        raise RecipeError(f"{path} is not valid YAML in UTF-8: {cause}") from None
+
+
+@lru_cache(16)  # Targets extend each other, and a search reads them again and again.
+def _parsed(content: bytes) -> Any:
+    return yaml.load(content, _StrictLoader)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._values = 0
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise self._error(f"values are nested more than {MAX_DEPTH} deep; flatten them")
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        # A node has no size yet while an alias inside it refers back to it.
+        self._values += self._sizes.get(node, MAX_VALUES) if is_alias else 1
+        if self._values > MAX_VALUES:
+            raise self._error(f"aliases expand to more than {MAX_VALUES:,} values; use fewer")
+        self._sizes[node] = self._values - before
+        self._depth -= 1
+        if isinstance(node, yaml.MappingNode) and not is_alias:
+            _refuse_duplicate_keys(node)
+        return node
+
+    def _error(self, problem: str) -> yaml.MarkedYAMLError:
+        return yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+
+
+def _refuse_duplicate_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                problem = f"duplicate key {key.value!r}; keep one, or merge the two"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+
 
 Item = TypeVar("Item")
 
@@ -35,7 +109,7 @@ def _add_descriptions(schema: dict[str, Any], section: type[BaseModel]) -> None:
                 schema["properties"][name]["description"] = inspect.cleandoc(text)
 
 
-class Section(BaseModel):
+class KeyGroup(BaseModel):
     """A mapping in a YAML file. An unknown key is an error."""
 
     # Building validators on first use keeps the import short.
@@ -83,7 +157,7 @@ class _OrJustOne:
 class _Plugin:
     """A plug-in's name, or `{name: {option: value}}`."""
 
-    def __init__(self, group: registry.Group) -> None:
+    def __init__(self, group: registry.PluginGroup) -> None:
         self._group = group
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
@@ -128,7 +202,7 @@ ActivationType = Literal["int8", "int16"]
 IOType = Literal["float32", "int8", "uint8", "int16"]
 
 
-def problems_in(error: ValidationError, root: type[Section]) -> Iterator[str]:
+def problems_in(error: ValidationError, root: type[KeyGroup]) -> Iterator[str]:
     """Pydantic's errors, each with its place in the file and, if it can, the nearest valid word."""
     for detail in error.errors():
         kind, place, value = detail["type"], detail["loc"], detail["input"]
@@ -157,15 +231,15 @@ _WANTED = {
 }
 
 
-def _keys_at(section: type[Section], place: Iterable[int | str]) -> list[str]:
+def _keys_at(section: type[KeyGroup], place: Iterable[int | str]) -> list[str]:
     for part in place:
         if isinstance(part, str) and part in section.model_fields:
             section = next(_sections_in(section.model_fields[part].annotation), section)
     return list(section.model_fields)
 
 
-def _sections_in(annotation: Any) -> Iterator[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
+def _sections_in(annotation: Any) -> Iterator[type[KeyGroup]]:
+    if isinstance(annotation, type) and issubclass(annotation, KeyGroup):
         yield annotation
     for argument in get_args(annotation):
         yield from _sections_in(argument)

@@ -1,17 +1,160 @@
-"""Turns a JSON recipe of litert-quantizer (ai-edge-quantizer) into ours."""
+"""Turns a JSON recipe of litert-quantizer (ai-edge-quantizer) into one of ptq."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ValidationError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ptq.errors import RecipeError, listing
-from ptq.recipe.fields import problems_in
-from ptq.recipe.foreign_keys import ALGORITHMS, LAYERS, Entries, Entry
-from ptq.recipe.schema import IO, RecipeKeys, Rule
-from ptq.recipe.yaml_files import read_yaml
+from ptq.ops import Mode
+from ptq.recipe.fields import KeyGroup, one_of, problems_in, read_yaml
+from ptq.recipe.schema import IO, RecipeKeys, Rule, Select
+
+_MATRICES = {"CONV_2D", "FULLY_CONNECTED"}
+LAYERS = _MATRICES | {"DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
+_WEIGHTED = LAYERS | {"BATCH_MATMUL", "EMBEDDING_LOOKUP"}
+_WEIGHTLESS = """ADD AVERAGE_POOL_2D BROADCAST_TO CONCATENATION DIV DYNAMIC_UPDATE_SLICE EQUAL
+GATHER GATHER_ND GELU INPUT LOGISTIC MAXIMUM MAX_POOL_2D MEAN MIRROR_PAD MUL NOT_EQUAL OUTPUT PACK
+PAD PADV2 REDUCE_MIN RELU RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SELECT SELECT_V2
+SLICE SOFTMAX SPLIT SQRT STABLEHLO_COMPOSITE STRIDED_SLICE SUB SUM TANH TRANSPOSE UNPACK"""
+_STATIC = {16: set(_WEIGHTLESS.split())}
+_STATIC[8] = _STATIC[16] | {"HARD_SWISH", "SPACE_TO_DEPTH", "SQUARED_DIFFERENCE"}
+_BY_WEIGHTS: dict[tuple[Mode, int, bool], set[str]] = {
+    ("weight_only", 16, False): _WEIGHTED - {"BATCH_MATMUL"},
+    ("weight_only", 8, False): _WEIGHTED,
+    ("weight_only", 4, False): _MATRICES | {"BATCH_MATMUL", "EMBEDDING_LOOKUP"},
+    ("dynamic", 8, False): _WEIGHTED,
+    ("dynamic", 4, False): _MATRICES | {"EMBEDDING_LOOKUP"},
+    ("dynamic", 2, False): _MATRICES | {"EMBEDDING_LOOKUP"},
+    ("dynamic", 4, True): {"FULLY_CONNECTED", "EMBEDDING_LOOKUP"},
+    ("dynamic", 2, True): {"FULLY_CONNECTED"},
+    ("static", 8, False): _WEIGHTED - {"EMBEDDING_LOOKUP"},
+    ("static", 4, False): _MATRICES,
+}
+"""By mode, bits, and whether there are blocks."""
+
+_ALL = _WEIGHTED | _STATIC[8]
+ALGORITHMS: dict[str, tuple[set[str], dict[str, str]]] = {
+    "no_quantize": (_ALL, {}),
+    "min_max_uniform_quantize": (_ALL, {}),
+    "float_casting": (_ALL, {}),
+    "MSE": (_WEIGHTED - {"BATCH_MATMUL"}, {"range": "mse"}),
+    "GPTQ": ({"FULLY_CONNECTED"}, {"rounding": "gptq"}),
+}
+"""The operators that each one knows, and our settings for its weights."""
+_FOR_OUTLIERS = "`prepare: [balance, smooth]` with `weights: {rounding: gptq}`"
+_NEAREST = {
+    "OCTAV": "`weights: {range: mse}`, which the key MSE gives",
+    "dequantized_weight_recovery": "`weights: {range: minmax}` (min_max_uniform_quantize)",
+    "HADAMARD_ROTATION": _FOR_OUTLIERS,
+    "DECOMPOSED_HADAMARD_ROTATION": _FOR_OUTLIERS,
+    "OSCAR": _FOR_OUTLIERS,
+}
+_GRANULARITIES: dict[str, str | int] = {"TENSORWISE": "tensor", "CHANNELWISE": "channel"} | {
+    f"BLOCKWISE_{size}": size for size in (32, 64, 128, 256)
+}
+
+
+def _operation(name: Any) -> Any:
+    name = "TRANSPOSE_CONV" if name == "CONV_2D_TRANSPOSE" else name
+    return one_of(name, ["*", *sorted(_ALL)], "operation")
+
+
+class TensorConfig(KeyGroup):
+    num_bits: Annotated[int, BeforeValidator(lambda n: int(one_of(str(n), ["2", "4", "8", "16"])))]
+    symmetric: bool = True
+    granularity: str = "TENSORWISE"
+    dtype: Literal["INT", "FLOAT"] = "INT"
+    block_size: NonNegativeInt = 0
+    algorithm_params: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_a_granularity(self) -> "TensorConfig":
+        if not self.block_size:
+            one_of(self.granularity, _GRANULARITIES, "granularity")
+        return self
+
+    @property
+    def our_granularity(self) -> str | int:
+        return self.block_size or _GRANULARITIES[self.granularity]
+
+
+class OpConfig(KeyGroup):
+    weight_tensor_config: TensorConfig | None = None
+    activation_tensor_config: TensorConfig | None = None
+    compute_precision: Literal["FLOAT", "INTEGER"] = "FLOAT"
+    explicit_dequantize: bool = False
+    skip_checks: bool = False
+    min_weight_elements: NonNegativeInt = 0
+
+
+class ForeignRule(KeyGroup):
+    regex: str
+    operation: Annotated[str, BeforeValidator(_operation)]
+    algorithm_key: str
+    op_config: OpConfig = Field(default_factory=OpConfig)
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        return Select._compiles(pattern)
+
+    @field_validator("algorithm_key")
+    @classmethod
+    def _is_ours_too(cls, key: str) -> str:
+        if key in _NEAREST:
+            raise ValueError(f"ptq does not have {key}; its nearest is {_NEAREST[key]}")
+        return str(one_of(key, ALGORITHMS, "algorithm"))
+
+    @model_validator(mode="after")
+    def _applies_to_something(self) -> "ForeignRule":
+        if self.mode != "float" and not self.operations:
+            raise ValueError(
+                f"litert-quantizer does not apply this op_config with {self.algorithm_key} to "
+                f"{self.operation!r}; correct the entry, or write it as a rule of ptq's"
+            )
+        return self
+
+    @property
+    def mode(self) -> Mode:
+        if self.algorithm_key == "no_quantize":
+            return "float"
+        if self.op_config.compute_precision == "FLOAT":
+            return "weight_only"
+        return "static" if self.op_config.activation_tensor_config else "dynamic"
+
+    @property
+    def operations(self) -> set[str]:
+        """The operators that the entry covers. Others keep what earlier entries gave them."""
+        config, is_any = self.op_config, self.operation == "*"
+        weights, activations = config.weight_tensor_config, config.activation_tensor_config
+        known = ALGORITHMS[self.algorithm_key][0] & (_ALL if is_any else {self.operation})
+        if self.mode == "float":
+            return known
+        is_cast = self.algorithm_key == "float_casting"
+        if not weights or not is_cast == (weights.dtype == "FLOAT") == (weights.num_bits == 16):
+            return set()
+        if activations and (self.mode != "static" or activations.num_bits not in _STATIC):
+            return set()
+        if config.skip_checks:
+            return known if activations else known & _WEIGHTED
+        has_blocks = isinstance(weights.our_granularity, int) and not is_cast
+        weighted = _BY_WEIGHTS.get((self.mode, weights.num_bits, has_blocks), set())
+        return known & (weighted | _STATIC[activations.num_bits] if activations else weighted)
+
+
+class Entries(KeyGroup):
+    rules: tuple[ForeignRule, ...]
+
 
 _DEFAULT = "default"
 _UNLIKE = "unlike in litert-quantizer,"
@@ -57,7 +200,7 @@ def translate(content: Any, path: Path | None) -> Translation:
     )
 
 
-def _entries(recipe: Any, path: Path | None, section: object) -> tuple[Entry, ...]:
+def _entries(recipe: Any, path: Path | None, section: object) -> tuple[ForeignRule, ...]:
     """Those of a list, or of the file that `recipe` names, beside the one at `path`."""
     label = f"{path or 'the recipe'}" + (f", under {section}" if section else "")
     if isinstance(recipe, str):
@@ -70,7 +213,7 @@ def _entries(recipe: Any, path: Path | None, section: object) -> tuple[Entry, ..
         raise RecipeError(listing(heading, problems_in(error, Entries))) from None
 
 
-def _translated(entries: tuple[Entry, ...], section: str | None) -> Translation:
+def _translated(entries: tuple[ForeignRule, ...], section: str | None) -> Translation:
     """One list of entries, as rules for a section or else for all."""
     rules, places, warnings, io = [], [], [], dict[str, Any]()
     for place, entry in _by_priority(entries):
@@ -98,9 +241,9 @@ def _rule(keys: dict[str, Any], section: str | None) -> Rule:
     return _ForeignRule.model_validate(keys | {"select": select})
 
 
-def _by_priority(entries: tuple[Entry, ...]) -> list[tuple[int, Entry]]:
+def _by_priority(entries: tuple[ForeignRule, ...]) -> list[tuple[int, ForeignRule]]:
     """Entries rank by where their regex first stands, and `*` clears those of the same regex."""
-    scopes: dict[str, dict[str, tuple[int, Entry]]] = {}
+    scopes: dict[str, dict[str, tuple[int, ForeignRule]]] = {}
     for place, entry in enumerate(entries):
         if entry.operation == "*":
             scopes[entry.regex] = {}
@@ -108,7 +251,7 @@ def _by_priority(entries: tuple[Entry, ...]) -> list[tuple[int, Entry]]:
     return [each for scope in scopes.values() for each in scope.values()]
 
 
-def _rules(entry: Entry) -> Iterator[dict[str, Any]]:
+def _rules(entry: ForeignRule) -> Iterator[dict[str, Any]]:
     # There, each name ends in a semicolon, which patterns use to mark its end.
     pattern = re.sub(r"\[(?:\\.|[^]\\])*]|\\?;|\\.", _with_end, entry.regex)
     name = {} if _EVERYTHING.fullmatch(entry.regex) else {"name": pattern}
@@ -123,7 +266,7 @@ def _with_end(token: re.Match[str]) -> str:
     return "(?:;|$)" if token[0] in (";", r"\;") else token[0]
 
 
-def _settings(entry: Entry) -> dict[str, Any]:
+def _settings(entry: ForeignRule) -> dict[str, Any]:
     """Every field, since an entry there replaces the earlier ones whole."""
     weights = entry.op_config.weight_tensor_config
     if entry.mode == "float" or weights is None:
@@ -138,7 +281,7 @@ def _settings(entry: Entry) -> dict[str, Any]:
     return settings
 
 
-def _asymmetries(entry: Entry) -> Iterator[str]:
+def _asymmetries(entry: ForeignRule) -> Iterator[str]:
     config = entry.op_config
     weights, activations = config.weight_tensor_config, config.activation_tensor_config
     if entry.mode != "float" and weights and weights.dtype == "INT" and not weights.symmetric:

@@ -1,5 +1,6 @@
-"""Finds recipes by name or path, and resolves what they and targets extend."""
+"""Finds recipes by name or path, resolves what they and targets extend, and lists them as text."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -8,19 +9,19 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import yaml
 from pydantic import ValidationError
 
 from ptq.data import names_code
 from ptq.errors import RecipeError, suggestion
 from ptq.files import PathLike
-from ptq.recipe.fields import Section, problems_in
+from ptq.recipe.fields import KeyGroup, problems_in, read_yaml
 from ptq.recipe.foreign import Translation, is_foreign, translate
 from ptq.recipe.schema import IO, Images, RecipeKeys
-from ptq.recipe.yaml_files import read_yaml
 from ptq.text import printable
 
 RecipeSource = PathLike | Mapping[str, Any] | RecipeKeys
-Kind = TypeVar("Kind", bound=Section)
+Kind = TypeVar("Kind", bound=KeyGroup)
 
 DEFAULT_TARGET = "litert"
 MAX_EXTENDS = 32
@@ -155,3 +156,38 @@ def _locate(name: PathLike, noun: str, folder: Path) -> Path:
         return path
     hint = suggestion(Path(name).stem, names)
     raise RecipeError(printable(f"'{path}' is neither a file nor a built-in {noun}; {hint}"))
+
+
+def built_in_text(name: str) -> str:
+    paths = built_in("recipe")
+    if name not in paths:
+        raise RecipeError(f"there is no built-in recipe {name!r}; {suggestion(name, paths)}")
+    return paths[name].read_text(encoding="utf-8")
+
+
+def summaries() -> str:
+    """Each name, with the first line of its file."""
+    names = list(built_in("recipe"))
+    width = max(map(len, names))
+    lines = (built_in_text(name).splitlines()[0].removeprefix("# ") for name in names)
+    return "".join(f"{name:<{width}}  {line}\n" for name, line in zip(names, lines, strict=True))
+
+
+def converted_text(path: Path) -> str:
+    """A recipe of litert-quantizer as YAML, with each difference in meaning as a comment."""
+    if not is_foreign(content := read_yaml(path)):
+        raise RecipeError(
+            f"{path} is not a recipe of litert-quantizer, which is a JSON list of entries with "
+            "`regex`, `operation` and `algorithm_key`; check the path"
+        )
+    recipe = translate(content, path)
+    keys = recipe.model_dump(mode="json", exclude_unset=True, include={"io", "rules"})
+    keys = {key: value for key, value in keys.items() if value or key == "rules"}
+    comments = "".join(f"# {warning}\n" for warning in recipe.warnings)
+    return comments + yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=88)
+
+
+def json_schema(noun: str, keys: type[KeyGroup]) -> str:
+    schema = keys.model_json_schema()
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(head | schema | {"title": f"ptq {noun}"}, indent=2) + "\n"

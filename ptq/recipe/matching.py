@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from ptq.analysis.roles import find_roles
 from ptq.errors import suggestion
 from ptq.graph import Model, Operator, Tensor
-from ptq.language.roles import find_roles
 from ptq.ops import Mode, spec_of, weights_of
 from ptq.recipe.loading import LoadedRecipe
 from ptq.recipe.schema import ActivationSettings, Rule, Select, WeightSettings

@@ -14,19 +14,19 @@ from pydantic import (
     model_validator,
 )
 
+from ptq.analysis.roles import LayerRole
 from ptq.errors import RecipeError, listing
-from ptq.language.roles import LayerRole
 from ptq.ops import Mode
 from ptq.recipe.fields import (
     ActivationRangeName,
     ActivationType,
     AlgorithmName,
     IOType,
+    KeyGroup,
     OneOrMore,
     OperatorName,
     PassName,
     RoundingName,
-    Section,
     WeightRangeName,
     WeightType,
     one_of,
@@ -40,7 +40,7 @@ NameOrPath = Annotated[
 ]
 
 
-class Select(Section):
+class Select(KeyGroup):
     """An operator is selected if it meets every condition that is given."""
 
     ops: OneOrMore[OperatorName] | None = None
@@ -81,7 +81,7 @@ class Select(Section):
         return values
 
 
-class WeightSettings(Section):
+class WeightSettings(KeyGroup):
     dtype: WeightType = "int8"
     granularity: Literal["tensor", "channel"] | int = "channel"
     """What shares one scale; a number is the size of a block."""
@@ -109,7 +109,7 @@ class WeightSettings(Section):
         return self
 
 
-class ActivationSettings(Section):
+class ActivationSettings(KeyGroup):
     dtype: ActivationType = "int8"
     range: ActivationRangeName = "minmax"
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
@@ -118,7 +118,7 @@ class ActivationSettings(Section):
     """Widens the range by this factor, for values beyond those of the samples."""
 
 
-class Rule(Section):
+class Rule(KeyGroup):
     """A later rule overrides only the fields that it names."""
 
     must_match: ClassVar[bool] = True
@@ -132,12 +132,12 @@ class Rule(Section):
     """The name of a plug-in; by default it follows from the weights' type."""
 
 
-class IO(Section):
+class IO(KeyGroup):
     inputs: IOType | None = None
     outputs: IOType | None = None
 
 
-class Images(Section):
+class Images(KeyGroup):
     """A folder of images. The model gets (pixel - mean) / std, with pixels from 0 to 255."""
 
     images: NameOrPath
@@ -151,7 +151,7 @@ class Images(Section):
     """The model takes blue first."""
 
 
-class RecipeKeys(Section):
+class RecipeKeys(KeyGroup):
     """How to quantize a model."""
 
     takes_null = ("min_snr",)

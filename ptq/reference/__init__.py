@@ -1,6 +1,6 @@
 """What a model computes, in numpy alone. Its integer arithmetic is exact."""
 
-from ptq.reference.evaluator import Evaluator, run_operator
-from ptq.reference.rounding import LITERT, MICRO, Rounding
+from ptq.reference.interpreter import Interpreter, run_operator
+from ptq.reference.kernel import LITERT, MICRO, RuntimeRounding
 
-__all__ = ["LITERT", "MICRO", "Evaluator", "Rounding", "run_operator"]
+__all__ = ["LITERT", "MICRO", "Interpreter", "RuntimeRounding", "run_operator"]

@@ -1,12 +1,21 @@
-"""Operators that combine values one by one, with broadcasting."""
+"""Operators that combine values one by one, or change how they are stored."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from ptq.analysis.prequantized import Levels
 from ptq.graph import Array, DType
-from ptq.reference.fixed_point import Multiplier, bit_length, divide, reciprocal, rescale, times
-from ptq.reference.kernel import Node, Value, plain, quantized, require, stored
+from ptq.reference.fixed_point import (
+    Multiplier,
+    bit_length,
+    divide,
+    reciprocal,
+    rescale,
+    round_away,
+    times,
+)
+from ptq.reference.kernel import Node, Value, mixed, plain, quantized, require, stored
 
 Binary = Callable[[Array, Array], Array]
 
@@ -90,3 +99,31 @@ def compare(node: Node, a: Value, b: Value) -> Array:
     if a.form.dtype is DType.INT16 and node.op.kind not in ("EQUAL", "NOT_EQUAL"):
         return COMPARISONS[node.op.kind](a.stored, b.stored)
     return COMPARISONS[node.op.kind](*(rescale(x.steps << 8, x.step) for x in (a, b)))
+
+
+@quantized("QUANTIZE")
+def quantize(node: Node, x: Value) -> Array:
+    out = node.out
+    if x.form.is_quantized:
+        return node.store(rescale(x.steps, x.step / out.step))
+    steps = round_away(out.blocked(x.stored) / out.scale[:, None])
+    return (steps + out.zero_point[:, None]).clip(*out.dtype.limits).reshape(x.stored.shape)
+
+
+@mixed("DEQUANTIZE")
+def dequantize(node: Node, x: Value) -> Array:
+    return x.real
+
+
+@plain("FAKE_QUANT")
+def fake_quant(node: Node, x: Array) -> Array:
+    levels = Levels.of_fake_quant(node.op)
+    require(levels, "its range is empty, or has no valid number of bits")
+    assert levels is not None
+    return levels.multiples(x) * levels.step
+
+
+@stored("CAST", "DENSIFY")
+def identity(node: Node, x: Array) -> Array:
+    """The evaluator makes constants dense, and gives each result the type of its tensor."""
+    return x

@@ -1,4 +1,4 @@
-"""What a kernel sees, and the table in which kernels register.
+"""What a kernel sees, how the runtimes round, and the table in which kernels register.
 
 A kernel is a function of a Node and the operator's inputs. It returns an array, or a list of them.
 """
@@ -14,7 +14,38 @@ import numpy as np
 
 from ptq.graph import Array, Form, Operator
 from ptq.reference.fixed_point import round_away
-from ptq.reference.rounding import Rounding
+
+FloatType = type[np.floating[Any]]
+
+
+class RuntimeRounding(NamedTuple):
+    dense_in_float: bool
+    """FULLY_CONNECTED rescales its sums in float64 instead of fixed point."""
+    softmax_table_type: FloatType
+    """In which the tables of the int16 SOFTMAX are built."""
+    prefers_tables: bool
+    """int8 LOGISTIC and TANH and int16 RSQRT look up what they would otherwise compute."""
+    lstm_from_operators: bool
+    """The integer LSTM rounds and saturates as FULLY_CONNECTED, LOGISTIC, TANH and MUL would."""
+    recurrent_ratio_type: FloatType
+    """In which LSTM and SVDF work out their ratios of scales."""
+
+
+LITERT = RuntimeRounding(
+    dense_in_float=True,
+    softmax_table_type=np.float64,
+    prefers_tables=True,
+    lstm_from_operators=False,
+    recurrent_ratio_type=np.float32,
+)
+MICRO = RuntimeRounding(
+    dense_in_float=False,
+    softmax_table_type=np.float32,
+    prefers_tables=False,
+    lstm_from_operators=True,
+    recurrent_ratio_type=np.float64,
+)
+
 
 Kernel = Callable[..., Any]
 AnyKernel = TypeVar("AnyKernel", bound=Kernel)
@@ -30,7 +61,7 @@ BOUNDS = {
 
 
 class Machine(Protocol):
-    rounding: Rounding
+    rounding: RuntimeRounding
     memory: dict[Hashable, Array]
     """What lasts between calls: state tensors and resource variables."""
 
@@ -70,7 +101,7 @@ class Node:
         return self.op.outputs[0].form
 
     @property
-    def rounding(self) -> Rounding:
+    def rounding(self) -> RuntimeRounding:
         return self.machine.rounding
 
     @property

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ptq.graph import Array, DType
+from ptq.reference.activations import interpolate, precisely, sampled
 from ptq.reference.fixed_point import (
     ONE,
     Multiplier,
@@ -17,7 +18,6 @@ from ptq.reference.fixed_point import (
     times,
 )
 from ptq.reference.kernel import Node, Value, plain, quantized
-from ptq.reference.tables import interpolate, precisely, sampled
 
 
 def _below_greatest(x: Array) -> Array:

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from ptq.graph import Array, Model, model_bytes
-from ptq.ops.pairs import without_fake_quant
+from ptq.analysis.folding import without_fake_quant
+from ptq.formats import model_bytes
+from ptq.graph import Array, Model
 from ptq.runtime.backends import refusals
 
 _REFERENCE_VERSIONS = {

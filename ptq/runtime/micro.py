@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ptq.errors import Error, ModelError
-from ptq.graph import Array, Model, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Array, Model
 from ptq.runtime.backends import refusals
 
 _BOOKKEEPING = 1024

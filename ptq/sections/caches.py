@@ -1,9 +1,9 @@
 """LiteRT-LM hands caches on as raw bytes, so all who hold one must agree on its form."""
 
-from ptq.bundle import Bundle
 from ptq.errors import RecipeError
+from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
-from ptq.language.metadata import executor_metadata
+from ptq.language.calls import executor_metadata
 
 _FIELDS = "prefill_input_name", "prefill_output_name", "decode_input_name", "decode_output_name"
 

@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ptq.bundle import Bundle, Section, read_bundle
+from ptq.analysis.roles import EMBEDDERS
 from ptq.errors import CheckError
 from ptq.evaluation import made_up
-from ptq.evaluation.evaluator import Part
+from ptq.evaluation.evaluator import Candidate
 from ptq.evaluation.gate import Basis, Gate, Verdict
 from ptq.evaluation.language import BundleEvaluator
 from ptq.files import Scratch
-from ptq.graph import read_model
-from ptq.language.conventions import EMBEDDERS
+from ptq.formats import read_model
+from ptq.formats.litertlm import Bundle, Section, read_bundle
 from ptq.language.corpus import Corpus
 from ptq.recipe import LoadedRecipe
-from ptq.report import Report
+from ptq.reports.quantization import Report
 from ptq.result import Draft
 from ptq.sections.report import is_changed
 from ptq.text import listed
@@ -32,7 +32,7 @@ class TextCheck:
         self.evaluator.record()
 
     def verdict(self, draft: Draft) -> Verdict:
-        comparison = self.evaluator.compare(Part(draft.path()), stage="Checking")
+        comparison = self.evaluator.compare(Candidate(draft.path()), stage="Checking")
         return self.gate.verdict(comparison)._replace(basis=self._basis)
 
 
@@ -51,7 +51,7 @@ def untried_sections(original: Bundle, draft: Draft, *, is_on_text: bool) -> Ite
         if (evaluator := next(made_up.evaluators(path, read_model(path), {}, {}), None)) is None:
             yield f"{before.name} was not checked, since LiteRT cannot run its float model"
             continue
-        found = evaluator.compare(Part(_copy(quantized, after, scratch.path / "quantized")))
+        found = evaluator.compare(Candidate(_copy(quantized, after, scratch.path / "quantized")))
         if not all(output.is_finite for output in found.outputs):
             raise CheckError(f"the quantized {before.name} gives values that are not finite")
         draft.report.notes.append(

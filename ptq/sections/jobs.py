@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from ptq.bundle import Section, short_name
+from ptq.analysis.roles import position_lookups
 from ptq.errors import RecipeError, suggestion
+from ptq.formats.litertlm import Section, short_name
 from ptq.graph import Model
-from ptq.language.roles import position_lookups
 from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, Settings, WeightSettings
 from ptq.recipe.matching import can_match

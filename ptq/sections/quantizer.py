@@ -8,22 +8,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from ptq.bundle import Bundle, BundleFile, Section, read_bundle
+from ptq.analysis.structure import already_quantized, require_float_model
 from ptq.calibration import Calibrator
 from ptq.data import Data, Samples
 from ptq.errors import CheckError, DataError, ModelError
 from ptq.evaluation.gate import Gate
 from ptq.files import PathLike
+from ptq.formats.litertlm import Bundle, BundleFile, Section, read_bundle
 from ptq.graph import Model
-from ptq.language import amounts
-from ptq.language.corpus import PROSE, Corpus
-from ptq.language.tokenizers import Tokenizer, tokenizer_of
-from ptq.ops.structure import already_quantized, require_float_model
+from ptq.language.corpus import CHECKED_PASSAGES, MADE_UP_BYTES, PROSE, Corpus
+from ptq.language.text import Tokenizer, tokenizer_of
 from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
-from ptq.planning.cache import Cache
-from ptq.planning.choices import Choice
-from ptq.planning.job import Job
+from ptq.planning.choose import Choice
+from ptq.planning.job import Cache, Job
 from ptq.recipe import LoadedRecipe, load_recipe
 from ptq.result import Draft, RecipeText
 from ptq.sections.caches import check_caches
@@ -31,8 +29,8 @@ from ptq.sections.check import TextCheck, obstacles, untried_sections
 from ptq.sections.jobs import DEFAULT_TARGET, section_jobs, without_data
 from ptq.sections.report import BundleReport, Part, is_changed
 from ptq.text import counted
+from ptq.tuning.space import widenings
 from ptq.tuning.start import Start
-from ptq.tuning.steps import widenings
 
 Outcome = TypeVar("Outcome")
 Calibrators = Callable[[Samples | None], Calibrator]
@@ -174,10 +172,10 @@ class BundleQuantizer:
                 rule.weights and rule.weights.sequential for rule in recipe.rules
             )
             if is_fitted and (unused := corpus.unused()):
-                return TextCheck(unused, amounts.CHECKED_PASSAGES, gate, "held-out")
+                return TextCheck(unused, CHECKED_PASSAGES, gate, "held-out")
             if not (is_fitted and prose):
-                return TextCheck(corpus, amounts.CHECKED_PASSAGES, gate, "given")
-        count = max(1, int(amounts.MADE_UP_BYTES // self.bundle.size))
+                return TextCheck(corpus, CHECKED_PASSAGES, gate, "given")
+        count = max(1, int(MADE_UP_BYTES // self.bundle.size))
         with suppress(ModelError):  # LiteRT's interpreter lacks some of LiteRT-LM's operators.
             return TextCheck(prose, count, gate, "made-up") if prose else None
         return None

@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from ptq.bundle import Bundle, Section
+from ptq.analysis.folding import is_folded
+from ptq.analysis.roles import LayerRole, find_roles
 from ptq.evaluation.gate import Verdict
+from ptq.formats.litertlm import Bundle, Section
 from ptq.graph import Model
-from ptq.language.roles import LayerRole, find_roles
 from ptq.ops import FLOAT_PRECISION, weights_of
-from ptq.ops.folding import is_folded
 from ptq.record import Record
-from ptq.report import BASES, NO_FLOATS, OperatorReport, Report
+from ptq.reports.quantization import BASES, NO_FLOATS, OperatorReport, Report
 from ptq.text import byte_size, counted
 
 _LONGEST_BLOCK = 512

@@ -1,12 +1,12 @@
 """Targets: the one oracle that says what runs where."""
 
 from ptq.targets.legality import Finding, caveats, findings, shortcomings, variant_notes, violations
-from ptq.targets.target import Target, Verdict, load_target
+from ptq.targets.target import Support, Target, load_target
 
 __all__ = [
     "Finding",
+    "Support",
     "Target",
-    "Verdict",
     "caveats",
     "findings",
     "load_target",

@@ -7,27 +7,38 @@ from pydantic import AfterValidator, Field, StrictInt, model_validator
 from ptq.graph import DType, Operator
 from ptq.graph.options import option_names
 from ptq.ops import Mode, Precision, weights_of
-from ptq.ops.dimensions import DIMENSIONS
+from ptq.ops.geometry import DIMENSIONS
 from ptq.ops.traits import TRAITS
 from ptq.recipe.fields import (
     ActivationType,
     IOType,
+    KeyGroup,
     OneOrMore,
     OperatorName,
     PassName,
-    Section,
     WeightType,
     one_of,
 )
 from ptq.recipe.schema import NameOrPath
-from ptq.targets.onnx_keys import OnnxKeys
 from ptq.targets.recurrent import RecurrentKeys
+
+
+class OnnxKeys(KeyGroup):
+    """What `ptq export` changes for the target."""
+
+    fixed_shapes: bool = False
+    """The free sizes of inputs become the ones that the file stores."""
+    unsigned_int16: bool = False
+    """int16 activations become uint16, with a zero point of 32768."""
+    node_units: bool = False
+    """Each node of a static layer has a QuantizeLinear of its own, and the bias is int32."""
+
 
 _Most = Annotated[StrictInt, Field(ge=0)] | None
 _Trait = Annotated[str, AfterValidator(lambda name: one_of(name, TRAITS, "trait"))]
 
 
-class Entry(Section):
+class Entry(KeyGroup):
     """Speaks of every combination of the listed values. A key that is left out means any."""
 
     ops: OneOrMore[OperatorName] | None = None
@@ -128,7 +139,7 @@ def _has_single_block(op: Operator, precision: Precision | None) -> bool:
     return any(weights.tensor.shape[-1] == size for weights in weights_of(op))
 
 
-class TargetKeys(Section):
+class TargetKeys(KeyGroup):
     """What a runtime or a chip can run."""
 
     extends: NameOrPath | None = None

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import isclose, log2
 
+from ptq.analysis.bounds import fused_bounds
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import Precision, recurrent
-from ptq.ops.domains import fused_bounds
 from ptq.ops.recurrent import CELL_POWERS, PROJECTION, SEQUENCE_LSTM, activation_of
-from ptq.recipe.fields import Section
+from ptq.recipe.fields import KeyGroup
 
 INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
 
-class RecurrentKeys(Section):
+class RecurrentKeys(KeyGroup):
     """The defaults describe LiteRT."""
 
     lstm_variants: bool = True

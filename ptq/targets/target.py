@@ -7,21 +7,113 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ptq.errors import RecipeError, listing
 from ptq.files import PathLike
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, weights_of
+from ptq.ops import (
+    CONVERSIONS,
+    Precision,
+    Role,
+    Scale,
+    bias_of,
+    data_inputs,
+    data_outputs,
+    precision_of,
+    spec_of,
+    weights_of,
+)
 from ptq.ops.limits import Limit, Status, limits_of
 from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.recurrent import SEQUENCE_LSTM
 from ptq.ops.runtimes import first_runtime
 from ptq.ops.table import OPERATORS, holds_reals
 from ptq.recipe.loading import DEFAULT_TARGET, built_in, lineage
-from ptq.targets.forms import bad_form, scale_problem
 from ptq.targets.keys import Bounds, TargetKeys
 
 
-class Verdict(NamedTuple):
+def bad_form(op: Operator) -> str | None:
+    for tensor in op.operands + op.outputs:
+        if not (form := tensor.form).is_quantized:
+            continue
+        if not 0 < form.scale[form.scale.argmin()] <= form.scale[form.scale.argmax()] < np.inf:
+            return f"{tensor} has a scale that is not a positive, finite number"
+        if np.count_nonzero(form.zero_point):
+            least, greatest = form.dtype.limits
+            if not least <= form.zero_point.min() <= form.zero_point.max() <= greatest:
+                return f"{tensor} has a zero point outside {form.dtype}"
+    return None
+
+
+def scale_problem(
+    op: Operator, precision: Precision, shares_scale: bool, bias_types: list[DType]
+) -> str | None:
+    spec, dtype = spec_of(op), precision.activations
+    if not spec.is_static or spec.recurrent:
+        return None  # Calls and recurrent operators: the target alone speaks of them.
+    inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
+    if dtype is None:
+        is_mixed = any(tensor.form.is_quantized for tensor in inputs)
+        return (
+            "it has no kernel that reads both floats and quantized constants" if is_mixed else None
+        )
+    weights = [each.tensor for each in weights_of(op) if each.role is not Role.OPERAND]
+    if computed := op.input(spec.position(Role.WEIGHTS)):
+        weights = weights or [computed]
+    data = inputs + outputs + (weights if spec.scale is Scale.SAME else [])
+    slopes, narrow = op.input(spec.always_int8), DType.INT8 if dtype is DType.INT16 else dtype
+    if any(tensor.form.scale.size != 1 for tensor in data):
+        return "all its data must be quantized, with one scale for each tensor"
+    if any(t.dtype is not (narrow if t is slopes else dtype) for t in inputs):
+        return "its inputs do not have the types that the kernel reads"
+    if any(t.form.zero for t in inputs + outputs if t.dtype is DType.INT16 or spec.symmetric):
+        return "its zero points must be 0"
+    if shares_scale:
+        rescales = dtype is DType.UINT8 and op.kind == "CONCATENATION"
+        is_shared = rescales or len({tensor.form for tensor in data}) < 2
+        return None if is_shared else "its inputs and outputs must share one scale and zero point"
+    if not inputs or not outputs:
+        return "its data must be quantized"
+    if not all(tensor.form.is_quantized for tensor in weights):
+        return "its weights must be quantized"
+    return _ratio_problem(op, inputs + weights, outputs[0]) or (
+        _layer_problem(op, inputs[0], weights[0], bias_types) if weights else None
+    )
+
+
+def _ratio_problem(op: Operator, inputs: list[Tensor], output: Tensor) -> str | None:
+    spec, dtype = spec_of(op), inputs[0].dtype
+    steps = [float(tensor.form.scale.max()) for tensor in inputs]
+    if (fixed := spec.fixed.get(dtype)) and output.dtype is dtype and output.form != fixed:
+        return f"its output must have scale {fixed.step} and zero point {fixed.zero}"
+    if steps[0] * abs(op.option("beta") or 1) <= spec.fatal_input_step:
+        return "its input's scale is so small that the kernel aborts"
+    if (limit := spec.multiplier) and limit.of(steps) / output.form.step >= limit.fatal(dtype):
+        return "its output's scale is too small for those of its inputs, so the kernel aborts"
+    return None
+
+
+def _layer_problem(
+    op: Operator, data: Tensor, weights: Tensor, bias_types: list[DType]
+) -> str | None:
+    is_matrix_product = op.option("stride_w") is None and weights.form.scale.size == 1
+    if weights.form.zero_point.any() and not (is_matrix_product or weights.dtype is DType.UINT8):
+        return "its weights' zero points must be 0"
+    if (bias := bias_of(op)) is None:
+        return None
+    if bias.dtype not in bias_types:
+        return f"its bias is {bias.dtype}, and the target needs {bias_types[0]}"
+    declared = op.option("quantized_bias_type") if data.dtype is DType.INT16 else None
+    if declared is not None and (declared == "INT32") != (bias.dtype is DType.INT32):
+        return "the type of its bias differs from the one in its options"
+    products = data.form.step * weights.form.scale.astype(np.float64)
+    if bias.form.scale.size != products.size or abs(bias.form.scale / products - 1).max() > 1e-3:
+        return "its bias must have the input's scale times the weights'"
+    return None
+
+
+class Support(NamedTuple):
     status: Status
     why: str = ""
 
@@ -34,7 +126,7 @@ class Verdict(NamedTuple):
         return None if self.runs else self.why
 
 
-_FAST = Verdict(Status.FAST)
+_FAST = Support(Status.FAST)
 
 
 class _Known(NamedTuple):
@@ -46,7 +138,7 @@ class _Known(NamedTuple):
 
 
 class Target(TargetKeys):
-    def check(self, op: Operator, precision: Precision | None = None) -> Verdict:
+    def check(self, op: Operator, precision: Precision | None = None) -> Support:
         """Judges an operator, with its shapes and options, as if it had `precision`.
 
         Without one, it is judged with the types and scales that its tensors have.
@@ -55,10 +147,10 @@ class Target(TargetKeys):
             if precision.activations and precision.weights:
                 bias = self.bias_type(precision.activations)
                 if bias not in self._bias_types(op.kind, precision.activations):
-                    return Verdict(Status.REFUSED, f"it cannot read an {bias} bias beside int16")
+                    return Support(Status.REFUSED, f"it cannot read an {bias} bias beside int16")
             return self._in_time(self._judged(op, precision), op, precision)
         if why := bad_form(op):
-            return Verdict(Status.REFUSED, why)
+            return Support(Status.REFUSED, why)
         verdict = self._judged(op, precision := _precision(op))
         if not verdict.runs and (twin := _same_per_channel(op, precision)):
             verdict = min(verdict, self._judged(op, twin), key=lambda each: each.status)
@@ -68,7 +160,7 @@ class Target(TargetKeys):
             if precision.activations and spec_of(op).recurrent:
                 why = self.recurrent.form_problem(op, precision.activations)
             if why:
-                return Verdict(Status.REFUSED, why)
+                return Support(Status.REFUSED, why)
         return self._in_time(verdict, op, None)
 
     def caveat(self, op: Operator, precision: Precision | None = None) -> str | None:
@@ -120,28 +212,28 @@ class Target(TargetKeys):
         preferred = activations if is_cut_off else ("float32", *activations)
         return next(dtype for dtype in (*preferred, *self.io) if dtype in self.io)
 
-    def _in_time(self, verdict: Verdict, op: Operator, precision: Precision | None) -> Verdict:
+    def _in_time(self, verdict: Support, op: Operator, precision: Precision | None) -> Support:
         """The verdict, unless the operator is newer than the runtime."""
         if self.runtime and verdict.runs:
             bias = self.bias_type(precision.activations) if precision else None
             needed = first_runtime(op, precision, bias)
             if needed > tuple(map(int, self.runtime.split("."))):
                 why = "before TensorFlow Lite {}.{} it is refused, or computed wrongly"
-                return Verdict(Status.REFUSED, why.format(*needed))
+                return Support(Status.REFUSED, why.format(*needed))
         return verdict
 
-    def _judged(self, op: Operator, precision: Precision | None) -> Verdict:
+    def _judged(self, op: Operator, precision: Precision | None) -> Support:
         refusal, limits, bounds = self._known(op.kind, precision)
         refusal, worst = self.recurrent.refusal(op, precision, self.name) or refusal, _FAST
         for limit in limits:
             assert precision is not None
             if limit.status > worst.status and limit.is_broken(op, precision):
-                worst = Verdict(limit.status, limit.why.format(op=op, precision=precision))
+                worst = Support(limit.status, limit.why.format(op=op, precision=precision))
         if refusal and worst.runs:
-            return Verdict(Status.REFUSED, refusal)
+            return Support(Status.REFUSED, refusal)
         for entry, status in bounds:
             if status > worst.status and (why := entry.breach(op, precision, self.name)):
-                worst = Verdict(status, why)
+                worst = Support(status, why)
         return worst
 
     @cached_property

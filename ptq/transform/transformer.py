@@ -11,16 +11,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from ptq.analysis.folding import is_cheaper_computed, is_folded, sparse_source
+from ptq.analysis.prequantized import is_conversion, signed
+from ptq.analysis.structure import computes_in_integers
+from ptq.formats.sparsity import kept_places
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
-from ptq.graph.sparsity import kept_places
-from ptq.ops.folding import is_cheaper_computed, is_folded, sparse_source
-from ptq.ops.seams import is_seam, signed
-from ptq.ops.structure import computes_in_integers
 from ptq.ops.versions import select_kernel
-from ptq.planning.algorithm import TensorTransformationParams, Transformation
-from ptq.planning.plan import Plan
+from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
 
 
 def transform(model: Model, plan: Plan) -> Model:
@@ -47,7 +46,7 @@ class _Rewrite:
 
         self._inputs = {t: self._produce(t, self._named[t]) for t in graph.inputs}
         for op in graph.operators:
-            if is_seam(op):
+            if is_conversion(op):
                 self._pass_on(op.operands[0], op.outputs[0])
             elif not is_folded(op):
                 self._rewrite(op)

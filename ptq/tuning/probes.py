@@ -1,31 +1,108 @@
-"""Measures the harm of some quantized operators, alone in the float model."""
+"""Measures the harm of some quantized operators, alone in the float model.
+
+The float model is cut into segments, which stay open. A probe's twin of some of them starts from
+the float activations before it, and only the segments after it run again.
+"""
 
 from __future__ import annotations
 
+import pickle
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count, cycle, islice, pairwise
 from math import isqrt
 from pathlib import Path
+from typing import NamedTuple
 
 from ptq.errors import CheckError
+from ptq.evaluation.evaluator import Tallies
+from ptq.evaluation.gate import Gate
 from ptq.evaluation.held_out import HeldOut
-from ptq.evaluation.logits import Sources, sources_of, with_logits
+from ptq.evaluation.kinds import Sources, picked, sources_of, with_logits
 from ptq.files import Scratch
-from ptq.graph import Model, Operator, save_model
+from ptq.formats import read_model, save_model
+from ptq.graph import Array, Model, Operator
 from ptq.graph.calls import callees_of
-from ptq.graph.segments import Cuts, Segment, as_model, sharing_state
+from ptq.graph.segments import Cuts, Segment, as_model, has_state, sharing_state
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.pipeline import Pipeline
-from ptq.planning.choices import Choice
+from ptq.planning.choose import Choice
 from ptq.progress import listening, tracked
-from ptq.runtime import ActivationCache
+from ptq.runtime import ActivationCache, Call, Runner, backend_for, open_backend
 from ptq.threads import CORES
 from ptq.transform import transform
-from ptq.tuning import probing
+
+_Values = dict[str, Array]
+Outputs = Mapping[int, tuple[int, Sources]]
+"""By subgraph: its entry, and the activations that are judged."""
+
+
+class Chain(NamedTuple):
+    """The segments of one subgraph, or the one of several that share state."""
+
+    segments: list[Path]
+    samples: ActivationCache
+
+
+class Stretch(NamedTuple):
+    chain: int
+    stop: int
+    """The first segment after the twin."""
+    twin: Path
+
+
+def margins(
+    chains: list[Chain], outputs: Outputs, others: Tallies, gate: Gate, probes: list[list[Stretch]]
+) -> Iterator[float | None]:
+    """The gate's margin for each probe. `others` holds the samples that the probes do not run."""
+    yield None  # Lets the parent go on to start the next child.
+    opened: dict[int, _OpenChain] = {}
+    frozen = pickle.dumps(others)
+    for probe in probes:
+        tallies: Tallies = pickle.loads(frozen)
+        for stretch in probe:
+            if stretch.chain not in opened:
+                opened[stretch.chain] = _OpenChain(chains[stretch.chain], outputs)
+            for entry, number, want, got in opened[stretch.chain].compared(stretch):
+                tallies[entry].add(number, want, got)
+        errors = [each.error() for tally in tallies.values() for each in tally.outputs.values()]
+        yield gate.findings(errors)[0].margin_db
+
+
+class _OpenChain:
+    def __init__(self, chain: Chain, outputs: Outputs) -> None:
+        self._paths, self._outputs = chain.segments, outputs
+        self._stateless: dict[Path, Runner] = {}
+        runners = list(map(self._runner, self._paths))
+        # No call is a sample's first, so that state carries over as in a stream.
+        calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
+        self._calls = [call._replace(values=dict(call.values)) for call in calls]
+
+    def compared(self, stretch: Stretch) -> Iterator[tuple[int, int, _Values, _Values]]:
+        """For each sample: its entry and number, the float outputs, and those with the twin."""
+        twin = Runner(open_backend(backend_for(model := read_model(stretch.twin)), model, 1))
+        runners = [twin, *map(self._runner, self._paths[stretch.stop :])]
+        for call in self._calls:
+            entry, outputs = self._outputs[call.subgraph]
+            found = _through(runners, call).values
+            yield entry, call.number, picked(outputs, call.values), picked(outputs, found)
+
+    def _runner(self, path: Path) -> Runner:
+        """Only opening a segment anew clears its resource variables."""
+        if path in self._stateless:
+            return self._stateless[path]
+        runner = Runner(open_backend("litert", model := read_model(path), 1))
+        return runner if has_state(model) else self._stateless.setdefault(path, runner)
+
+
+def _through(runners: list[Runner], call: Call) -> Call:
+    for runner in runners:
+        call = runner.run(call)
+    return call
+
 
 _CHILDREN = min(CORES, 4)
 """Each holds the float model."""
@@ -75,7 +152,7 @@ class Prober:
             spans = pairwise(range(len(bounds)))
             files = [self._saved(as_model(*self._segments(chain, *span))) for span in spans]
             whole = as_model(*self._segments(chain, 0, len(bounds) - 1))
-            self._chains.append(probing.Chain(files, activations.feeding(whole)))
+            self._chains.append(Chain(files, activations.feeding(whole)))
 
     def harms(self, probes: Sequence[Probe]) -> list[float]:
         """For each, the harm that `Sensitivity` defines."""
@@ -83,7 +160,7 @@ class Prober:
         steps = tracked("Measuring", probes)
         return [self._harm(each) for _, each in zip(steps, found, strict=True)]
 
-    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[list[probing.Stretch]]]:
+    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[list[Stretch]]]:
         batch, nbytes = [], 0
         for done, probe in enumerate(probes, 1):
             batch.append(list(self._stretches(probe)))
@@ -98,9 +175,9 @@ class Prober:
         level_db = self._gate.floor_db + margin_db
         return 0 if level_db > _EXACT_DB else float(min(10 ** (-level_db / 10) / self._share, 1))
 
-    def _margins(self, batch: list[list[probing.Stretch]]) -> Iterator[float]:
+    def _margins(self, batch: list[list[Stretch]]) -> Iterator[float]:
         shares = [batch[start::_CHILDREN] for start in range(min(_CHILDREN, len(batch)))]
-        job = partial(probing.margins, self._chains, self._outputs, self._tallies, self._gate)
+        job = partial(margins, self._chains, self._outputs, self._tallies, self._gate)
         try:
             with ExitStack() as children:
                 streams = [
@@ -117,7 +194,7 @@ class Prober:
         except RuntimeFailure as reason:
             raise CheckError(f"a partly quantized model does not run on litert: {reason}") from None
 
-    def _stretches(self, probe: Probe) -> Iterator[probing.Stretch]:
+    def _stretches(self, probe: Probe) -> Iterator[Stretch]:
         touched: dict[int, list[int]] = defaultdict(list)
         for chain, segment in (place for each in probe for place in self._places[each.op]):
             touched[chain].append(segment)
@@ -126,7 +203,7 @@ class Prober:
         for chain, numbers in touched.items():
             segments = self._segments(chain, min(numbers), max(numbers) + 1)
             twin = self._saved(as_model(*segments, make=quantized))
-            yield probing.Stretch(chain, max(numbers) + 1, twin)
+            yield Stretch(chain, max(numbers) + 1, twin)
 
     def _segments(self, chain: int, start: int, stop: int) -> list[Segment]:
         graphs, bounds = self._graphs[chain], self._bounds[chain]

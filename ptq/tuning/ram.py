@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.errors import CheckError, Error
-from ptq.firmware.footprint import Footprint, IntegerIO
-from ptq.firmware.kernels import needs_of, operand
-from ptq.firmware.lifetimes import Lifetimes
+from ptq.export.firmware.arena import Lifetimes
+from ptq.export.firmware.footprint import Footprint, IntegerIO
+from ptq.export.firmware.kernels import needs_of, operand
 from ptq.graph import Array, DType, Form, Operator, Tensor
-from ptq.planning.choices import Choice
+from ptq.planning.choose import Choice
 from ptq.targets import Target
 from ptq.tuning.program import Program, Row
 from ptq.tuning.sensitivity import Sensitivity

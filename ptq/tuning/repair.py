@@ -1,4 +1,4 @@
-"""Repairs a result that the check finds poor: it widens what ruins it, and only that."""
+"""Repairs a result that fails the check: it widens what ruins it, only that, and says why."""
 
 from __future__ import annotations
 
@@ -7,25 +7,95 @@ from contextlib import suppress
 from functools import partial
 from statistics import median
 
+import numpy as np
+
+from ptq.calibration import Measurements, Peaks, Request
 from ptq.errors import CheckError, DataError, RecipeError
-from ptq.evaluation.evaluator import Part
+from ptq.evaluation.evaluator import Candidate
 from ptq.evaluation.gate import FLOOR_DB, Refusal, Verdict
 from ptq.evaluation.held_out import Fold, HeldOut
-from ptq.graph import DType, Model, ModelFile
-from ptq.ops import FLOAT_PRECISION, Precision
+from ptq.evaluation.metrics import decibels
+from ptq.formats import ModelFile
+from ptq.graph import DType, Model, Tensor
+from ptq.ops import FLOAT_PRECISION, Precision, data_inputs
+from ptq.ops.limits import Status
 from ptq.pipeline import Pipeline
-from ptq.planning.cache import Cache
-from ptq.planning.job import Job
-from ptq.report import NO_FLOATS, Repair, Report
+from ptq.planning.choose import Choice
+from ptq.planning.job import Cache, Job
+from ptq.reports.quantization import NO_FLOATS, Repair, Report
 from ptq.result import Draft
 from ptq.text import listed
-from ptq.tuning.goals import Goal
-from ptq.tuning.reasons import repairs
-from ptq.tuning.search import Search, Trial
-from ptq.tuning.sensitivity import Effort
-from ptq.tuning.space import Space, selected_numbers
+from ptq.tuning.search import Goal, Search, Trial
+from ptq.tuning.sensitivity import Effort, Sensitivity
+from ptq.tuning.space import Selection, Space, activations, selected_numbers, widenings
 from ptq.tuning.start import Changes, Start
-from ptq.tuning.steps import widenings
+
+_SLIGHT = 10**-3
+_UNEVEN = 30
+"""Features that differ by this factor leave the smallest under three bits of eight."""
+
+
+def repairs(space: Space, sensitivity: Sensitivity, selection: Selection) -> list[Repair]:
+    """The worst first."""
+    changes = space.changes(selection)
+    tensors = (tensor for old in changes for tensor in activations(old.op) if tensor.shape)
+    measured = space.pipeline.measure(Request(Peaks, t, is_optional=True) for t in tensors)
+    found = []
+    for unit, number in zip(space.units, selection, strict=True):
+        first, chosen = unit.options[0], unit.options[number]
+        of_weights = sensitivity.of_weights(unit, first) - sensitivity.of_weights(unit, chosen)
+        harm = sensitivity.of(unit, first)
+        for old in filter(changes.__contains__, first):
+            status, why = space.job.target.check(old.op, old.got)
+            if harm < _SLIGHT and status is Status.SLOW and old.got.activations is not DType.INT16:
+                reason = why
+            elif harm < sensitivity.negligible:
+                reason = "it stands between widened operators, or its small error adds to theirs"
+            else:
+                cause = (
+                    _of_weights(old) if of_weights > harm / 2 else _of_values(old, space, measured)
+                )
+                left = max(decibels(1, harm), 0)
+                reason = f"{cause}, and alone it leaves {left:.0f} dB{' or less' * (not left)}"
+            found.append((-harm, old.op.number, Repair.of(old, changes[old], reason)))
+    return [record for *_, record in sorted(found, key=lambda each: each[:2])]
+
+
+def _of_weights(choice: Choice) -> str:
+    return f"its weights lose too much in {choice.got.weights}"
+
+
+def _of_values(choice: Choice, space: Space, measured: Measurements) -> str:
+    for tensor, least, greatest in _feature_spans(choice, measured):
+        if greatest > _UNEVEN * least:
+            features = f"the {tensor.shape[-1]} features of {_named(tensor, choice)}"
+            return f"{features} span {least:.3g} to {greatest:.{6 if greatest >= 1000 else 3}g}"
+    dtype = choice.got.activations or "int8"
+    seen = {t: found for t in activations(choice.op) if (found := space.pipeline.ranges.of(t))}
+    if not seen:
+        return f"its input loses too much in {dtype}"
+    low, high = seen[widest := max(seen, key=lambda tensor: seen[tensor].peak)].limits
+    return f"{_named(widest, choice)} runs from {low:.3g} to {high:.3g}, too far for {dtype}"
+
+
+def _feature_spans(choice: Choice, measured: Measurements) -> Iterator[tuple[Tensor, float, float]]:
+    """The least and the greatest size among the features of each tensor that are not dead."""
+    constants = [tensor for tensor in data_inputs(choice.op).values() if tensor.is_constant]
+    for tensor in [*constants, *activations(choice.op)]:
+        if tensor.is_constant:
+            peaks = np.abs(tensor.real()).reshape(-1, *tensor.shape[-1:]).max(0, initial=0)
+        else:
+            found = measured.get(Request(Peaks, tensor))
+            peaks = found.peaks if found else np.zeros(0)
+        if np.ndim(peaks) and (alive := peaks[(peaks > 0) & np.isfinite(peaks)]).size > 1:
+            yield tensor, float(alive.min()), float(alive.max())
+
+
+def _named(tensor: Tensor, choice: Choice) -> str:
+    if tensor in choice.op.outputs:
+        return "its output"
+    return "its constant" if tensor.is_constant else "its input"
+
 
 _MARGIN_DB = 1.5
 """Other samples and other kernels give a little less, so the search aims above the limits."""
@@ -108,7 +178,7 @@ class _Repair:
         """The worst, if the harm is in what the samples did not show. A twin can probe that."""
         held_out = self._held_out
         if fold := held_out.worst_fold(self._verdict):
-            seen = held_out.evaluator.compare(Part(self._draft.path()), stage="Checking")
+            seen = held_out.evaluator.compare(Candidate(self._draft.path()), stage="Checking")
             enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
             return fold if held_out.gate.verdict(seen).margin_db >= enough else None
         return None

@@ -14,7 +14,7 @@ from ptq.evaluation.gate import Verdict
 from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.graph import DType
 from ptq.ops.weights import multiplications
-from ptq.planning.choices import Choice
+from ptq.planning.choose import Choice
 from ptq.tuning.probes import Probe, Prober
 from ptq.tuning.space import Option, Space, Unit, activations, origin
 
@@ -162,7 +162,7 @@ def _worst_stretch(shares: Mapping[int, float], numbers: list[int], count: int) 
 
 def _probes(unit: Unit) -> Iterator[tuple[Hashable, Probe]]:
     """Weights that are float16 beside narrower ones, and int16 beside int8, need none."""
-    options = [each for each in unit.options if not any(choice.is_kept for choice in each)]
+    options = [each for each in unit.options if not any(choice.is_prequantized for choice in each)]
     for option in options:
         is_half = any(choice.got.weights is DType.FLOAT16 for choice in option)
         if (kind := _weights_kind(option)) and not (is_half and option is not options[0]):
@@ -176,7 +176,7 @@ def _probes(unit: Unit) -> Iterator[tuple[Hashable, Probe]]:
 
 
 def _weights_kind(option: Probe) -> tuple[object, ...] | None:
-    got = next((c.got for c in option if c.got.weights and not c.is_kept), None)
+    got = next((c.got for c in option if c.got.weights and not c.is_prequantized), None)
     return got and (got.weights, got.granularity)
 
 

@@ -1,11 +1,16 @@
-"""What can be chosen: the operators in units, and the precisions that the target offers each."""
+"""What can be chosen: the precisions that a target offers each operator, and coarse steps for all.
+
+They repair bundles, whose trials take too long for a search, and what a search could not.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ptq.analysis.aliases import Aliases, UnionFind
+from ptq.analysis.roles import LayerRole, find_roles
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import (
@@ -17,15 +22,12 @@ from ptq.ops import (
 )
 from ptq.pipeline import Pipeline
 from ptq.planning.algorithm import Config, algorithm_of
-from ptq.planning.cache import Cache
-from ptq.planning.choices import Choice
-from ptq.planning.job import Job
-from ptq.planning.precisions import asked_of
-from ptq.planning.storage import store_tables_once
-from ptq.planning.ties import Ties, UnionFind
+from ptq.planning.choose import Choice, store_tables_once
+from ptq.planning.job import Cache, Job, asked_of
 from ptq.recipe import LoadedRecipe, Settings, match_rules
 from ptq.recipe.schema import Rule
-from ptq.tuning.start import Start, with_rules
+from ptq.reports.quantization import Repair
+from ptq.tuning.start import Changes, Start, with_rules
 
 Option = tuple[Choice, ...]
 """One for each operator of a unit."""
@@ -103,7 +105,11 @@ class Space:
                 if self._served[old.op.number] is old.op:
                     return None
                 new = old
-            elif not new.runs or new.is_kept or (self.job.recipe.strict and new.got != new.asked):
+            elif (
+                not new.runs
+                or new.is_prequantized
+                or (self.job.recipe.strict and new.got != new.asked)
+            ):
                 return None
             else:  # As the rule that will be written for it has them.
                 new = replace(new, settings=self._settings(old.settings, new.got) or settings)
@@ -163,7 +169,67 @@ def _groups(choices: dict[Operator, Choice], model: Model) -> Sequence[list[Oper
     for op, choice in choices.items():
         for weights in choice.weights:
             tied.unite(op, weights.tensor.buffer)
-    for accesses in Ties(model).variables.values():
+    for accesses in Aliases(model).variables.values():
         for op in accesses:
             tied.unite(accesses[0], op)
     return tied.groups(choices)
+
+
+_BLOCK = 32
+
+
+def _float_activations(old: Precision, _role: LayerRole | None) -> Precision:
+    if old.mode != "static":
+        return old
+    return old._replace(mode="dynamic", activations=None) if old.weights else FLOAT_PRECISION
+
+
+def _blocks(old: Precision, _role: LayerRole | None) -> Precision:
+    is_coarse = old.weights is DType.INT2 or (_bits(old) < 8 and isinstance(old.granularity, str))
+    return Precision("dynamic", DType.INT4, _BLOCK) if is_coarse else old
+
+
+def _int8_vocabulary(old: Precision, role: LayerRole | None) -> Precision:
+    return _int8(old, role) if role in ("embedding", "head") else old
+
+
+def _int8(old: Precision, _role: LayerRole | None) -> Precision:
+    is_coarse = _bits(old) < 8 or old.granularity == "tensor"
+    return old._replace(weights=DType.INT8, granularity="channel") if is_coarse else old
+
+
+def _float16(old: Precision, _role: LayerRole | None) -> Precision:
+    return Precision("weight_only", DType.FLOAT16) if _bits(old) < 16 else old
+
+
+_STEPS: dict[str, Callable[[Precision, LayerRole | None], Precision]] = {
+    "one scale for each activation loses too much": _float_activations,
+    "its weights lose too much without a scale for each block": _blocks,
+    "the vocabulary loses too much in fewer than 8 bits": _int8_vocabulary,
+    "its weights lose too much in fewer than 8 bits": _int8,
+    "its weights, or its inputs, lose too much in 8 bits": _float16,
+}
+"""By the reason that the summary gives. Each builds on those before it."""
+_LAST_STEP = {"nothing narrower passes the check": lambda _old, _role: FLOAT_PRECISION}
+
+
+def widenings(
+    model: Model, job: Job, choices: Collection[Choice], *, to_float: bool = False
+) -> Iterator[tuple[Changes, list[Repair]]]:
+    """Ever wider changes to the choices, each with its records. `to_float` adds a last step."""
+    fixed = selected_numbers(job.recipe, model, job.recipe.built_in_rules)
+    roles = {op.number: role for op, role in find_roles(model).items()}
+    # What a pass adds bears the number of the operator that it serves, and follows its rule.
+    served = {c.op.number: c for c in sorted(choices, key=lambda choice: bool(choice.weights))}
+    wanted = {choice: choice.asked for number, choice in served.items() if number not in fixed}
+    reasons: dict[int, str] = {}
+    for reason, widen in (_STEPS | _LAST_STEP if to_float else _STEPS).items():
+        wider = {choice: widen(old, roles.get(choice.op.number)) for choice, old in wanted.items()}
+        if changed := [choice.op.number for choice in wider if wider[choice] != wanted[choice]]:
+            wanted, reasons = wider, reasons | dict.fromkeys(changed, reason)
+            changes = {choice: new for choice, new in wanted.items() if new != choice.asked}
+            yield changes, [Repair.of(c, new, reasons[c.op.number]) for c, new in changes.items()]
+
+
+def _bits(precision: Precision) -> int:
+    return (precision.weights or DType.FLOAT32).bits

@@ -12,9 +12,9 @@ import yaml
 from ptq.files import RECIPE_NOTICE, PathLike, relative_path
 from ptq.graph import DType, Operator
 from ptq.ops import Precision
-from ptq.planning.choices import Choice
+from ptq.planning.choose import Choice
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
-from ptq.recipe.fields import Section, spelled_out
+from ptq.recipe.fields import KeyGroup, spelled_out
 from ptq.recipe.schema import Rule
 from ptq.text import printable
 
@@ -168,7 +168,7 @@ def _general(recipe: LoadedRecipe) -> Settings:
     return reduce(lambda settings, rule: settings.after(rule, ""), rules, Settings())
 
 
-def _differences(old: Section, new: Section, dtype: DType) -> Keys:
+def _differences(old: KeyGroup, new: KeyGroup, dtype: DType) -> Keys:
     wanted = new.model_dump(exclude={"sequential"}) | {"dtype": dtype.value}
     return {key: value for key, value in wanted.items() if value != old.model_dump()[key]}
 

@@ -12,27 +12,26 @@ from ptq.calibration import Calibrator
 from ptq.data import Data, data_files, load_labels
 from ptq.errors import DataError, Error
 from ptq.evaluation import plausibility
-from ptq.evaluation.evaluator import Evaluator, Part
+from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, Dealer, HeldOut, checked_count
 from ptq.evaluation.labels import Metric
 from ptq.evaluation.timing import timed
 from ptq.files import PathLike
-from ptq.graph import Array, Model, ModelFile
+from ptq.formats import ModelFile
+from ptq.graph import Array, Model
 from ptq.ops.weights import multiplications
-from ptq.planning.cache import Cache
-from ptq.planning.job import Job
+from ptq.planning.job import Cache, Job
+from ptq.reports.tuning import Point, Tuning
 from ptq.result import Draft, Result
 from ptq.runtime import load_stream
 from ptq.targets import load_target
 from ptq.text import counted
-from ptq.tuning.goals import Goal
 from ptq.tuning.ram import OutOfRam, require_arena
-from ptq.tuning.search import Search
+from ptq.tuning.search import Goal, Search
 from ptq.tuning.sensitivity import Effort
 from ptq.tuning.space import Space, selected_numbers
 from ptq.tuning.start import Changes, Start
-from ptq.tuning.summary import Point, Tuning
 
 FEW_SAMPLES = 64
 HEAVY_WORK = 5e10
@@ -59,7 +58,7 @@ class Tuned(Result):
 
     def save_report(self, path: PathLike) -> None:
         """An HTML page that draws accuracy over size."""
-        from ptq.evaluation.report import write_page
+        from ptq.reports.html import write_page
 
         name = self._original().name
         write_page("tuning.html", path, self._inputs, tuning=self.tuning, name=name)
@@ -163,7 +162,7 @@ def _held_out(model: Model, dealer: Dealer, evaluator: Evaluator, gate: Gate) ->
 
 def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
     """Runs the model that is to be written, and refuses it if the goal left too little of it."""
-    own = gate.verdict(evaluator.compare(Part(draft.path()), stage="Checking"))
+    own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
     if not all(output.is_finite for output in own.comparison.outputs):
         verdict = own
     if gate.is_enforced and verdict.losses:

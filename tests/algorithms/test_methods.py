@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ptq.graph import Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Options
 from tests.builder import Net
 from tests.judges import DELEGATED, worst_snr
 from tests.ops.cases import CASES

@@ -5,7 +5,8 @@ import cProfile
 import numpy as np
 import pytest
 
-from ptq.graph import Model, Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Options
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr
 from tests.shortcuts import extended, kinds, quantized

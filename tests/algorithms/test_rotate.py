@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.runtime import open_backend
 from tests.builder import small_cnn
 from tests.decoders import Decoder, with_caches

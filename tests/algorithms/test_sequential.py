@@ -6,10 +6,10 @@ import pytest
 from ptq import Quantizer
 from ptq.calibration import Calibrator
 from ptq.data import Samples, load_samples
-from ptq.graph import Model, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model
 from ptq.pipeline import Pipeline
-from ptq.planning.cache import Cache
-from ptq.planning.job import Job
+from ptq.planning.job import Cache, Job
 from ptq.recipe import load_recipe
 from ptq.runtime import open_backend
 from tests.builder import Net, small_cnn

@@ -7,7 +7,8 @@ import flatbuffers
 import numpy as np
 from flatbuffers import flexbuffers
 
-from ptq.graph import Options, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Options
 from ptq.graph.buffers import Stored
 from tests.builder import Net
 

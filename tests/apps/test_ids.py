@@ -3,7 +3,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from ptq.errors import RecipeError
-from ptq.graph import Options, read_model
+from ptq.formats import read_model
+from ptq.graph import Options
 from tests.apps.models import selecting, ssd
 from tests.builder import Net
 from tests.shortcuts import extended, quantized

@@ -11,10 +11,11 @@ from PIL import Image
 from ptq import ImageFolder
 from ptq.cli import ptq
 from ptq.data import data_files, load_samples
+from ptq.evaluation.evaluator import pair_entry
 from ptq.evaluation.kinds import OutputKinds
-from ptq.evaluation.pairing import pair_entry
-from ptq.graph import Options, read_model
-from ptq.graph.descriptions import descriptions, restate_limits
+from ptq.formats import read_model
+from ptq.formats.metadata import descriptions, restate_limits
+from ptq.graph import Options
 from tests.apps.models import described, metadata
 from tests.builder import Net
 from tests.judges import snr

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ptq.calibration import Workers, sweeps
+from ptq.calibration import Workers, calibrator
 from ptq.calibration.store import Key
 from ptq.data import Samples
 from ptq.runtime import fed_states, open_backend
@@ -17,7 +17,7 @@ def test_inputs_that_samples_lack_come_from_the_call_before(monkeypatch, nbytes,
     model = decoder.model()
     runs = with_caches(model, decoder.passages(3), open_backend("litert", model), suffix)
     expected = measured(model, Samples.spool(sample for sample, _ in runs), Workers())
-    monkeypatch.setattr(sweeps, "SWEEP_BYTES", nbytes)
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", nbytes)
     found = measured(model, decoder.samples(3), Workers(jobs))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
 
@@ -31,8 +31,10 @@ def test_no_cache_is_stored_and_little_runs_twice(monkeypatch):
         for number, graph in enumerate(model.subgraphs)
         for op in graph.operators
     ]
-    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 300_000)
-    found = list(sweeps.sweeps(model, dict.fromkeys(keys, 0), range(len(model.entries)), states))
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 300_000)
+    found = list(
+        calibrator.sweeps(model, dict.fromkeys(keys, 0), range(len(model.entries)), states)
+    )
     caches = {f"{s.subgraph}.{model.subgraphs[s.subgraph].tensors.index(s.output)}" for s in states}
     assert len(found) > 3
     assert not any(caches.intersection(one.stored) for one in found)

@@ -7,7 +7,7 @@ import pytest
 
 import ptq
 from ptq import Quantizer, Statistics
-from ptq.calibration import sweeps
+from ptq.calibration import calibrator
 from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import small_cnn
 from tests.judges import outputs, snr, worst_snr
@@ -54,7 +54,7 @@ def test_merged_sums_agree_to_rounding():
 
 def test_sweeps_in_little_memory_give_the_same_bytes(monkeypatch):
     whole = quantized(MODEL, "int4-static", DATA).to_bytes()
-    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 10_000)
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 10_000)
     assert quantized(MODEL, "int4-static", DATA).to_bytes() == whole
 
 

@@ -3,13 +3,22 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ptq.calibration import Calibrator, Moments, Products, Range, Request, Stage, Workers, sweeps
+from ptq.calibration import (
+    Calibrator,
+    Moments,
+    Products,
+    Range,
+    Request,
+    Stage,
+    Workers,
+    calibrator,
+)
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
 from ptq.data import load_samples
-from ptq.graph import model_bytes
+from ptq.formats import model_bytes
 from ptq.graph.segments import Cuts, as_model
-from ptq.ops.patches import Patches
+from ptq.ops.weights import Patches
 from ptq.runtime import ActivationCache
 from tests.builder import Net
 from tests.runtime.segment_cases import MODELS, built, residual
@@ -29,7 +38,7 @@ def measured(model, data, workers):
 def assert_cutting_changes_nothing(monkeypatch, name, workers):
     model, data = built(MODELS[name])
     whole = measured(model, data, Workers())
-    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 200)
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 200)
     np.testing.assert_allclose(measured(model, data, workers), whole, rtol=1e-4)
 
 
@@ -49,8 +58,8 @@ def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, dept
     model, _ = built(residual, depth=depth)
     graph = model.subgraphs[0]
     places = [graph.tensors.index(op.outputs[0]) for op in graph.operators]
-    monkeypatch.setattr(sweeps, "SWEEP_BYTES", 10_000)
-    found = list(sweeps.sweeps(model, {Key("", "Range", 0, i, None): 0 for i in places}, [0]))
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 10_000)
+    found = list(calibrator.sweeps(model, {Key("", "Range", 0, i, None): 0 for i in places}, [0]))
     assert len(found) >= depth // 2
     assert sum(len(one.model.operators) for one in found) == len(model.operators)
     cached = set()
@@ -62,7 +71,7 @@ def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, dept
 def test_a_pass_stops_at_the_last_tensor_that_it_watches():
     model, _ = built(residual)
     second = model.subgraphs[0].tensors.index(model.operators[1].outputs[0])
-    [one] = sweeps.sweeps(model, {Key("", "Range", 0, second, None): 0}, [0])
+    [one] = calibrator.sweeps(model, {Key("", "Range", 0, second, None): 0}, [0])
     assert len(one.model.operators) == 2
 
 

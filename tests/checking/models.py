@@ -84,8 +84,8 @@ def filtered(loud=1):
     net = Net()
     x = squeezed(net, net.input(64, 8), loud)
     score = net.reshape(net.dense(x, 1), 64)
-    is_kept = net.op("GREATER", [score, net.const(0)], dtype="bool")
-    places = net.op("WHERE", [is_kept], (1, 1), dtype="int64")
+    is_prequantized = net.op("GREATER", [score, net.const(0)], dtype="bool")
+    places = net.op("WHERE", [is_prequantized], (1, 1), dtype="int64")
     rows = net.op("GATHER", [net.dense(x, 8), places], (1, 1, 8), Options("GatherOptions"))
     places.shape_signature, rows.shape_signature = (-1, 1), (-1, 1, 8)
     return net.bytes(rows=rows), net.data

@@ -8,7 +8,7 @@ from PIL import Image
 
 from ptq import ImageFolder, Quantizer
 from ptq.errors import DataError
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.apps.models import described, metadata
 from tests.builder import Net
 from tests.checking.models import applied, classifier, regression, untouched

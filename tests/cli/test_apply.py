@@ -187,5 +187,5 @@ def test_a_process_stopped_while_writing_leaves_the_earlier_output(folder, how):
 def test_help_imports_nothing_heavy():
     check = "import sys, ptq.cli; ptq.cli.ptq(['-h'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout
-    assert "ptq.cli.apply" in modules
+    assert "ptq.cli.commands" in modules
     assert not {"numpy", "pydantic", "rich", "ai_edge_litert"} & set(modules.split())

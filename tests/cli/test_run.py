@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ptq.graph import Model, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import command, quantize
 from tests.judges import outputs

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 
 from ptq.data import load_labels, load_samples
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.judges import outputs
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"

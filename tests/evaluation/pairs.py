@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from ptq import Quantizer
 from ptq.cli import ptq
 from ptq.data import load_samples
-from ptq.evaluation.evaluator import Evaluator, Part
-from ptq.evaluation.layers.analysis import analyze_layers
-from ptq.graph import read_model
+from ptq.evaluation.evaluator import Candidate, Evaluator
+from ptq.formats import read_model
+from ptq.validation.layers import analyze_layers
 
 
 class Pair(NamedTuple):
@@ -25,7 +25,7 @@ class Pair(NamedTuple):
 
     def compare(self, labels=None, **settings):
         evaluator = Evaluator(self.original, self.samples(), labels=labels)
-        return evaluator.compare(Part(self.quantized), **settings)
+        return evaluator.compare(Candidate(self.quantized), **settings)
 
     def layers(self):
         return analyze_layers(self.original, self.quantized, self.samples(), "litert")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ptq.errors import CheckError, DataError, ModelError
-from ptq.evaluation.pairing import pair_entry
-from ptq.evaluation.validation import validate
-from ptq.graph import model_bytes, read_model
+from ptq.evaluation.evaluator import pair_entry
+from ptq.formats import model_bytes, read_model
+from ptq.validation.validate import validate
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import quantize, written
 from tests.judges import SHARED, needs_zoo, outputs, snr

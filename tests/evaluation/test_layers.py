@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import yaml
 
-from ptq.evaluation.layers.matching import match_graphs
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.validation.matching import match_graphs
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import quantize, written
 from tests.judges import outputs, snr

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from ptq.evaluation.report.axes import Axis
-from ptq.evaluation.validation import validate
+from ptq.reports.html import Axis
+from ptq.validation.validate import validate
 from tests.builder import Net
 from tests.evaluation.pairs import quantize, written
 

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import onnxruntime
 
-from ptq.export.conversion import to_onnx
-from ptq.graph import read_model
+from ptq.export.onnx.conversion import to_onnx
+from ptq.formats import read_model
 
 
 def exported(model):

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from ptq.cli import ptq
 from ptq.errors import ModelError
-from ptq.graph import DType, Form, Model, Options, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import DType, Form, Model, Options
 from tests.builder import Net, small_cnn
 from tests.export.runtimes import exported, onnx_outputs
 from tests.judges import outputs, snr

@@ -8,8 +8,9 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import ModelError
-from ptq.export.conversion import CONVERTERS
-from ptq.graph import Model, Operator, Options, Tensor, model_bytes, read_model
+from ptq.export.onnx.conversion import CONVERTERS
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Operator, Options, Tensor
 from tests.builder import Net
 from tests.export.runtimes import exported, kinds, on_onnxruntime, on_opencv, onnx_outputs
 from tests.judges import outputs, snr

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from ptq.errors import ModelError
-from ptq.export.conversion import CONVERTERS
 from ptq.export.formats import export_model
-from ptq.graph import OPERATOR_NAMES, model_bytes
+from ptq.export.onnx.conversion import CONVERTERS
+from ptq.formats import OPERATOR_NAMES, model_bytes
 from ptq.ops import FLOAT_PRECISION
 from ptq.targets import load_target
 from tests.builder import Net

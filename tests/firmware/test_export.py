@@ -10,9 +10,10 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from ptq.errors import CheckError, Error
+from ptq.export.firmware import source
 from ptq.export.formats import export_model
-from ptq.firmware import source
-from ptq.graph import Operator, model_bytes, read_model, writer
+from ptq.formats import model_bytes, read_model, writer
+from ptq.graph import Operator
 from ptq.graph.buffers import Stored
 from ptq.graph.calls import renumber_callees
 from tests.builder import Net, small_cnn

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from ptq.firmware.arena import arena_of
-from ptq.firmware.footprint import footprint_of
-from ptq.graph import Model, Operator, Options, model_bytes, read_model
+from ptq.export.firmware.arena import arena_of
+from ptq.export.firmware.footprint import footprint_of
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Operator, Options
 from ptq.graph.buffers import Stored
-from ptq.inspection.description import describe
+from ptq.reports.inspection import describe
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import command, strict_json
 from tests.firmware.micro import needs_micro, runs_in

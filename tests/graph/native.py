@@ -7,7 +7,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 
 OPS, TYPES = schema.BuiltinOperator, schema.TensorType
 _ABSENT_MEANS_EMPTY = {

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ptq.graph import FLOAT, DType, Form, Tensor, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import FLOAT, DType, Form, Tensor
 from ptq.graph.buffers import PIECE_BYTES
 from tests.builder import Net
 from tests.judges import UNDELEGATED, outputs

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ptq.graph import save_model
+from ptq.formats import save_model
 from tests.builder import Net
 
 PEAK = """

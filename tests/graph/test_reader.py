@@ -10,8 +10,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ptq import Quantizer
 from ptq.errors import ModelError
-from ptq.graph import layouts, model_bytes, read_model
-from ptq.graph.flat import Layout
+from ptq.formats import layouts, model_bytes, read_model
+from ptq.formats.flat import Layout
 from ptq.graph.options import slot_count
 from tests.graph import native
 from tests.graph.features import FEATURES, having

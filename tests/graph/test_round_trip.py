@@ -9,7 +9,8 @@ import tflite
 from ai_edge_litert import schema_py_generated as schema
 
 from ptq.errors import Error
-from ptq.graph import DType, model_bytes, model_size, read_model, save_model, writer
+from ptq.formats import model_bytes, model_size, read_model, save_model, writer
+from ptq.graph import DType
 from ptq.graph.options import UNIONS
 from tests.builder import small_cnn
 from tests.graph import native

@@ -1,6 +1,6 @@
 import pytest
 
-from ptq.language import amounts
+from ptq.language import corpus
 from tests.language.tiny import TEXT, Tiny
 
 VARIANTS = {
@@ -40,4 +40,4 @@ def text(tmp_path):
 
 @pytest.fixture(autouse=True)
 def little_written_text(monkeypatch):
-    monkeypatch.setattr(amounts, "WRITTEN_TOKENS", 60)
+    monkeypatch.setattr(corpus, "WRITTEN_TOKENS", 60)

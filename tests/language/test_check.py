@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from ptq.bundle import read_bundle
 from ptq.errors import ModelError
-from ptq.language import amounts
+from ptq.formats.litertlm import read_bundle
+from ptq.language import corpus
 from tests.checking.models import advice, applied, refusal, untouched
 from tests.evaluation.pairs import command
 from tests.language.runtime import scores
@@ -18,7 +18,7 @@ COARSE = extended("int8-static", {"activations": {"headroom": 128}})
 
 @pytest.fixture(autouse=True)
 def little_made_up_text(monkeypatch):
-    monkeypatch.setattr(amounts, "MADE_UP_BYTES", 1)
+    monkeypatch.setattr(corpus, "MADE_UP_BYTES", 1)
 
 
 def test_without_data_it_is_checked_on_made_up_text(any_bundle):
@@ -70,7 +70,7 @@ def test_the_default_limit_is_half_a_nat(bundle):
 
 
 def test_text_that_calibrated_does_not_judge(bundle, monkeypatch):
-    monkeypatch.setattr(amounts, "CALIBRATION_TOKENS", 128)
+    monkeypatch.setattr(corpus, "CALIBRATION_TOKENS", 128)
     long = [" ".join(np.random.default_rng(0).choice(WORDS, 800))]
     result = untouched(bundle, "int8-static", long)
     assert result.report.checked_on == "held-out"

@@ -8,9 +8,9 @@ import pytest
 from litert_lm_builder import litertlm_peek
 
 from ptq import Error, Quantizer
-from ptq.bundle import MODEL, read_bundle
 from ptq.errors import ModelError
-from ptq.graph import writer
+from ptq.formats import writer
+from ptq.formats.litertlm import MODEL, read_bundle
 from tests.builder import small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import TEXT, Tiny

@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from ptq.bundle import read_bundle
 from ptq.errors import ModelError, RecipeError
-from ptq.language.tokenizers import Tokenizer
+from ptq.formats.litertlm import read_bundle
+from ptq.language.text import Tokenizer
 from ptq.ops import weights_of
 from tests.evaluation.pairs import command
 from tests.language.tiny import WORDS, Tiny

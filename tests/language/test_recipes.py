@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
-from ptq.bundle import read_bundle
 from ptq.errors import RecipeError
+from ptq.formats.litertlm import read_bundle
 from tests.builder import small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import BLOCKS, TEXT, Tiny

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
-from ptq.bundle import read_bundle
 from ptq.errors import DataError, ModelError
+from ptq.formats.litertlm import read_bundle
 from ptq.language.corpus import Corpus
 from ptq.language.driver import Driver
-from ptq.language.text import read_text
-from ptq.language.tokenizers import Tokenizer
+from ptq.language.text import Tokenizer, read_text
 from tests.builder import small_cnn
 from tests.language.runtime import PROMPT, TARGET, prefilled, scores
 from tests.language.tiny import TEXT, Tiny

@@ -9,7 +9,8 @@ import numpy as np
 import sentencepiece
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
-from ptq.graph import Model, Options, Tensor, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Model, Options, Tensor
 from tests.builder import Net
 
 WIDTH, HIDDEN, HEADS, VOCABULARY, BLOCKS = 64, 96, 2, 96, 3

@@ -3,7 +3,7 @@
 import pytest
 
 from ptq import Quantizer
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.graph.calls import CALLS
 from ptq.ops import CONVERSIONS, OPERATORS, precision_of
 from tests.builder import Net

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer
-from ptq.graph import Options, read_model
+from ptq.formats import read_model
+from ptq.graph import Options
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr
 from tests.shortcuts import kinds, quantized

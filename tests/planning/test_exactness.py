@@ -8,7 +8,8 @@ import pytest
 
 import ptq
 from ptq.errors import RecipeError
-from ptq.graph import DType, Options, read_model
+from ptq.formats import read_model
+from ptq.graph import DType, Options
 from tests.builder import Net
 from tests.judges import outputs, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized, reasons

@@ -3,7 +3,8 @@ import pytest
 
 import ptq
 from ptq import Quantizer
-from ptq.graph import Options, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Options
 from tests.builder import Net
 from tests.judges import worst_snr
 from tests.ops.cases import CASES

@@ -5,7 +5,8 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.graph import DType, Form, read_model
+from ptq.formats import read_model
+from ptq.graph import DType, Form
 from ptq.ops.recurrent import CELL, SEQUENCE_LSTM
 from ptq.runtime import backend_for, open_backend, run_real
 from ptq.targets import load_target, violations

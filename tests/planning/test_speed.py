@@ -5,7 +5,8 @@ import pytest
 
 from ptq import Quantizer
 from ptq.evaluation.timing import _costliest
-from ptq.graph import Options, read_model
+from ptq.formats import read_model
+from ptq.graph import Options
 from ptq.ops.limits import Status
 from ptq.targets import load_target
 from ptq.targets.keys import TargetKeys

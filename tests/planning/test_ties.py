@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ptq.graph import Model, Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Options
 from tests.builder import Net
 from tests.judges import worst_snr
 from tests.shortcuts import kinds, quantized

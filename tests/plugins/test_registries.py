@@ -6,7 +6,7 @@ import yaml
 
 import ptq
 from ptq import registry
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ptq import Quantizer, Recipe
-from ptq.graph import read_model
+from ptq.formats import read_model
 from ptq.recipe import built_in
 from tests.builder import small_cnn
 from tests.judges import worst_snr

@@ -1,7 +1,8 @@
 import pytest
 
 from ptq.errors import RecipeError
-from ptq.graph import DType, Tensor, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import DType, Tensor
 from ptq.targets import load_target
 from tests.builder import Net, small_cnn
 from tests.ops.cases import CASES

@@ -6,7 +6,7 @@ import pytest
 from ptq.errors import ModelError
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Options, Subgraph
 from ptq.ops import CONVERSIONS, OPERATORS
-from ptq.reference import LITERT, MICRO, Evaluator, run_operator
+from ptq.reference import LITERT, MICRO, Interpreter, run_operator
 from ptq.reference.kernel import KERNELS
 from ptq.runtime import open_backend
 from tests.builder import Net
@@ -39,7 +39,7 @@ def test_shapes_follow_the_values():
 
 def test_reset_clears_recurrent_state():
     net = Net(count=1)
-    evaluator, (feed,) = Evaluator(CASES["RNN"](net)), feeds(net)
+    evaluator, (feed,) = Interpreter(CASES["RNN"](net)), feeds(net)
     first, second = (evaluator.run(0, feed)["y"] for _ in range(2))
     evaluator.reset()
     assert (first != second).any()
@@ -66,7 +66,7 @@ def test_dead_values_are_freed():
     x = net.input(100_000)
     for _ in range(30):
         x = net.op("NEG", [x])
-    evaluator = Evaluator(net.model(y=x))
+    evaluator = Interpreter(net.model(y=x))
     tracemalloc.start()
     evaluator.run(0, feeds(net)[0])
     peak = tracemalloc.get_traced_memory()[1]
@@ -97,7 +97,7 @@ def test_all_operators_without_a_kernel_are_listed_at_once():
 
 @pytest.mark.parametrize("index", [-1, 20])
 def test_an_index_out_of_range_is_an_error_that_names_the_operator(index):
-    evaluator = Evaluator(CASES["GATHER:table"](Net()))
+    evaluator = Interpreter(CASES["GATHER:table"](Net()))
     with pytest.raises(ModelError, match=r"GATHER 'gather0': an index is out of range"):
         evaluator.run(0, {"x1": np.full((1, 5), index, np.int32)})
 
@@ -107,7 +107,7 @@ def test_an_integer_lstm_is_refused():
     model = CASES["LSTM"](net)
     model.operators[0].outputs[0].form = Form.per_tensor(INT8, 1)
     with pytest.raises(ModelError, match="no integer kernel"):
-        Evaluator(model).run(0, feeds(net)[0])
+        Interpreter(model).run(0, feeds(net)[0])
 
 
 def reference(trial, kind, inputs, out, table=None, **fields):

@@ -3,7 +3,7 @@
 import pytest
 
 from ptq import Quantizer
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.ops import weights_of
 from tests.builder import Net
 from tests.ops.cases import CASES

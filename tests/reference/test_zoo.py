@@ -5,7 +5,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import ModelError
-from ptq.graph import read_model
+from ptq.formats import read_model
 from ptq.runtime import exposed, open_backend
 from tests.judges import SHARED, needs_zoo
 from tests.reference.trials import MICRO, assert_follows

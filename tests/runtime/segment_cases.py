@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ptq.graph import Model, Options, Subgraph, Tensor, model_bytes, read_model
-from ptq.ops.folding import fold_constants
+from ptq.analysis.folding import fold_constants
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Options, Subgraph, Tensor
 from tests.builder import Net
 from tests.ops.cases import CASES
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ptq.errors import Error, ModelError
-from ptq.graph import Model, read_model, save_model
+from ptq.formats import read_model, save_model
+from ptq.graph import Model
 from ptq.runtime import BACKENDS, exposed, open_backend, run_real
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr

@@ -6,7 +6,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.data import load_samples
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.graph.segments import Cuts, as_model, sharing_state
 from ptq.runtime import ActivationCache, Runner, open_backend, run_real
 from tests.builder import small_cnn

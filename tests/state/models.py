@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq.graph import Model, Options, Subgraph, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Model, Options, Subgraph
 from tests.builder import Net
 
 WIDTH = 32

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ptq import Error, Quantizer
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.runtime import open_backend, run_real
 from tests.builder import Net
 from tests.evaluation.pairs import command

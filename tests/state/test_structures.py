@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ptq import Error, Quantizer
-from ptq.graph import Form, read_model
+from ptq.formats import read_model
+from ptq.graph import Form
 from ptq.runtime import open_backend, run_real
 from ptq.targets import load_target, violations
 from tests.judges import outputs, snr, worst_snr

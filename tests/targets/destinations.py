@@ -13,8 +13,8 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.export.conversion import to_onnx
-from ptq.graph import model_bytes, read_model
+from ptq.export.onnx.conversion import to_onnx
+from ptq.formats import model_bytes, read_model
 from ptq.ops import weights_of
 from ptq.ops.limits import Status
 from ptq.targets import findings, load_target

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from ptq.graph import read_model
+from ptq.formats import read_model
 from tests.builder import small_cnn
 from tests.ops.cases import CASES
 from tests.targets import destinations

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ptq.graph import FLOAT, DType, Form, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import FLOAT, DType, Form
 from ptq.targets import load_target, violations
 from tests.builder import Net
 from tests.judges import SHARED, needs_zoo

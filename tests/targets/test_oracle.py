@@ -6,7 +6,8 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.graph import Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Options
 from ptq.targets import load_target
 from tests.builder import Net
 from tests.evaluation.pairs import command

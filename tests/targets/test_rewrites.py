@@ -5,7 +5,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.ops.limits import Status
 from ptq.ops.runtimes import needed_runtime
 from ptq.targets import findings, load_target, violations

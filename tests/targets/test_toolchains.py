@@ -8,7 +8,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.graph import model_bytes, read_model
+from ptq.formats import model_bytes, read_model
 from ptq.runtime import backend_for
 from ptq.targets import load_target, violations
 from tests.builder import Net, small_cnn

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from ptq.graph import read_model
+from ptq.formats import read_model
 
 NPUS = {"ethos-u55": "ethos-u55-128", "ethos-u85": "ethos-u85-256"}
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from ptq.graph import DType, Form, Tensor, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.formats.sparsity import densified
+from ptq.graph import DType, Form, Tensor
 from ptq.graph.buffers import Stored
-from ptq.graph.sparsity import densified
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr
 from tests.shortcuts import kinds, quantized

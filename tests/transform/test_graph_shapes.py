@@ -7,7 +7,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import ptq
-from ptq.graph import Model, Options, model_bytes, read_model
+from ptq.formats import model_bytes, read_model
+from ptq.graph import Model, Options
 from tests.builder import Net
 from tests.judges import worst_snr
 from tests.shortcuts import kinds, operators, quantized

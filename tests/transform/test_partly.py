@@ -7,9 +7,10 @@ import pytest
 
 import ptq
 from ptq import Quantizer
-from ptq.graph import DType, Form, Options, Tensor, read_model
+from ptq.formats import read_model
+from ptq.graph import DType, Form, Options, Tensor
 from ptq.ops import CONVERSIONS, precision_of
-from ptq.reference import Evaluator
+from ptq.reference import Interpreter
 from tests.builder import Net
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized, reasons
@@ -51,7 +52,7 @@ def same_integers(op, weights):
     )
 
 
-def trained():
+def prequantized():
     """Its pairs clamp, and sit beside moves, a RELU and a join. No operator follows SOFTMAX."""
     net = Net(count=8)
     x = net.reshape(pair(net, net.input(2, 4, 8), 0.01, 131, "uint8"), 2, 32)
@@ -62,7 +63,7 @@ def trained():
     return net.bytes(y=net.softmax(pair(net, net.dense(joined, 4), *WIDE))), net.data
 
 
-TRAINED, DATA = trained()
+TRAINED, DATA = prequantized()
 
 
 @pytest.mark.parametrize("recipe", ["int8-static", "int16x8"])
@@ -120,7 +121,7 @@ def test_fake_quant_of_any_width(low, high, bits, narrow):
     x = fake(net, net.input(2, 32), low, high, bits, narrow)
     weights = fake(net, net.weights(16, 32), -0.4, 0.4, min(bits, 8), narrow=narrow)
     model = net.bytes(y=fake(net, net.dense(x, weights=weights), low, high, bits, narrow))
-    reference = Evaluator(read_model(model))
+    reference = Interpreter(read_model(model))
     want = np.stack([reference.run(0, {"x": x})["y"] for x in net.data["x"]])
     assert narrow or snr(outputs(model, net.data)["y"], want) > 90
     for recipe in ("int8-static", "int8-weight-only"):

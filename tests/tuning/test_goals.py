@@ -1,7 +1,7 @@
 import pytest
 
 from ptq import Error
-from ptq.tuning.goals import Goal, parse_size
+from ptq.tuning.search import Goal, parse_size
 
 
 @pytest.mark.parametrize(

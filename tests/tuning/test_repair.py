@@ -8,7 +8,8 @@ import yaml
 
 from ptq import Quantizer
 from ptq.errors import CheckError
-from ptq.graph import Options, model_bytes
+from ptq.formats import model_bytes
+from ptq.graph import Options
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import command
 from tests.judges import outputs, snr, worst_snr

@@ -1,0 +1,92 @@
+"""The names that LiteRT-LM gives a model's inputs, and what each layer of a transformer is for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from ptq.graph import Model, Operator, Tensor
+from ptq.ops import weights_of
+from ptq.ops.precision import is_stored
+
+DECODE, PREFILL, LOGITS = "decode", "prefill", "logits"
+TOKENS = ("tokens", "token_ids")
+POSITIONS = ("input_pos", "positions")
+LOCAL_MASKS = ("local_mask", "attn_mask_local", "local_attn_mask")
+MASKS = ("mask", "attn_mask", *LOCAL_MASKS)
+PARAMETERS = "param_tensor"
+"""Holds where the new tokens start, and twice where they end."""
+EMBEDDERS = {"embeddings": "embedder", "per_layer_embeddings": "per_layer_embedder"}
+"""Inputs that another section computes from the tokens, and that section."""
+FED = {*TOKENS, *POSITIONS, *MASKS, PARAMETERS, *EMBEDDERS}
+"""Any other input is state."""
+
+
+LayerRole = Literal["embedding", "attention", "feed_forward", "head"]
+
+
+def find_roles(model: Model) -> dict[Operator, LayerRole]:
+    """Without attention, a model has no role but `embedding`."""
+    weights = {op: each for op in model.operators for each in weights_of(op)[:1]}
+    layers = {op: each for op, each in weights.items() if each.input is not None}
+    lookups = {op for op, each in weights.items() if each.is_lookup} - {*position_lookups(model)}
+    roles: dict[Operator, LayerRole] = dict.fromkeys(lookups, "embedding")
+    products = [op for op in model.operators if _attends(op, model)]
+    near = _nearest(products, _before, layers) | _nearest(products, _after, layers)
+    # Prefill ends at the last keys and values, so only their twins in decode meet a product.
+    attention = {layers[op].tensor.buffer for op in near}
+    if not attention:
+        return roles
+    for op, each in layers.items():
+        roles[op] = "attention" if each.tensor.buffer in attention else "feed_forward"
+    for output in (tensor for entry in model.entries for tensor in entry.outputs.values()):
+        last = _nearest([Operator("", [output], [])], _before, layers)
+        if len(last) == 1 and roles[op := last.pop()] == "feed_forward":
+            roles[op] = "head"
+    return roles
+
+
+def position_lookups(model: Model) -> list[Operator]:
+    """Lookups by position alone, as of the sines and cosines of rotary encodings."""
+    by_position: set[Tensor] = {
+        tensor for e in model.entries for name, tensor in e.inputs.items() if name in POSITIONS
+    }
+    found = []
+    for op in model.operators:
+        variable = {tensor for tensor in op.operands if tensor.size and not is_stored(tensor)}
+        if variable and variable <= by_position:
+            by_position.update(op.outputs)
+            found += [op for each in weights_of(op)[:1] if each.is_lookup]
+    return found
+
+
+def _attends(op: Operator, model: Model) -> bool:
+    """It multiplies two activations as matrices, itself or in a subgraph that it calls."""
+    callees = op.options.callees if op.options else []
+    inner = [each for index in callees for each in model.subgraphs[index].operators]
+    return any(
+        each.kind == "BATCH_MATMUL" and not any(map(is_stored, each.operands))
+        for each in (op, *inner)
+    )
+
+
+def _before(op: Operator) -> Iterable[Operator]:
+    return (tensor.producer for tensor in op.operands if tensor.producer)
+
+
+def _after(op: Operator) -> Iterable[Operator]:
+    return (reader for tensor in op.outputs for reader in tensor.readers)
+
+
+def _nearest(
+    starts: list[Operator],
+    neighbours: Callable[[Operator], Iterable[Operator]],
+    layers: Iterable[Operator],
+) -> set[Operator]:
+    """The first layer on each path."""
+    seen, waiting, ends = set(starts), list(starts), set(layers)
+    while waiting:
+        fresh = set(neighbours(waiting.pop())) - seen
+        seen |= fresh
+        waiting += fresh - ends
+    return seen & ends

@@ -1,1 +1,0 @@
-"""Finds the operators in which the error of a quantized model arises."""

@@ -1,0 +1,1 @@
+"""TFLite Micro's arena, computed from the graph; stripping; and C++ source."""

@@ -1,1 +1,0 @@
-"""What a firmware needs: the arena, a stripped model, and C++ source."""

@@ -1,0 +1,244 @@
+"""What a .tflite file holds beside its graph: attached files, custom options and TFLITE_METADATA.
+
+Its makers ship the schema only inside mediapipe, which brings OpenCV along. So the few tables that
+matter are read by their layout, and a change leaves all other bytes as they are.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from ptq.errors import ModelError
+from ptq.files import ARCHIVE_ERRORS
+from ptq.formats.flat import OFFSET, Layout, Parser
+from ptq.graph.buffers import Stored
+from ptq.graph.forms import Array, DType, Form
+from ptq.graph.model import Model, Operator, Tensor
+
+MAX_ARCHIVE_BYTES = 1 << 30
+_END_RECORD = b"PK\x05\x06"
+_END_RECORD_BYTES = 22
+_END_RECORD_REACH = _END_RECORD_BYTES + 0xFFFF
+
+
+def appended_archive(data: mmap.mmap | bytes) -> bytes:
+    """The appended files as an archive that starts at offset 0; empty if there is none."""
+    if _END_RECORD not in data[-_END_RECORD_REACH:]:
+        return b""
+    file = io.BytesIO(data) if isinstance(data, bytes) else cast(BinaryIO, _Seekable(data))
+    try:
+        source = zipfile.ZipFile(file)
+        if sum(member.file_size for member in source.infolist()) <= MAX_ARCHIVE_BYTES:
+            return _rewritten(source, 0)
+    except ARCHIVE_ERRORS as error:
+        if data[-_END_RECORD_BYTES:][:4] != _END_RECORD:  # The four bytes were part of weights.
+            return b""
+        raise ModelError(
+            f"the files attached to the model are damaged ({error}); export or download it again"
+        ) from None
+    raise ModelError("the files attached to the model exceed 1 GiB; attach smaller ones")
+
+
+def placed_at(archive: bytes, offset: int) -> bytes:
+    """The archive as it must read at `offset` in a file: its directory holds file positions."""
+    return _rewritten(zipfile.ZipFile(io.BytesIO(archive)), offset) if archive else b""
+
+
+def _rewritten(source: zipfile.ZipFile, offset: int) -> bytes:
+    file = _Shifted(offset)
+    with zipfile.ZipFile(file, "w") as archive:
+        for member in source.infolist():
+            # Uncompressed, because runtimes map the members where they lie.
+            archive.writestr(
+                zipfile.ZipInfo(member.filename, member.date_time), source.read(member)
+            )
+    return file.getvalue()
+
+
+class _Shifted(io.BytesIO):
+    """The tail of a file whose first `offset` bytes are elsewhere."""
+
+    def __init__(self, offset: int) -> None:
+        super().__init__()
+        self._offset = offset
+
+    def tell(self) -> int:
+        return super().tell() + self._offset
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        return (
+            super().seek(position - self._offset * (whence == io.SEEK_SET), whence) + self._offset
+        )
+
+
+class _Seekable:
+    """A mapped file with the one method of files that it lacks before Python 3.13."""
+
+    def __init__(self, data: mmap.mmap) -> None:
+        self.read, self.seek, self.tell = data.read, data.seek, data.tell
+
+    def seekable(self) -> bool:
+        return True
+
+
+def custom_options(op: Operator) -> dict[str, Any]:
+    """Empty unless they are a flexbuffer map, as those of LiteRT's own custom operators are."""
+    try:
+        root = flexbuffers.GetRoot(bytes(op.opaque.get("custom_options", b"")))
+        return dict(root.AsMap.Value) if root.IsMap else {}
+    except (ValueError, TypeError, LookupError, struct.error, RecursionError):
+        return {}
+
+
+ENTRY = "TFLITE_METADATA"
+_IDENTIFIER = b"M001"
+_IMAGE, _BOXES = 2, 3
+_NORMALIZATION = 1
+_AXIS_LABELS = 2
+
+
+def _offsets(table: str, fields: str) -> Layout:
+    return Layout(table, **dict.fromkeys(fields.split(), OFFSET))
+
+
+_MODEL = _offsets("ModelMetadata", "name description version subgraphs")
+_SUBGRAPH = _offsets("SubGraphMetadata", "name description inputs outputs")
+_TENSOR = _offsets("TensorMetadata", "name description dimensions content units stats files")
+_CONTENT = Layout("Content", type="B")
+_UNIT = Layout("ProcessUnit", type="B", options=OFFSET)
+_MEAN_AND_STD = _offsets("NormalizationOptions", "mean std")
+_STATS = _offsets("Stats", "max min")
+_FILE = Layout("AssociatedFile", name=OFFSET, description=OFFSET, type="b")
+
+
+class PixelNormalization(NamedTuple):
+    """The model takes (pixel - mean) / std. Each has one value, or one for each channel."""
+
+    mean: Array
+    std: Array
+
+    @property
+    def form(self) -> Form | None:
+        """The one whose stored values are the pixels, if there is one."""
+        zero = round(float(np.clip(self.mean.mean(), 0, 255)))
+        form = Form.per_tensor(DType.UINT8, 1 / float(self.std.mean()), zero)
+        return form if self.stores_pixels(form) else None
+
+    def stores_pixels(self, form: Form) -> bool:
+        """To within one level, since a zero point cannot be 127.5."""
+        if form.dtype is not DType.UINT8 or form.scale.size != 1:
+            return False
+        pixels = np.outer(form.span, self.std) + self.mean
+        return bool(np.abs(pixels - [[0], [255]]).max() <= 1.001)
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in self)
+        return f"mean {mean} and std {std}"
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    is_image: bool
+    is_boxes: bool
+    label_file: str | None
+    """It names the classes along one of the axes."""
+    normalization: PixelNormalization | None
+    stats: Mapping[str, int]
+    """For `min` and `max`, where the metadata keeps its offset to them."""
+
+
+def descriptions(model: Model) -> dict[Tensor, Description]:
+    """For inputs and outputs of the first subgraph. Empty if the metadata is absent or damaged."""
+    if (entry := dict(model.metadata).get(ENTRY)) is None:
+        return {}
+    try:
+        return dict(_described(model, Parser(entry.read().tobytes())))
+    except (struct.error, ValueError):
+        return {}
+
+
+def image_ranges(model: Model) -> dict[Tensor, tuple[float, float]]:
+    """For float image inputs with a normalization, the values that pixels can give."""
+    ranges = {}
+    for tensor, said in descriptions(model).items():
+        is_image = said.is_image and tensor.is_float and tensor in model.subgraphs[0].inputs
+        if is_image and said.normalization:
+            values = (np.array([[0], [255]]) - said.normalization.mean) / said.normalization.std
+            ranges[tensor] = float(values.min()), float(values.max())
+    return ranges
+
+
+def label_count(model: Model, said: Description) -> int:
+    """The lines of its label file, if that is attached."""
+    if not (said.label_file and model.archive):
+        return 0
+    archive = zipfile.ZipFile(io.BytesIO(model.archive))
+    is_attached = said.label_file in archive.namelist()
+    return len(archive.read(said.label_file).splitlines()) if is_attached else 0
+
+
+def restate_limits(model: Model, limits: Mapping[Tensor, tuple[float, float]]) -> None:
+    """Replaces the least and greatest value of those described tensors that state them."""
+    described = descriptions(model)
+    data = bytearray(dict(model.metadata)[ENTRY].read())
+    for tensor, (least, greatest) in limits.items():
+        for key, at in described[tensor].stats.items():
+            # A new vector at the end, as other tables may share the old one.
+            data += bytes(-len(data) % 4)
+            struct.pack_into("<I", data, at, len(data) - at)
+            data += struct.pack("<If", 1, least if key == "min" else greatest)
+    model.metadata = [
+        (name, Stored(bytes(data)) if name == ENTRY else buffer) for name, buffer in model.metadata
+    ]
+
+
+def _described(model: Model, parser: Parser) -> Iterator[tuple[Tensor, Description]]:
+    if parser.data[4:8] != _IDENTIFIER:
+        return
+    main = model.subgraphs[0]
+    subgraphs = parser.table(parser.root(), _MODEL)["subgraphs"]
+    for subgraph in _tables(parser, subgraphs, _SUBGRAPH)[:1]:
+        for side, tensors in (("outputs", main.outputs), ("inputs", main.inputs)):
+            if tables := _tables(parser, subgraph[side], _TENSOR):
+                for tensor, table in zip(tensors, tables, strict=True):
+                    yield tensor, _description(parser, table, tensor)
+
+
+def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Description:
+    content = table["content"] and parser.table(table["content"], _CONTENT)["type"]
+    units = _tables(parser, table["units"], _UNIT)
+    files = _tables(parser, table["files"], _FILE)
+    options = next((unit["options"] for unit in units if unit["type"] == _NORMALIZATION), 0)
+    slots = parser.slots(at, _STATS.table, 2) if (at := table["stats"]) else ()
+    if at:
+        parser.table(at, _STATS)  # Raises unless the offsets lie inside the data.
+    return Description(
+        name=parser.text(table["name"]),
+        is_image=content == _IMAGE or bool(not content and options and len(tensor.shape) == 4),
+        is_boxes=content == _BOXES,
+        label_file=next((parser.text(f["name"]) for f in files if f["type"] == _AXIS_LABELS), None),
+        normalization=_normalization(parser, options) if options else None,
+        stats={key: at + slot for key, slot in zip(_STATS.codes, slots, strict=False) if slot},
+    )
+
+
+def _normalization(parser: Parser, position: int) -> PixelNormalization | None:
+    fields = parser.table(position, _MEAN_AND_STD)
+    mean, std = (parser.array(fields[key], np.float32).astype(float) for key in ("mean", "std"))
+    fits = mean.size and std.size and (mean.size == std.size or 1 in (mean.size, std.size))
+    is_sound = fits and np.isfinite([*mean, *std]).all() and (std > 1e-30).all()
+    return PixelNormalization(mean, std) if is_sound else None
+
+
+def _tables(parser: Parser, vector: int, layout: Layout) -> list[dict[str, Any]]:
+    return [parser.table(position, layout) for position in parser.positions(vector)]

@@ -1,1 +1,0 @@
-"""Says what a .tflite file holds."""

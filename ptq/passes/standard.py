@@ -1,0 +1,196 @@
+"""The passes that every model gets: on subgraphs, on constants and on what is prequantized.
+
+A rounded activation stands between a QUANTIZE and a DEQUANTIZE, and weights that a recipe may
+change stand behind a DEQUANTIZE.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ptq.analysis.folding import conversion, fold_constants, is_folded, odd_rounding, round_in_pairs
+from ptq.analysis.prequantized import RELUS, Prequantized, PrequantizedBuffer, is_conversion
+from ptq.graph import FLOAT, Buffer, DType, Editor, Model, Operator, Tensor
+from ptq.graph.calls import Slot, called_by, inline_composites, slots_of
+from ptq.ops import FLOAT_PRECISION, precision_of, spec_of, weights_of
+from ptq.passes.base import Pass, PassContext, Rewrite
+from ptq.text import counted
+
+
+class InlineComposites(Pass):
+    """Where the target lacks them, or integer kernels need their operands as constant weights."""
+
+    is_optional = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(
+            op.kind == "STABLEHLO_COMPOSITE" and _must_go(context, op) for op in model.operators
+        )
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        inlined = counted(len(inline_composites(model, partial(_must_go, context))), "composite")
+        fold_constants(model)
+        return Rewrite(f"inline_composites: {inlined} gave way to the operators inside.")
+
+
+class SinkConstants(Pass):
+    """Moves constants that IF and WHILE only hand on into their subgraphs, as weights must be."""
+
+    keeps_activations = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(_sinking(model, context))
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        while slot := next(_sinking(model, context), None):
+            op, position = slot.op, slot.position
+            assert position is not None
+            constant, graphs = op.inputs.pop(position), called_by(op, model)
+            assert constant is not None
+            for tensor in slot.copies:
+                tensor.buffer, tensor.shape = constant.buffer, constant.shape
+                tensor.shape_signature = tensor.producer = None
+            for ends in (op.outputs, *(graph.inputs for graph in graphs)):
+                ends[:] = [tensor for tensor in ends if tensor not in slot.copies]
+            if slot.results:
+                del graphs[-1].outputs[position]
+        fold_constants(model)
+        return Rewrite("")
+
+
+def _must_go(context: PassContext, composite: Operator) -> bool:
+    if not context.target.check(composite, FLOAT_PRECISION).runs:
+        return True
+    return bool(weights_of(composite)) and context.asked(composite).mode == "static"
+
+
+def _sinking(model: Model, context: PassContext) -> Iterator[Slot]:
+    if len(model.subgraphs) == 1:
+        return
+    callers = Counter(graph for op in model.operators for graph in called_by(op, model))
+    callers.update(entry.subgraph for entry in model.entries)
+    for op in model.operators:
+        if op.kind in ("IF", "WHILE") and all(callers[g] == 1 for g in called_by(op, model)):
+            for slot in slots_of(op, model):
+                is_invariant = all(tensor in slot.copies for tensor in slot.results)
+                is_constant = _is_dense_constant(op.input(slot.position))
+                if is_invariant and is_constant and context.asked(op).mode == "static":
+                    yield slot
+
+
+def _is_dense_constant(tensor: Tensor | None) -> bool:
+    return bool(tensor and tensor.is_constant and tensor.is_float and not tensor.sparsity)
+
+
+class FoldConstants(Pass):
+    """Comes first, since rules select layers by their weights."""
+
+    keeps_activations = True
+
+    def run(self, model: Model, context: PassContext | None = None) -> None:
+        fold_constants(model)
+
+
+class ExpandConstants(Pass):
+    """Stores a constant as its values, where the target lacks the conversion before it."""
+
+    keeps_activations = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(_is_refused(op, context) for op in model.operators)
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        for editor in map(Editor, model.subgraphs):
+            for op in [op for op in editor.graph.operators if _is_refused(op, context)]:
+                editor.erase(op)
+        return Rewrite("")
+
+
+def _is_refused(op: Operator, context: PassContext) -> bool:
+    return is_folded(op) and (op.kind == "FAKE_QUANT" or not context.target.check(op).runs)
+
+
+class RoundInPairs(Pass):
+    """Replaces FAKE_QUANT, and pairs of fewer than 8 bits, by pairs that integer kernels share."""
+
+    keeps_activations = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(map(odd_rounding, model.operators))
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        round_in_pairs(model)
+        return Rewrite("")
+
+
+class DropClampedRelus(Pass):
+    """A RELU does nothing before a QUANTIZE that saturates where it does, or sooner."""
+
+    keeps_activations = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(_is_idle(op, g.outputs) for g in model.subgraphs for op in g.operators)
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        for editor in map(Editor, model.subgraphs):
+            for op in [op for op in editor.graph.operators if _is_idle(op, editor.graph.outputs)]:
+                for reader in op.outputs[0].readers[:]:
+                    editor.set_input(reader, 0, op.operands[0])
+                editor.erase(op)
+        return Rewrite("")
+
+
+def _is_idle(op: Operator, ends: list[Tensor]) -> bool:
+    if op.kind not in RELUS or not (result := op.outputs[0]).is_float or result in ends:
+        return False
+    if (
+        not result.readers
+        or op.operands[0].is_constant
+        or not all(map(is_conversion, result.readers))
+    ):
+        return False
+    low, high = spec_of(op).domain
+    forms = (reader.outputs[0].form for reader in result.readers)
+    return all(low < f.span[0] + f.step / 2 and f.span[1] - f.step / 2 < high for f in forms)
+
+
+class OpenHybridLayers(Pass):
+    """Makes weight-only layers of those that have to change. Their integers are kept in mind."""
+
+    keeps_activations = True
+
+    def matches(self, model: Model, context: PassContext) -> bool:
+        return any(_has_to_change(op, context) for op in model.operators)
+
+    def run(self, model: Model, context: PassContext) -> Rewrite:
+        buffers: dict[object, Buffer] = {}
+        for editor in map(Editor, model.subgraphs):
+            for op in [op for op in editor.graph.operators if _has_to_change(op, context)]:
+                for weights in weights_of(op):
+                    if grid := _hybrid_weights(old := weights.tensor):
+                        values = PrequantizedBuffer(old.size, old.real, grid)
+                        buffer = buffers.setdefault((old.buffer, old.shape, old.form), values)
+                        new = old.like(old.name, FLOAT, buffer)
+                        editor.insert_before(op, conversion("DEQUANTIZE", old, new))
+                        editor.set_input(op, weights.position, new)
+        return Rewrite("")
+
+
+def _has_to_change(op: Operator, context: PassContext) -> bool:
+    if not any(t.form.is_quantized for t in op.operands) or precision_of(op).mode != "dynamic":
+        return False
+    stored = [weights.tensor for weights in weights_of(op) if not weights.tensor.is_float]
+    if not stored or not all(map(_hybrid_weights, stored)):
+        return False
+    return context.asked(op).mode == "static" or not context.target.check(op).runs
+
+
+def _hybrid_weights(tensor: Tensor) -> Prequantized | None:
+    """Hybrid kernels ignore zero points and read uint8 as int8, so such weights are left alone."""
+    if tensor.dtype not in (DType.INT2, DType.INT4, DType.INT8) or tensor.form.zero_point.any():
+        return None
+    grid = Prequantized.of_integers(tensor)
+    return grid and replace(grid, dtype=tensor.dtype)

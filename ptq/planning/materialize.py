@@ -1,0 +1,285 @@
+"""The algorithm manager: asks algorithms what to measure, settles scales, and gathers the plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from ptq.analysis.aliases import Aliases
+from ptq.analysis.masks import HUGE
+from ptq.calibration import Measure, Request
+from ptq.calibration.sequential import Streams
+from ptq.data import Samples
+from ptq.errors import DataError
+from ptq.graph import FLOAT, Array, Buffer, DType, Form, Model, Operator, Tensor
+from ptq.graph.buffers import Computed
+from ptq.graph.calls import CALLS
+from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of, weights_of
+from ptq.ops.recurrent import SEQUENCE_LSTM
+from ptq.planning.algorithm import (
+    Context,
+    Layer,
+    Operand,
+    Plan,
+    TensorTransformationParams,
+    Transformation,
+    algorithm_name,
+    algorithm_of,
+)
+from ptq.planning.choose import Choice
+from ptq.planning.layers import RecurrentLayer, cell_requests, completed
+from ptq.planning.prequantized import KeepingIntegers
+from ptq.planning.ranges import Constants, Limits, Ranges, all_ranges
+from ptq.planning.solve import IntegerTypes, Scales
+from ptq.planning.subgraphs import SubgraphBoundary
+from ptq.progress import tracked
+from ptq.recipe import Settings
+from ptq.targets import Target
+
+Params = list[TensorTransformationParams]
+
+_MOST_PRODUCTS = 1 << 26
+"""Of pairs of a layer's inputs: 256 MB, of which several copies are made."""
+
+
+def can_be_sequential(model: Model, samples: Samples) -> set[Operator]:
+    """Layers that the samples reach, and whose inputs do not depend on their own weights."""
+    fed = {model.entries[entry].subgraph for entry in samples.entries}
+    found = [(g, w) for g in model.subgraphs for op in g.operators for w in weights_of(op)]
+    found = [(graph, weights) for graph, weights in found if not weights.is_lookup]
+    counts = Counter((graph, weights.tensor.buffer) for graph, weights in found)
+    reused = {buffer for (_, buffer), count in counts.items() if count > 1}
+    return {
+        weights.op
+        for graph, weights in found
+        if graph in fed and weights.tensor.buffer not in reused
+        if weights.input and not weights.input.is_constant and (patches := weights.patches)
+        if patches.groups * patches.width**2 <= _MOST_PRODUCTS
+    }
+
+
+def in_sequence(
+    model: Model,
+    samples: Samples,
+    layers: Collection[Layer],
+    context: Context,
+    materialize: Callable[[Layer, Context], Params],
+) -> dict[Layer, Params]:
+    # A table that a layer shares is rounded for that layer. Until then its rows count as exact.
+    followers = {
+        reader
+        for group in context.sharers.values()
+        for reader, weights in group
+        if weights.is_lookup and _sequential(group)
+    }
+    leaders = [layer for layer in layers if layer not in followers]
+    streams = Streams(model, samples, [layer.op for layer in leaders if layer.weights])
+    found: dict[Layer, Params] = {}
+    memo = context.memo
+    for layer in tracked("Quantizing", leaders):
+        if layer in found:
+            continue
+        group, own = [each for w in layer.weights for each in context.sharers.get(w, ())], context
+        if readers := _sequential(group):
+            own = replace(context, constants=Constants(), memo=memo, drift=streams.drift(readers))
+        decoded = cache(_decoded)
+        for reader in dict.fromkeys([layer, *(reader for reader, _ in group)]):
+            found[reader] = found.get(reader) or materialize(reader, own)
+            if reader.weights and reader not in followers:
+                keys = {p.operand.position: _values_key(p) for p in found[reader] if _is_weights(p)}
+                streams.settle(reader.op, {at: decoded(*key) for at, key in keys.items()})
+                # A result holds only after the same weights, so each history has its own memo.
+                memo = memo.setdefault((reader.op, *keys.values()), {})
+    return found
+
+
+def _sequential(group: list[tuple[Layer, Weights]]) -> list[Weights]:
+    """Those that multiply by the weights, if all of them do so in sequence."""
+    layers = [(reader, weights) for reader, weights in group if not weights.is_lookup]
+    return [w for _, w in layers] if all(reader.is_sequential for reader, _ in layers) else []
+
+
+def _is_weights(params: TensorTransformationParams) -> bool:
+    tensor = params.operand.tensor
+    return params.operand.role in (Role.WEIGHTS, Role.BIAS) and bool(tensor and tensor.is_constant)
+
+
+def _values_key(
+    params: TensorTransformationParams,
+) -> tuple[Buffer | None, tuple[int, ...], Form, Buffer | None]:
+    tensor = params.operand.tensor
+    assert tensor is not None
+    form = FLOAT if params.transformation is Transformation.NO_QUANTIZE else params.form
+    return tensor.buffer, tensor.shape, form, params.stored
+
+
+def _decoded(
+    values: Buffer | None, shape: tuple[int, ...], form: Form, stored: Buffer | None
+) -> Tensor:
+    """A float constant with the values that are left in a form. They are made when read."""
+    source = Tensor("decoded", shape, FLOAT, values)
+
+    def decode() -> Array:
+        return source.like("", form, stored or source.encoded(form)).real().ravel().view(np.uint8)
+
+    return source.like(source.name, FLOAT, Computed.whole(4 * source.size, decode))
+
+
+class AlgorithmManager:
+    def __init__(
+        self, aliases: Aliases, target: Target, inputs: IntegerTypes, outputs: IntegerTypes
+    ) -> None:
+        self.aliases, self._model, self._target = aliases, aliases.model, target
+        self.inputs, self.outputs = inputs, outputs
+        self._algorithm = cache(lambda settings: KeepingIntegers(algorithm_of(settings)))
+        self._samples: Samples | None = None
+
+    def round_in_sequence(self, samples: Samples | None) -> None:
+        """Without samples for it, `sequential` has no effect."""
+        self._samples = samples
+
+    def requests(
+        self, choices: Iterable[Choice], stated: Iterable[Tensor]
+    ) -> Iterator[Request[Measure]]:
+        layers = self._layers(choices).values()
+        unknown = {*self.inputs, *self.outputs}
+        for layer in layers:
+            if layer.precision.mode == "static":
+                unknown.update(data_inputs(layer.op).values(), data_outputs(layer.op))
+        stated = set(stated)
+        needed = {tensor for tensor in unknown - stated if not tensor.is_constant}
+        if needed:
+            # All of them, so that saved statistics serve any recipe that needs only ranges.
+            yield from all_ranges(self._model, needed)
+        for layer in layers:
+            if layer.precision.mode == "static" and spec_of(layer.op).recurrent:
+                yield from cell_requests(layer.op)
+            for request in self._algorithm(layer.settings).calibrate(layer):
+                if request.patches or request.tensor not in stated:
+                    yield request
+
+    def plan(
+        self,
+        choices: Collection[Choice],
+        ranges: Ranges,
+        masks: Collection[Tensor],
+        context: Context,
+        boundaries: Collection[SubgraphBoundary] = (),
+    ) -> Plan:
+        layers = self._layers(choices)
+
+        @cache
+        def calibrated(tensor: Tensor, layer: Layer) -> Limits:
+            return self._algorithm(layer.settings).activation_range(tensor, layer, context)
+
+        static = {op: layer for op, layer in layers.items() if layer.precision.mode == "static"}
+        outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
+        # An LSTM reads its own output again, whatever its readers would discard of it.
+        outputs.update(op.outputs[0] for op in static if op.kind == SEQUENCE_LSTM)
+        scales = Scales(static, self._target, self.aliases, ranges, masks, calibrated, outputs)
+        for tensor, dtype in (self.inputs | self.outputs).items():
+            _refuse_mask(tensor, dtype, scales)
+        scales.solve(_signed(self.inputs), _signed(self.outputs), boundaries)
+        groups: dict[object, list[tuple[Layer, Weights]]] = {}
+        for op, layer in layers.items():
+            reads, written = (scales.reads(op), scales.written(op)) if op in static else ({}, FLOAT)
+            layer.operands = list(_operands(layer, reads, written))
+            for weights in layer.weights:
+                if weights.position not in reads:
+                    group = groups.setdefault(_sharing_key(layer, weights), [])
+                    group.append((layer, weights))
+                    context.sharers[weights] = group
+        given = self._materialized(layers.values(), context)
+        context.notes[:] = dict.fromkeys(context.notes)  # A layer may have many matrices.
+        params = {op: completed(layer, given[layer]) for op, layer in layers.items()}
+        cells = {
+            op: RecurrentLayer(op, params[op], context) for op in static if spec_of(op).recurrent
+        }
+        plan = Plan(
+            params | {op: cell.params for op, cell in cells.items()},
+            _io_forms(self.inputs, scales),
+            _io_forms(self.outputs, scales),
+            {each.tensor for choice in choices if choice.stays_sparse for each in choice.weights},
+            {op: cell.intermediates for op, cell in cells.items()},
+            self._target.missing_conversions,
+        )
+        for boundary in boundaries:
+            boundary.add_to(plan, scales.of_boundary(boundary))
+        return plan
+
+    def _materialized(self, layers: Collection[Layer], context: Context) -> dict[Layer, Params]:
+        def materialize(layer: Layer, context: Context) -> Params:
+            return list(self._algorithm(layer.settings).materialize(layer, context))
+
+        if self._samples and any(layer.is_sequential for layer in layers):
+            return in_sequence(self._model, self._samples, layers, context, materialize)
+        return {layer: materialize(layer, context) for layer in tracked("Quantizing", layers)}
+
+    def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
+        able = cache(partial(can_be_sequential, self._model))
+        return {
+            choice.op: Layer(
+                choice.op,
+                choice.settings if self._samples else _in_parallel(choice.settings),
+                choice.got,
+                choice.weights if choice.got.weights else [],
+                self._target.bias_type(choice.got.activations),
+                is_sequential=bool(choice.settings.weights.sequential and self._samples)
+                and choice.op in able(self._samples),
+            )
+            for choice in choices
+            if choice.got.mode != "float" and not choice.is_prequantized
+            if not (choice.is_static and choice.op.kind in CALLS)
+        }
+
+
+def _in_parallel(settings: Settings) -> Settings:
+    if not settings.weights.sequential:
+        return settings
+    return replace(settings, weights=settings.weights.model_copy(update={"sequential": False}))
+
+
+def _signed(side: IntegerTypes) -> IntegerTypes:
+    return {t: DType.INT8 if dtype is DType.UINT8 else dtype for t, dtype in side.items()}
+
+
+def _io_forms(side: IntegerTypes, scales: Scales) -> dict[Tensor, Form]:
+    forms = {tensor: scales.of_io(tensor, dtype) for tensor, dtype in _signed(side).items()}
+    return {
+        t: form if side[t] is form.dtype else Form.per_tensor(side[t], form.step, form.zero + 128)
+        for t, form in forms.items()
+    }
+
+
+def _refuse_mask(tensor: Tensor, dtype: DType, scales: Scales) -> None:
+    if tensor in scales.masks and (seen := scales.ranges.of(tensor)) and seen.peak >= HUGE:
+        raise DataError(
+            f"{tensor} holds a mask, so it cannot be an {dtype} input or output; "
+            "use float32 there, or state its range under `ranges`"
+        )
+
+
+def _sharing_key(layer: Layer, weights: Weights) -> object:
+    stored = weights.tensor.buffer, weights.tensor.shape, weights.axis
+    wanted = layer.precision.weights, layer.precision.granularity, layer.settings.weights
+    return stored, wanted, algorithm_name(layer.settings)
+
+
+def _operands(layer: Layer, reads: dict[int, Form], written: Form) -> Iterator[Operand]:
+    op, spec = layer.op, spec_of(layer.op)
+    weights = {each.position: each for each in layer.weights}
+    for position in range(max(len(op.inputs), (spec.bias or 0) + 1)):
+        tensor, role = op.input(position), spec.role(position)
+        if position in reads:
+            yield Operand(position, tensor, Role.DATA, reads[position])
+        elif position in weights:
+            yield Operand(position, tensor, Role.WEIGHTS, weights=weights[position])
+        elif tensor is not None or role is Role.BIAS:
+            yield Operand(position, tensor, role if role in (Role.BIAS, Role.DATA) else Role.OTHER)
+    for position, tensor in enumerate(op.outputs):
+        form = written if tensor.is_float else FLOAT
+        yield Operand(position, tensor, Role.DATA, form, is_output=True)

@@ -1,0 +1,175 @@
+"""Plans for files that are partly quantized: what is integer stays, and no rounding is repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ptq.analysis.prequantized import (
+    PrequantizedActivations,
+    is_conversion,
+    keeps_integers,
+    prequantized_form,
+    prequantized_of,
+)
+from ptq.analysis.structure import computes_in_integers
+from ptq.calibration import Measure, Request
+from ptq.graph import Buffer, Model, Operator, Tensor
+from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
+from ptq.ops.precision import unconverted
+from ptq.planning.algorithm import (
+    Algorithm,
+    Config,
+    Context,
+    Layer,
+    TensorTransformationParams,
+    Transformation,
+)
+from ptq.planning.choose import Choice, Chooser
+from ptq.text import counted, listed
+
+
+def keep_prequantized(
+    choices: dict[Operator, Choice],
+    chooser: Chooser,
+    prequantized: PrequantizedActivations,
+    strict: bool,
+) -> None:
+    """Revises the choices for what the file has quantized. Those operators have none."""
+    sources = (unconverted(w.tensor) for choice in choices.values() for w in choice.weights)
+    in_use = {t.buffer for t in sources if any(map(computes_in_integers, t.readers))}
+    for op, choice in list(choices.items()):
+        if is_conversion(op):
+            del choices[op]
+        elif not computes_in_integers(op):
+            if choice.is_static and not strict and not choice.settings.is_pinned:
+                _follow_activations(choice, chooser, prequantized)
+                _stay_hybrid(choice, chooser)
+                _share_integers(choice, chooser, in_use)
+        elif why := chooser.target.check(op).refusal:
+            choices[op] = Choice(op, choice.settings, [], choice.asked, reasons=[why], runs=False)
+        else:
+            del choices[op]
+
+
+def _follow_activations(
+    choice: Choice, chooser: Chooser, prequantized: PrequantizedActivations
+) -> None:
+    """Between the model's own roundings, more bits win nothing and fewer lose what it learnt."""
+    tensors = data_tensors(choice.op)
+    if spec_of(choice.op).keeps:  # The bound of a clamp is rounded with the result anyway.
+        tensors = [tensor for tensor in tensors if not tensor.is_constant]
+    if not tensors or not prequantized.exact.issuperset(tensors) or _is_lookup(choice):
+        return
+    dtype = max(
+        (prequantized.forms[tensor].dtype for tensor in tensors), key=lambda each: each.bits
+    )
+    own = choice.got._replace(activations=dtype)
+    if own != choice.got and chooser.against(choice, own) is None:
+        choice.got = own
+        choice.reasons.append(f"the model itself rounds its inputs and results to {dtype}")
+
+
+def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
+    """Where only the dynamic kernel takes the integers that a layer came with."""
+    grid = prequantized_of(choice.weights[0].tensor) if choice.weights else None
+    if grid and grid.dtype and not keeps_integers(choice.weights, choice.got):
+        own = Precision("dynamic", grid.dtype, grid.granularity)
+        if chooser.against(choice, own) is None:
+            choice.got = own
+            choice.reasons = ["no static kernel takes its integers; `strict` rounds them anew"]
+
+
+def _share_integers(choice: Choice, chooser: Chooser, in_use: Collection[Buffer | None]) -> None:
+    """A table whose integers a kept layer reads too would otherwise be stored twice."""
+    is_shared = any(unconverted(weights.tensor).buffer in in_use for weights in choice.weights)
+    if is_shared and not keeps_integers(choice.weights, choice.got):
+        chooser.keep_if_smaller(choice)
+
+
+def do_without_data(
+    choices: Collection[Choice],
+    chooser: Chooser,
+    prequantized: PrequantizedActivations,
+    known: Collection[Tensor],
+) -> None:
+    """Where training gave most layers their scales, the rest need not hold the model up."""
+
+    def unknown(choice: Choice) -> Tensor | None:
+        return next(
+            (t for t in data_tensors(choice.op) if not t.is_constant and t not in known), None
+        )
+
+    static = {choice: unknown(choice) for choice in choices if choice.is_static}
+    sizes = {choice: sum(each.tensor.size for each in choice.weights) for choice in static}
+    covered = sum(sizes[choice] for choice, tensor in static.items() if tensor is None)
+    if prequantized.forms and 2 * covered > sum(sizes.values()):
+        for choice, tensor in static.items():
+            if tensor and not choice.settings.is_pinned:
+                chooser.settle(choice, f"the model has no scale for {tensor}; --data gives it one")
+
+
+def _is_lookup(choice: Choice) -> bool:
+    return any(weights.is_lookup for weights in choice.weights)
+
+
+@dataclass
+class KeepingIntegers(Algorithm):
+    """An algorithm that is spared the weights which are rounded already."""
+
+    algorithm: Algorithm
+
+    def refusal(self, config: Config) -> str | None:
+        return self.algorithm.refusal(config)
+
+    def calibrate(self, layer: Layer) -> Iterable[Request[Measure]]:
+        is_prequantized = keeps_integers(layer.weights, layer.precision)
+        return self.algorithm.calibrate(replace(layer, weights=[]) if is_prequantized else layer)
+
+    def activation_range(
+        self, tensor: Tensor, layer: Layer, context: Context
+    ) -> tuple[float, float]:
+        return self.algorithm.activation_range(tensor, layer, context)
+
+    def materialize(self, layer: Layer, context: Context) -> Iterable[TensorTransformationParams]:
+        if not keeps_integers(layer.weights, layer.precision):
+            return self.algorithm.materialize(layer, context)
+        is_weight_only = layer.precision.mode == "weight_only"
+        how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
+        return [
+            TensorTransformationParams(operand, how, form)
+            for operand in layer.operands
+            if operand.weights and (form := prequantized_form(operand.weights, layer.precision))
+        ]
+
+
+def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
+    if kept := [op for op in model.operators if computes_in_integers(op)]:
+        yield f"Already quantized, and kept: {_listed(kept)}."
+    rounded = [
+        choice
+        for choice in choices.values()
+        if choice.got != FLOAT_PRECISION and not choice.is_prequantized and choice.got.granularity
+        if any(prequantized_of(weights.tensor) for weights in choice.weights)
+    ]
+    if same := [c.op for c in rounded if keeps_integers(c.weights, c.got)]:
+        yield f"The weights of {_listed(same)} were rounded already, and keep their scales."
+    if anew := [c.op for c in rounded if not keeps_integers(c.weights, c.got)]:
+        yield f"The weights of {_listed(anew)} are rounded a second time: their scales do not fit."
+    pairs = [
+        op
+        for op in model.operators
+        if is_conversion(op)
+        and op.operands[0].is_float
+        and any(map(is_conversion, op.outputs[0].readers))
+    ]
+    if pairs:
+        count = counted(len(pairs), "activation")
+        if any(choice.is_static for choice in choices.values()):
+            yield f"Took over the scales with which the model rounds {count}."
+        else:
+            yield f"The model's own rounding of {count} stays, since it is part of its function."
+
+
+def _listed(ops: Sequence[Operator]) -> str:
+    return listed(f"#{op.number} {op.kind}" for op in ops)

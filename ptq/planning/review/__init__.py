@@ -1,0 +1,1 @@
+"""Takes out of static mode what integers would ruin, or what the target runs slowly."""

@@ -1,0 +1,246 @@
+"""Revises the choices for hazards and slow kernels, in order, and enforces `strict`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+from ptq.analysis.aliases import Aliases
+from ptq.errors import RecipeError, listing
+from ptq.graph import DType, Operator, Tensor
+from ptq.ops import FLOAT_PRECISION, Precision, data_tensors
+from ptq.ops.limits import Status
+from ptq.planning.choose import Choice, Chooser
+from ptq.planning.io import ModelIO
+from ptq.planning.job import Job, candidates
+from ptq.planning.ranges import Ranges
+from ptq.planning.review.exactness import Exactness
+from ptq.planning.review.hazards import (
+    Hazard,
+    Hazards,
+    accumulators,
+    float_variables,
+    loop_conditions,
+    read_in_float,
+    widened,
+)
+from ptq.planning.review.masks import find_masks, saturate_masks
+from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
+from ptq.targets import Target
+
+_UNROUNDED = ("weight_only", "float")
+
+
+def avoid(
+    hazards: Iterable[Hazard],
+    choices: dict[Operator, Choice],
+    chooser: Chooser,
+    narrow_outputs: Collection[Tensor],
+) -> list[str]:
+    """Moves operators out of harm's way. Returns a warning for each that has to stay."""
+    warnings: dict[str, str] = {}
+    for hazard in hazards:
+        members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
+        if hazard.is_fatal:
+            for choice in members:
+                chooser.settle(choice, hazard.reason)
+            continue
+        if hazard.widens:
+            members = [choice for choice in members if not _widen(choice, hazard, chooser)]
+        ways = {choice: _way_out(choice, chooser) for choice in members}
+        forced = {
+            choice: why
+            for choice, way in ways.items()
+            if (why := _forced_by(choice, hazard, way, narrow_outputs))
+        }
+        for choice, why in forced.items():
+            warnings.setdefault(
+                hazard.reason, f"{choice.op} stays in integers: {hazard.reason}; {why}"
+            )
+        for choice, way in ways.items():
+            if way and choice not in forced and not (forced and hazard.is_indivisible):
+                choice.got, choice.reasons = way, [hazard.reason]
+    return list(warnings.values())
+
+
+def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
+    """Whether the operator has int16 afterwards."""
+    if choice.got.activations is DType.INT16:
+        return True
+    way = next((each for each in widened(choice) if chooser.against(choice, each) is None), None)
+    if way is None or (choice.settings.is_pinned and not hazard.ignores_rules):
+        return False
+    choice.got, choice.reasons = way, [hazard.reason]
+    return True
+
+
+def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
+    """Float compute, with narrow weights if it can. Without float, a layer takes int16."""
+    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in _UNROUNDED]
+    if choice.is_layer and choice.got.activations is DType.INT8:
+        ways.append(choice.got._replace(activations=DType.INT16))
+    return next((each for each in ways if chooser.against(choice, each) is None), None)
+
+
+def _forced_by(
+    choice: Choice, hazard: Hazard, way: Precision | None, narrow_outputs: Collection[Tensor]
+) -> str | None:
+    if choice.settings.is_pinned and not hazard.ignores_rules:
+        return "a rule asks for this, so change that rule to avoid it"
+    if any(tensor in narrow_outputs for tensor in choice.op.outputs):
+        return "the 8-bit output asks for this, so use float32 outputs to avoid it"
+    return None if way else "the target has no way around this"
+
+
+def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) -> list[str]:
+    """Takes out of static mode what has a tensor that was empty in all samples, and warns of it."""
+
+    def is_unfilled(tensor: Tensor) -> bool:
+        can_hold_values = not tensor.is_constant and 0 not in tensor.open_shape
+        seen = ranges.of(tensor) if can_hold_values else None
+        return seen is not None and seen.low > seen.high
+
+    unfilled: list[Tensor] = []
+    for choice in choices:
+        if choice.is_static and (own := list(filter(is_unfilled, data_tensors(choice.op)))):
+            chooser.settle(choice, "one of its tensors was empty in every sample")
+            unfilled += own
+    return [
+        f"{tensor} was empty in every sample, so the operators around it keep float activations; "
+        "add samples that fill it"
+        for tensor in unfilled[:1]
+    ]
+
+
+def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, aliases: Aliases) -> None:
+    groups = {key: [op for op in ops if op in choices] for key, ops in aliases.variables.items()}
+    for group in groups.values():
+        if groups.get(None) or len({choices[op].got for op in group}) > 1:
+            for choice in (choices[op] for op in group if choices[op].is_static):
+                chooser.settle(choice, "another access to its variable stays float")
+
+
+def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
+    failed = [c for c in choices if not c.runs or (strict and not _is_met(c))]
+    if failed:
+        heading = (
+            "the recipe is strict, and these operators cannot have what their rules ask; "
+            "give them rules of their own, or drop `strict`"
+            if all(choice.runs for choice in failed)
+            else f"these operators cannot run on {target.name}; change the recipe or the target"
+        )
+        problems = (f"{c.op} ({c.asked}): {'; '.join(c.reasons)}" for c in failed)
+        raise RecipeError(listing(heading, problems))
+
+
+def _is_met(choice: Choice) -> bool:
+    """Whether it has what its rule asks. A lookup only copies rows, in the table's one form."""
+    if choice.is_static and any(weights.is_lookup for weights in choice.weights):
+        return choice.got.weights is choice.asked.weights
+    return choice.got == choice.asked
+
+
+def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) -> None:
+    if job.recipe.strict or not job.target.slow:
+        return
+    ways = {choice: way for choice in choices if (way := _faster(choice, chooser))}
+    # Integer inputs or outputs are for machines without float.
+    wants_integers = job.wants_integers or job.inputs.is_integer or job.outputs.is_integer
+    leaves_no_integers = all(choice in ways for choice in choices if choice.is_static)
+    for choice, way in ways.items():
+        if not (choice.is_static and (wants_integers or leaves_no_integers)):
+            choice.is_for_speed = not choice.reasons
+            choice.reasons = [*choice.reasons, job.target.check(choice.op, choice.got).why]
+            choice.got = way
+            if way.weights:
+                chooser.keep_if_smaller(choice)
+
+
+def _faster(choice: Choice, chooser: Chooser) -> Precision | None:
+    """The same weights with float compute. int16 is slow throughout, and asked for knowingly."""
+    op, got, target = choice.op, choice.got, chooser.target
+    if got.mode == "dynamic":
+        way = got._replace(mode="weight_only")
+    elif got.activations is DType.INT8 and not got.weights:
+        way = FLOAT_PRECISION
+    else:
+        return None
+    if choice.settings.is_named or target.check(op, got).status is not Status.SLOW:
+        return None
+    is_fast = chooser.against(choice, way) is None and target.check(op, way).status is Status.FAST
+    return way if is_fast else None
+
+
+@dataclass
+class Reviewer:
+    choices: dict[Operator, Choice]
+    chooser: Chooser
+    job: Job
+    aliases: Aliases
+    ranges: Ranges
+    model_io: ModelIO
+    masks: dict[Tensor, float] = field(default_factory=dict)
+    boundaries: list[SubgraphBoundary] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._calls = SubgraphCalls(self.choices, self.chooser, self.aliases, self.ranges)
+
+    def after_calibration(self) -> None:
+        self.warnings += self._calls.leave_unreached()
+        self.warnings += leave_unfilled(self.choices.values(), self.chooser, self.ranges)
+
+    def review(self, keep_float: Sequence[Operator], prequantized: Collection[Tensor]) -> None:
+        """Passes name what to `keep_float`, and the model itself rounds the `trained` tensors."""
+        choices, job, aliases = self.choices, self.job, self.aliases
+        outputs = {tensor for graph in aliases.model.subgraphs for tensor in graph.outputs}
+        exactness = Exactness(
+            choices, job.target, self.ranges, aliases, outputs, job.wants_integers
+        )
+        has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
+        if has_integers:
+            self._avoid_harm(keep_float, exactness, outputs)
+        avoid_slow_kernels(choices.values(), self.chooser, job)
+        if has_integers:
+            self._spare_floats(exactness, [*self.model_io.inputs, *prequantized])
+        enforce(choices.values(), job.recipe.strict, job.target)
+
+    def _avoid_harm(
+        self, keep_float: Sequence[Operator], exactness: Exactness, outputs: Collection[Tensor]
+    ) -> None:
+        choices, job, aliases = self.choices, self.job, self.aliases
+        reason = "it holds outliers that `prepare` took out of a layer"
+        outliers = Hazard(keep_float, reason, ignores_rules=True, widens=job.wants_integers)
+        carried = chain(accumulators(aliases), loop_conditions(aliases))
+        self.warnings += self._avoid(
+            chain([outliers], carried, exactness, [self.model_io.ids.hazard()])
+        )
+        if job.wants_integers:
+            self.notes += saturate_masks(choices, self.ranges, outputs)
+        self.masks = find_masks(aliases.model.operators, self.ranges)
+        rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
+        self.warnings += self._avoid(rest)
+        model_io = self.model_io
+        model_io.ids.claim_exact(
+            exactness.compared, model_io.inputs, job.target, self.ranges.stated
+        )
+
+    def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
+        """No variable, move or slot rounds values on their way to an operator that stays float."""
+        choices, aliases, is_strict = self.choices, self.aliases, self.job.recipe.strict
+        if not is_strict:
+            self._avoid(float_variables(aliases, choices))
+            self._avoid([exactness.idle_moves(rounded)])
+        unite_variables(choices, self.chooser, aliases)
+        if aliases.slots:
+            exact = set() if is_strict else read_in_float(aliases, choices)
+            exact.update(
+                () if self.job.wants_integers or self.model_io.inputs else self._calls.uneven()
+            )
+            self.boundaries = self._calls.settle({*exact, *self.masks})
+
+    def _avoid(self, hazards: Iterable[Hazard]) -> list[str]:
+        narrow = {tensor for tensor, dtype in self.model_io.outputs.items() if dtype.bits == 8}
+        return avoid(hazards, self.choices, self.chooser, narrow)

@@ -1,0 +1,1 @@
+"""The results of all commands as records, and their text, JSON and HTML."""

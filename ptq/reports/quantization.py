@@ -1,0 +1,241 @@
+"""What quantization did, or would do: as data, and as a short summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from ptq.analysis.folding import is_folded
+from ptq.analysis.prequantized import is_conversion
+from ptq.analysis.structure import computes_in_integers
+from ptq.evaluation.gate import Basis, Verdict
+from ptq.evaluation.labels import Accuracy
+from ptq.evaluation.metrics import OutputError
+from ptq.evaluation.timing import Timing
+from ptq.export.firmware.footprint import Footprint
+from ptq.graph import Model, Operator
+from ptq.ops import Precision, precision_of
+from ptq.ops.limits import Status
+from ptq.planning.choose import Choice
+from ptq.record import Record
+from ptq.targets import Target
+from ptq.text import byte_size, counted, listed, printable
+
+NO_FLOATS = "no float tensors"
+_LISTED = 8
+"""Reasons for repairs that the summary gives; the JSON form has them all."""
+BASES: dict[Basis | None, str] = {
+    "held-out": " held out from calibration",
+    "made-up": " that ptq made up; real ones may give other figures",
+}
+_LARGE_BYTES = 4096
+_LARGE_SHARE = 0.02
+
+
+class OperatorReport(Record):
+    index: int
+    """In the float model, as `ptq inspect` numbers it."""
+    type: str
+    name: str
+    asked: str
+    got: str
+    reasons: list[str]
+    """Why `got` differs from `asked`."""
+    for_speed: bool = False
+    """What was asked would run too, but slowly."""
+
+    @property
+    def key(self) -> tuple[int, str, str]:
+        """Tells it from what a pass added for it, which has its index."""
+        return self.index, self.type, self.name
+
+
+class Repair(Record):
+    """An operator that was widened, because the result failed the check."""
+
+    index: int
+    type: str
+    name: str
+    was: str
+    got: str
+    reason: str
+
+    @classmethod
+    def of(cls, old: Choice, new: Precision, reason: str) -> Repair:
+        op = old.op
+        return cls(
+            index=op.number,
+            type=op.kind,
+            name=op.name,
+            was=str(old.got),
+            got=str(new),
+            reason=reason,
+        )
+
+
+class Report(Record):
+    recipe: str
+    target: str
+    inputs: str
+    outputs: str
+    bytes_before: int
+    bytes_after: int | None = None
+    """None in a plan."""
+    needs_runtime: str | None = None
+    """The oldest TensorFlow Lite that computes the result rightly. None in a plan."""
+    path: str | None = None
+    """Where `ptq apply` wrote the model."""
+    footprint: Footprint | None = None
+    """Flash, arena and multiplications, if the target is a microcontroller."""
+    operators: list[OperatorReport]
+    repairs: list[Repair] = Field(default_factory=list)
+    """The most harmful first."""
+    repaired_from_db: float | None = None
+    repaired_because: str | None = None
+    notes: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    checked_samples: int = 0
+    checked_on: Basis | None = None
+    error: list[OutputError] = Field(default_factory=list)
+    """For each output, against the float model on those samples."""
+    accuracy: Accuracy | None = None
+    """With labels."""
+    timing: Timing | None = None
+    """Of a checked result, if its target is LiteRT on a CPU."""
+
+    def record(self, verdict: Verdict) -> None:
+        """Takes the figures of the check. Losses that the user has accepted become warnings."""
+        found = verdict.comparison
+        self.checked_samples, self.checked_on = found.samples, verdict.basis
+        self.error, self.accuracy = found.outputs, found.accuracy
+        self.warnings += [*found.warnings, *verdict.losses]
+
+    def follow_repair(self, before: Report, verdict: Verdict, repairs: list[Repair]) -> None:
+        """Relates this report, on a repaired model, to the one that failed with `verdict`."""
+        self.recipe, self.repairs = before.recipe, repairs
+        self.repaired_from_db = verdict.comparison.least_snr_db
+        self.repaired_because = verdict.findings[0].loss
+        asked = {op.key: op for op in before.operators}
+        reasons = {(each.index, each.name): [each.reason] for each in repairs}
+        for op in self.operators:
+            if old := asked.get(op.key):
+                own = reasons.get((op.index, op.name)) or op.reasons or old.reasons
+                op.asked, op.reasons = old.asked, [] if op.got == old.asked else own
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        if self.path:
+            yield f"Wrote      {self.path}"
+        yield f"Recipe     {self.recipe}, for {self.target}; {self.inputs} in, {self.outputs} out"
+        if self.bytes_after is None:
+            yield from self._table()
+        else:
+            yield from _section("Size", list(self._sizes()))
+            yield from self.footprint.lines(self.bytes_after) if self.footprint else ()
+        if self.needs_runtime:
+            yield f"Runtime    TensorFlow Lite {self.needs_runtime} or later"
+        counts = Counter(op.got for op in self.operators).most_common()
+        width = len(str(counts[0][1])) if counts else 0
+        yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
+        yield from _section("Fallbacks", list(self._fallbacks(for_speed=False)))
+        yield from _section("For speed", list(self._fallbacks(for_speed=True)))
+        yield from _section("Repairs", list(self._repairs()))
+        yield from _section("Notes", self.notes)
+        yield from _section("Time", self.timing.lines() if self.timing else [])
+        if self.error:
+            yield from _section("Error", self._errors())
+        elif self.bytes_after is not None:
+            yield "Error      not measured; `ptq validate` compares the result with the float model"
+
+    def _sizes(self) -> Iterator[str]:
+        before, after = self.bytes_before, self.bytes_after or 0
+        yield f"{byte_size(before)} -> {byte_size(after)} ({after / before:.0%})"
+
+    def _errors(self) -> list[str]:
+        heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
+        lines = [heading + BASES.get(self.checked_on, ""), *map(str, self.error)]
+        if found := self.accuracy:
+            lines.append(f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%")
+        return lines
+
+    def _table(self) -> Iterator[str]:
+        rows = [(f"#{op.index}", op.type, op.got, op.name) for op in self.operators]
+        widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+        yield ""
+        for index, kind, got, name in rows:
+            short = name if len(name) <= 40 else f"...{name[-37:]}"
+            yield f"{index:>{widths[0]}}  {kind:<{widths[1]}}  {got:<{widths[2]}}  {short}"
+        yield ""
+
+    def _fallbacks(self, *, for_speed: bool) -> Iterator[str]:
+        groups: dict[tuple[str, str, str], list[OperatorReport]] = {}
+        repaired = {each.index for each in self.repairs}
+        for op in self.operators:
+            if op.reasons and op.for_speed == for_speed and op.index not in repaired:
+                groups.setdefault((op.asked, op.got, "; ".join(op.reasons)), []).append(op)
+        for (asked, got, reason), ops in groups.items():
+            yield f"{_listed(ops)}: {got} instead of {asked}"
+            yield f"  {reason}"
+
+    def _repairs(self) -> Iterator[str]:
+        groups: dict[tuple[str, str], list[Repair]] = {}
+        for each in self.repairs:
+            groups.setdefault((each.got, each.reason), []).append(each)
+        if groups:
+            yield f"with the recipe alone, {self.repaired_because}"
+            yield f"so ptq widened {counted(len(self.repairs), 'operator')}"
+        for (got, reason), ops in list(groups.items())[:_LISTED]:
+            yield f"{_listed(ops)}: {got}"
+            yield f"  {reason}"
+        if rest := [op for ops in list(groups.values())[_LISTED:] for op in ops]:
+            yield f"{_listed(rest)} did less harm; --json has their reasons"
+
+
+def _listed(ops: Sequence[OperatorReport | Repair]) -> str:
+    return listed(f"#{op.index} {op.type}" for op in ops)
+
+
+def _section(title: str, lines: list[str]) -> Iterator[str]:
+    return (f"{'' if number else title:<11}{line}" for number, line in enumerate(lines))
+
+
+def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[OperatorReport]:
+    def described(op: Operator) -> OperatorReport:
+        choice = choices.get(op)
+        kept = str(precision_of(op)) if computes_in_integers(op) else NO_FLOATS
+        return OperatorReport(
+            index=op.number,
+            type=op.custom_code or op.kind,
+            name=op.name,
+            asked=str(choice.asked) if choice else kept,
+            got=str(choice.got) if choice else kept,
+            reasons=choice.reasons if choice and choice.got != choice.asked else [],
+            for_speed=bool(choice and choice.is_for_speed),
+        )
+
+    return [described(op) for op in model.operators if not (is_folded(op) or is_conversion(op))]
+
+
+def slow_operators(choices: dict[Operator, Choice], target: Target) -> list[str]:
+    """A note for each reason for which the target runs operators slowly."""
+    verdicts = (target.check(op, choice.got) for op, choice in choices.items() if target.slow)
+    counts = Counter(why for status, why in verdicts if status is Status.SLOW)
+    return [f"Slow on {target.name}, for {counted(n, 'operator')}: {w}." for w, n in counts.items()]
+
+
+def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> list[str]:
+    """Notes on large constants that stay float32, where no rule or fallback explains it."""
+    explained = {c.op.number for c in choices.values() if c.reasons or c.settings.mode == "float"}
+    stored = {t.buffer: t for graph in result.subgraphs for t in graph.tensors if t.buffer}
+    least = max(_LARGE_BYTES, _LARGE_SHARE * sum(buffer.nbytes for buffer in stored))
+    return [
+        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: to {reader} it is no weight."
+        for buffer, tensor in stored.items()
+        if tensor.is_float and buffer.nbytes >= least
+        for reader in tensor.readers[:1]
+        if reader.number not in explained
+    ]

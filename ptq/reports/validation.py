@@ -1,0 +1,167 @@
+"""The result of `ptq validate`, with the error of each operator, as JSON and as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from ptq.errors import CheckError
+from ptq.evaluation.evaluator import Comparison
+from ptq.evaluation.gate import Gate
+from ptq.evaluation.metrics import MAX_DB
+from ptq.record import Record
+from ptq.text import byte_size, counted, printable, shortened, table
+
+LISTED = 10
+
+
+class LayerError(Record):
+    """SNRs are None where there is nothing to measure."""
+
+    index: int
+    """The operator's number in the float model."""
+    type: str
+    name: str
+    precision: str
+    own_snr_db: float | None
+    """Fed exact inputs. It is the sum of the errors of the weights and of the activations."""
+    weights_snr_db: float | None
+    activations_snr_db: float | None
+    accumulated_snr_db: float
+    clipped: float | None
+    """Percent of the float model's values that lie outside the output's range."""
+    range_used: float | None
+    """Percent of the output's integer range."""
+    rescaled: bool
+    """The output's channels have another size than in the float model, which is taken out."""
+    float_bytes: int
+    bytes: int
+
+
+class TensorHistogram(Record):
+    """The float model's values, in equal bins, beside the range that was chosen for them."""
+
+    index: int
+    of: Literal["input", "output", "weights"]
+    dtype: str
+    extent: tuple[float, float]
+    range: tuple[float, float]
+    counts: list[int]
+
+
+class Layers(Record):
+    samples: int
+    operators: list[LayerError]
+    """The worst own error first."""
+    unmatched: list[int]
+    """The numbers, in the quantized model, of operators that the float model lacks."""
+    worst: list[int]
+    """The operators that are worth mending."""
+    advice: list[str]
+    rules: list[dict[str, Any]]
+    rules_yaml: str
+    histograms: list[TensorHistogram]
+
+    def warnings(self) -> list[str]:
+        unmeasured = [op.index for op in self.operators if op.own_snr_db is None]
+        gaps = {
+            "of the quantized model, which the float model lacks": self.unmatched,
+            "of the float model, which the numpy reference cannot run alone": unmeasured,
+        }
+        return [
+            f"no own error is known for {counted(len(numbers), 'operator')} {why}: "
+            + ", ".join([*(f"#{n}" for n in numbers[:LISTED]), *["..."] * (len(numbers) > LISTED)])
+            for why, numbers in gaps.items()
+            if numbers
+        ]
+
+    def __str__(self) -> str:
+        headings = [">#", "type", ">own", ">weights", ">activations", ">accumulated"]
+        headings += [">clipped", ">range used", "name"]
+        rows = [
+            (
+                *(op.index, op.type, decibel_text(op.own_snr_db), decibel_text(op.weights_snr_db)),
+                *(decibel_text(op.activations_snr_db), decibel_text(op.accumulated_snr_db)),
+                *(percent_text(op.clipped), percent_text(op.range_used), shortened(op.name)),
+            )
+            for op in self.operators[:LISTED]
+        ]
+        which = counted(len(self.operators), "operator")
+        if len(self.operators) > LISTED:
+            which = f"The worst {LISTED} of {which}"
+        title = f"{which}, as SNR in dB on {counted(self.samples, 'sample')}:"
+        parts = [f"{title}\n{table(headings, rows)}", "\n".join(self.advice)]
+        if self.rules:
+            parts.append(f"Add this to the end of your recipe's rules:\n{self.rules_yaml}")
+        return "\n\n".join(parts)
+
+
+def decibel_text(figure: float | None) -> str:
+    return "-" if figure is None else "exact" if figure >= MAX_DB else f"{figure:.1f}"
+
+
+def percent_text(share: float | None) -> str:
+    return "-" if share is None else "<0.1%" if 0 < share < 0.05 else f"{share:.1f}%"
+
+
+class Validation(Comparison):
+    backend: str
+    float_bytes: int
+    quantized_bytes: int
+    min_snr_db: float | None
+    layers: Layers | None = None
+
+    def check(self) -> None:
+        """Raises CheckError if an output, or its small columns, are below `min_snr_db`."""
+        gate = Gate(self.min_snr_db)
+        worst = min((f for output in self.outputs for f in gate.stated(output)), default=None)
+        if worst and worst.margin_db < 0:
+            raise CheckError(worst.loss + self._hint())
+
+    def figures(self) -> Iterator[tuple[str, str, str]]:
+        """A label, and its figure for the float and the quantized model."""
+        yield "size", byte_size(self.float_bytes), byte_size(self.quantized_bytes)
+        latency = self.latency_ms
+        yield "latency", f"{latency.original:,.2f} ms", f"{latency.quantized:,.2f} ms"
+        if accuracy := self.accuracy:
+            yield "accuracy", f"{accuracy.original:.2f}%", f"{accuracy.quantized:.2f}%"
+
+    def __str__(self) -> str:
+        has_several = len({output.signature for output in self.outputs}) > 1
+        lines = [f"{printable(f'{o.signature}/') * has_several}{o}" for o in self.outputs]
+        parts = [
+            "\n  ".join([f"{self._extent()} on {self.backend}", *lines]),
+            table(["", ">float", ">quantized"], self.figures()),
+        ]
+        return "\n\n".join([*parts, str(self.layers)] if self.layers else parts)
+
+    def _extent(self) -> str:
+        return counted(self.samples, "sample")
+
+    def _hint(self) -> str:
+        return "" if self.layers else "; --layers shows where the error arises"
+
+
+class LanguageValidation(Validation):
+    """Of two bundles. `samples` counts passages, and `outputs` holds the logits.
+
+    The latency is for one token, and the float model's is without XNNPACK, to save memory.
+    """
+
+    tokens: int
+    kl: float
+    """From the float model's prediction to the quantized one's, in nats a token."""
+    perplexity: float
+    float_perplexity: float
+    top1_agreement: float
+    """Percent of the tokens at which both find the same one most likely."""
+
+    def figures(self) -> Iterator[tuple[str, str, str]]:
+        yield "perplexity", f"{self.float_perplexity:.2f}", f"{self.perplexity:.2f}"
+        yield next(super().figures())
+
+    def _extent(self) -> str:
+        return f"{counted(self.tokens, 'token')} in {counted(self.samples, 'passage')}"
+
+    def _hint(self) -> str:
+        return ""

@@ -1,0 +1,1 @@
+"""`ptq validate` and `ptq run`, which take any model, whoever made it."""
