@@ -94,9 +94,6 @@ class Range(Measure):
         gaps = (high >= self.LARGE and high - low > self.GAP for low, high in pairwise(used))
         return not math.isfinite(self.peak) or any(gaps)
 
-    has_fillers = has_outliers
-    """The name under which plug-ins first knew it."""
-
 
 def _octaves(values: Array) -> int:
     """From the exponent bits, which is several times faster than `frexp`."""

@@ -53,12 +53,11 @@ class PassContext:
     _kept_names: Collection[str]
     _answers: list[tuple[Callable[[Rules], object], object]]
     """A pass's result serves any other recipe that gives the same answers."""
-    _pins_shared: bool = False
     measurements: Measurements = field(init=False)
     """What `requests` asked for. Only `run` has them."""
 
     def on(self, copy: Model) -> PassContext:
-        return PassContext(copy, self._rules, self._kept_names, self._answers, self._pins_shared)
+        return PassContext(copy, self._rules, self._kept_names, self._answers)
 
     @property
     def target(self) -> Target:
@@ -101,7 +100,7 @@ class PassContext:
     @cached_property
     def pinned(self) -> Collection[Tensor]:
         """In place of `keep`, for a pass that gives all readers of a matrix one changed copy."""
-        return self.keep if self._pins_shared else self._stated
+        return self._stated
 
     @property
     def _stated(self) -> set[Tensor]:

@@ -17,7 +17,7 @@ class FirstStyle(plugin.Preparation):
         graph = model.subgraphs[0]
         [x], first = graph.inputs, graph.operators[0]
         seen = measurements[plugin.Request(plugin.Range, x)]
-        assert not seen.has_fillers and plugin.Role.CARGO == "c"
+        assert not seen.has_outliers and plugin.Role.CARGO == "c"
         first.inputs[0] = x.like("copy", x.form)
         shape = plugin.Tensor.constant("shape", np.array(x.shape, np.int32))
         copy = plugin.Operator("RESHAPE", [x, shape], first.inputs[:1], number=first.number)
