@@ -1,4 +1,4 @@
-"""The whole pipeline: passes, choose, calibrate, solve, materialize, transform, check."""
+"""Quantizes one model: passes, choose, calibrate, review, solve, materialize, transform."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ptq.calibration.store import Store
 from ptq.errors import CheckError, listing
 from ptq.export.firmware.footprint import footprint_of
 from ptq.formats.metadata import image_ranges
-from ptq.graph import Model
+from ptq.graph import Model, Operator
 from ptq.graph.calls import CALLS
 from ptq.ops import spec_of
 from ptq.ops.runtimes import needed_runtime
@@ -41,19 +41,75 @@ from ptq.transform.metadata import refresh_descriptions
 
 
 class Pipeline:
-    """Each stage is a method, since `plan`, `calibrate` and searches stop early."""
+    """One run of a job on a model. `quantize` is the whole line; other callers stop early.
+
+    Each stage leaves its results in attributes, which the later stages read.
+    """
+
+    model: Model
+    """The float model after the passes."""
+    float_layers: dict[Operator, Settings]
+    """Operators that passes added and that stay float, whatever the rules say."""
+    chooser: Chooser
+    choices: dict[Operator, Choice]
+    ranges: Ranges
 
     def __init__(self, cache: Cache, job: Job) -> None:
-        recipe, target = job.recipe, job.target
         self._cache, self._job = cache, job
-        cache.constants.refuse_broken([op for op, s in job.settings.items() if s.mode != "float"])
-        keep = {tensor.name for tensor in stated_ranges(recipe, cache.model)}
-        self._prepared = cache.passes.prepared(recipe.prepare, job, keep)
-        self.model = self._prepared.model
 
-        self.chooser = Chooser(self.model, target, cache.constants)
+    def quantize(self) -> tuple[Model, Report]:
+        """Runs every stage, and returns the quantized model with its report."""
+        self._run_passes()
+        self._choose()
+        self._adapt_to_samples()
+        self.calibrate()
+        self.review()
+        context = self._context()
+        plan = self._solve_and_materialize(self.choices.values(), self.ranges, context)
+        result = self._transform(plan)
+
+        report = self._report()
+        report.notes += [*context.notes, *self._model_io.unnamed_state(plan)]
+        self._finish(result, report)
+        return result, report
+
+    def plan(self) -> Report:
+        """A dry run with assumed ranges. It raises what `quantize` would for the graph alone."""
+        self._run_passes()
+        self._choose()
+        self.review()
+        assumed = AssumedMeasurements(self.model, self._prepared.stage, Store())
+        context = Context(assumed, self._cache.constants, {})
+        ranges = replace(self.ranges, measurements=assumed)
+        choices = list(map(with_plain_methods, self.choices.values()))
+        result = self._transform(self._solve_and_materialize(choices, ranges, context))
+
+        report = self._report()
+        report.notes += variant_notes(result, self._job.target)
+        report.warnings += caveats(result, self._job.target)
+        return report
+
+    def prepare(self) -> Pipeline:
+        """Runs the passes and chooses precisions, for a caller that goes on stage by stage."""
+        self._run_passes()
+        self._choose()
+        return self
+
+    # The stages, in order.
+
+    def _run_passes(self) -> None:
+        cache, job = self._cache, self._job
+        cache.constants.refuse_broken([op for op, s in job.settings.items() if s.mode != "float"])
+        keep = {tensor.name for tensor in stated_ranges(job.recipe, cache.model)}
+        self._prepared = cache.passes.prepared(job.recipe.prepare, job, keep)
+        self.model = self._prepared.model
         self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
-        """What passes added to stay float, whatever the rules say."""
+
+    def _choose(self) -> None:
+        """Gives each operator a precision, and settles the model's inputs and outputs."""
+        cache, job = self._cache, self._job
+        recipe, target = job.recipe, job.target
+        self.chooser = Chooser(self.model, target, cache.constants)
         self.choices = self.chooser.choose(job.settings_in(self.model) | self.float_layers)
         self._prequantized = PrequantizedActivations.of(self.model)
         keep_prequantized(self.choices, self.chooser, self._prequantized, recipe.strict)
@@ -70,38 +126,17 @@ class Pipeline:
         self._alone = AlgorithmManager(aliases, target, {}, {})
         self._reviewer = Reviewer(self.choices, self.chooser, job, aliases, self.ranges, model_io)
 
-    def plan(self) -> Report:
-        """Without data. It raises whatever `quantize` would for the graph alone."""
-        self.review()
-        assumed = AssumedMeasurements(self.model, self._prepared.stage, Store())
-        context = Context(assumed, self._cache.constants, {})
-        ranges = replace(self.ranges, measurements=assumed)
-        choices = list(map(with_plain_methods, self.choices.values()))
-        result = transform(self.model, self._solved(choices, ranges, context))
-        self._refuse_if_wrong(result)
-        report = self._report()
-        report.notes += variant_notes(result, self._job.target)
-        report.warnings += caveats(result, self._job.target)
-        return report
-
-    def quantize(self) -> tuple[Model, Report]:
-        self._manager.round_in_sequence(samples := self._cache.calibrator.samples)
-        if samples is None and not self._cache.calibrator.is_saved:
+    def _adapt_to_samples(self) -> None:
+        """Hands the samples to sequential rounding, or makes do with the file's own ranges."""
+        calibrator = self._cache.calibrator
+        self._manager.round_in_sequence(calibrator.samples)
+        if calibrator.samples is None and not calibrator.is_saved:
             do_without_data(
                 self.choices.values(), self.chooser, self._prequantized, self.ranges.stated
             )
-        self.calibrate()
-        self.review()
-        plan = self._solved(self.choices.values(), self.ranges, context := self._context())
-        self._refuse_if_wrong(result := transform(self.model, plan))
-        report = self._report()
-        report.notes += [*context.notes, *self._model_io.unnamed_state(plan)]
-        if samples is None and any(c.settings.weights.sequential for c in self.choices.values()):
-            report.notes.append("sequential: left out, since it needs all samples as --data.")
-        self._finish(result, report)
-        return result, report
 
     def calibrate(self) -> None:
+        """Measures what the chosen algorithms need."""
         if self._cache.calibrator.is_saved:
             self._give_way_to_statistics()
         settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
@@ -109,12 +144,35 @@ class Pipeline:
         self.calibrate_for(self.choices.values())
         self._reviewer.after_calibration()
 
+    def review(self) -> None:
+        """Takes out of static mode the operators that integers would ruin."""
+        self._reviewer.review(self._prepared.keep_float, self._prequantized.forms)
+
+    def _solve_and_materialize(
+        self, choices: Collection[Choice], ranges: Ranges, context: Context
+    ) -> Plan:
+        """Finds the scales, and has each algorithm say what becomes of its operands."""
+        reviewed = self._reviewer
+        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.boundaries)
+        self._model_io.add_to(plan, ranges)
+        return plan
+
+    def _transform(self, plan: Plan) -> Model:
+        """Builds the quantized graph. Raises CheckError if the target would not run it rightly."""
+        result = transform(self.model, plan)
+        if refused := list(map(str, violations(result, self._job.target))):
+            raise CheckError(listing("the result would be wrong, so none is written", refused))
+        return result
+
+    # For `ptq calibrate`, the check and searches.
+
     def calibrate_for(self, choices: Iterable[Choice]) -> None:
+        """Measures what these choices need, which may differ from the pipeline's own."""
         requests = self._manager.requests(choices, self.ranges.stated)
         self.measure(chain(requests, self._model_io.kv_caches.requests()))
 
     def calibrate_alternatives(self) -> None:
-        """So that saved statistics also serve the rules and targets that skip a pass."""
+        """Also measures before each optional pass, for recipes and targets that skip it."""
         target, constants = self._job.target, self._cache.constants
         is_static = any(choice.is_static for choice in self.choices.values())
         for each in self._prepared.alternatives if is_static else ():
@@ -129,16 +187,12 @@ class Pipeline:
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
         return self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
 
-    def review(self) -> None:
-        """Takes out of static mode what integers would ruin, as far as is known by now."""
-        self._reviewer.review(self._prepared.keep_float, self._prequantized.forms)
-
     def plan_of(self, choices: Collection[Choice]) -> Plan:
-        """For some operators by themselves, in a model that is float everywhere else."""
+        """A plan that quantizes only these operators, and leaves the rest in float."""
         return self._alone.plan(choices, self.ranges, self._reviewer.masks, self._context())
 
     def input_ranges(self) -> dict[tuple[int, str], Limits]:
-        """By the position of a signature and a name, the float inputs' ranges that are known."""
+        """The known ranges of the float inputs, by the signature's position and the name."""
         return {
             (number, name): seen.limits
             for number, entry in enumerate(self.model.entries)
@@ -158,19 +212,12 @@ class Pipeline:
     def _context(self) -> Context:
         return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)
 
-    def _solved(self, choices: Collection[Choice], ranges: Ranges, context: Context) -> Plan:
-        reviewed = self._reviewer
-        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.boundaries)
-        self._model_io.add_to(plan, ranges)
-        return plan
-
-    def _refuse_if_wrong(self, result: Model) -> None:
-        if refused := list(map(str, violations(result, self._job.target))):
-            raise CheckError(listing("the result would be wrong, so none is written", refused))
-
     def _finish(self, result: Model, report: Report) -> None:
         """Brings the metadata up to date, and reports what only the result shows."""
         target = self._job.target
+        is_sequential = any(c.settings.weights.sequential for c in self.choices.values())
+        if is_sequential and self._cache.calibrator.samples is None:
+            report.notes.append("sequential: left out, since it needs all samples as --data.")
         report.needs_runtime = runtime = needed_runtime(result)
         report.notes += refresh_metadata(result, runtime)
         notes, warnings = refresh_descriptions(self.model, result)

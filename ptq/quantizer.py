@@ -22,7 +22,7 @@ from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache, Job
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
-from ptq.reports.quantization import NO_FLOATS, Report
+from ptq.reports.quantization import Report
 from ptq.result import Draft, Result
 from ptq.runtime import load_stream
 from ptq.tuning.start import Start
@@ -116,7 +116,7 @@ class Quantizer:
             draft = self._draft(loaded, data, calibrator, labels, check, trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
-        return Result(self._path, draft, inputs, loaded.state)
+        return Result(self._path, draft, inputs, loaded)
 
     def calibrate(
         self,
@@ -145,7 +145,7 @@ class Quantizer:
             calibrator = make(samples := load_stream(data, self._model, loaded.state))
             if not trust_data:
                 GivenSamples(self._path(), self._model, samples).test(data, job, is_part=True)
-            pipeline = Pipeline(Cache(self._model, calibrator), job)
+            pipeline = Pipeline(Cache(self._model, calibrator), job).prepare()
             pipeline.calibrate()
             pipeline.calibrate_alternatives()
         assert self._model.source is not None
@@ -248,7 +248,7 @@ class Quantizer:
         return report
 
     def _require_change(self, report: Report) -> None:
-        got = ((op.index, op.got) for op in report.operators if op.got != NO_FLOATS)
+        got = ((op.index, op.precision) for op in report.operators if op.precision)
         require_change(self._model, report.recipe, got)
 
     def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import io
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Protocol
-
-import yaml
 
 from ptq.data import Data
 from ptq.files import (
@@ -23,8 +21,8 @@ from ptq.files import (
 )
 from ptq.formats import ModelFile
 from ptq.graph import Array
-from ptq.ops import FLOAT_PRECISION
-from ptq.reports.quantization import NO_FLOATS, Report
+from ptq.recipe import LoadedRecipe, built_in
+from ptq.reports.quantization import Report
 
 if TYPE_CHECKING:
     from ptq.export.firmware.files import Exported
@@ -74,15 +72,15 @@ class Result:
         original: Callable[[], Path],
         draft: Draft,
         inputs: Iterable[PathLike | None],
-        state: Mapping[str, str],
+        recipe: LoadedRecipe,
     ) -> None:
         """`original` gives the float model's file. No output may replace one of the `inputs`."""
         self._original, self._draft, self._inputs = original, draft, list(inputs)
-        self._state = state
+        self._loaded = recipe
         self.report = report = draft.report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         report.bytes_after = draft.file.size
-        if all(op.got in (str(FLOAT_PRECISION), NO_FLOATS) for op in report.operators):
+        if not any(op.is_quantized for op in report.operators):
             why = "" if report.repairs else "; `ptq plan` shows what each one gets"
             report.warnings.append(f"no operator was quantized{why}")
         elif report.bytes_after > report.bytes_before:
@@ -105,7 +103,9 @@ class Result:
         """Writes C++, a stripped model or ONNX for the recipe's target, as `ptq export` does."""
         from ptq.export.formats import export_model
 
-        target = yaml.safe_load(self._recipe(Path()))["target"]
+        name_or_path = self._loaded.target or "litert"
+        is_built_in = name_or_path in built_in("target")
+        target = name_or_path if is_built_in else self._loaded.cwd / name_or_path
         return export_model(
             self.to_bytes(), path, name=name, strip=strip, target=target, inputs=self._inputs
         )
@@ -128,7 +128,7 @@ class Result:
 
         paths = self._original(), self._draft.path()
         return validate(
-            *paths, data, labels=labels, layers=layers, backend=backend, state=self._state
+            *paths, data, labels=labels, layers=layers, backend=backend, state=self._loaded.state
         )
 
     def _recipe(self, folder: Path) -> str:

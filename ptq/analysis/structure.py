@@ -6,7 +6,7 @@ from typing import get_args
 from ptq.analysis.folding import is_folded
 from ptq.errors import ModelError
 from ptq.graph import Model, Operator, Subgraph
-from ptq.ops.precision import FLOAT_PRECISION, Mode, precision_of
+from ptq.ops.precision import FLOAT_PRECISION, Mode, Precision, precision_of
 from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
 from ptq.ops.weights import Weights, weights_of
 
@@ -33,11 +33,11 @@ def require_float_model(model: Model, label: object = None, *, partly: bool = Fa
         )
 
 
-def require_change(model: Model, recipe: str, got: Iterable[tuple[int, str]]) -> None:
+def require_change(model: Model, recipe: str, got: Iterable[tuple[int, Precision]]) -> None:
     """Refuses a quantized model whose operators, by their numbers, only get what they have."""
     if op := already_quantized(model):
-        have = {each.number: str(precision_of(each)) for each in model.operators}
-        if all(precision in (str(FLOAT_PRECISION), have[number]) for number, precision in got):
+        have = {each.number: precision_of(each) for each in model.operators}
+        if all(precision in (FLOAT_PRECISION, have[number]) for number, precision in got):
             rest = f", and {recipe} finds nothing left to quantize"
             raise _quantized(model.path or "the model", op, rest)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from ptq.analysis.folding import is_folded
 from ptq.analysis.prequantized import is_conversion
@@ -16,14 +16,14 @@ from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.timing import Timing
 from ptq.export.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
-from ptq.ops import Precision, precision_of
+from ptq.ops import FLOAT_PRECISION, Precision, precision_of
 from ptq.ops.limits import Status
 from ptq.planning.choose import Choice
 from ptq.record import Record
 from ptq.targets import Target
 from ptq.text import byte_size, counted, listed, printable
 
-NO_FLOATS = "no float tensors"
+_NO_FLOATS = "no float tensors"
 _LISTED = 8
 """Reasons for repairs that the summary gives; the JSON form has them all."""
 BASES: dict[Basis | None, str] = {
@@ -45,6 +45,13 @@ class OperatorReport(Record):
     """Why `got` differs from `asked`."""
     for_speed: bool = False
     """What was asked would run too, but slowly."""
+    asked_precision: InstanceOf[Precision] | None = Field(default=None, exclude=True, repr=False)
+    precision: InstanceOf[Precision] | None = Field(default=None, exclude=True, repr=False)
+    """The values that `asked` and `got` spell out. None if the operator has no float tensors."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision not in (None, FLOAT_PRECISION)
 
     @property
     def key(self) -> tuple[int, str, str]:
@@ -122,12 +129,14 @@ class Report(Record):
         for op in self.operators:
             if old := asked.get(op.key):
                 own = reasons.get((op.index, op.name)) or op.reasons or old.reasons
-                op.asked, op.reasons = old.asked, [] if op.got == old.asked else own
+                op.asked, op.asked_precision = old.asked, old.asked_precision
+                op.reasons = [] if op.precision == old.asked_precision else own
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
+        return "\n".join(map(printable, [*self.lines_without_error(), *self._error_lines()]))
 
-    def _lines(self) -> Iterator[str]:
+    def lines_without_error(self) -> Iterator[str]:
+        """The summary up to its last part, which gives the error against the float model."""
         if self.path:
             yield f"Wrote      {self.path}"
         yield f"Recipe     {self.recipe}, for {self.target}; {self.inputs} in, {self.outputs} out"
@@ -146,6 +155,8 @@ class Report(Record):
         yield from _section("Repairs", list(self._repairs()))
         yield from _section("Notes", self.notes)
         yield from _section("Time", self.timing.lines() if self.timing else [])
+
+    def _error_lines(self) -> Iterator[str]:
         if self.error:
             yield from _section("Error", self._errors())
         elif self.bytes_after is not None:
@@ -206,13 +217,16 @@ def _section(title: str, lines: list[str]) -> Iterator[str]:
 def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[OperatorReport]:
     def described(op: Operator) -> OperatorReport:
         choice = choices.get(op)
-        kept = str(precision_of(op)) if computes_in_integers(op) else NO_FLOATS
+        existing = precision_of(op) if computes_in_integers(op) else None
+        asked, got = (choice.asked, choice.got) if choice else (existing, existing)
         return OperatorReport(
             index=op.number,
             type=op.custom_code or op.kind,
             name=op.name,
-            asked=str(choice.asked) if choice else kept,
-            got=str(choice.got) if choice else kept,
+            asked=str(asked or _NO_FLOATS),
+            got=str(got or _NO_FLOATS),
+            asked_precision=asked,
+            precision=got,
             reasons=choice.reasons if choice and choice.got != choice.asked else [],
             for_speed=bool(choice and choice.is_for_speed),
         )

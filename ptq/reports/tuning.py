@@ -69,9 +69,7 @@ class Tuning(Record):
         return "\n\n".join([points, "\n".join(map(printable, self._lines()))])
 
     def _lines(self) -> Iterator[str]:
-        # The lines below stand for the report's own figures of the error.
-        lines = str(self.report).splitlines()
-        yield from lines[: next(i for i, line in enumerate(lines) if line.startswith("Error"))]
+        yield from self.report.lines_without_error()
         drop = "" if self.drop is None else f", drop {self.drop:.3g}"
         arena = "" if self.arena_bytes is None else f", an arena of {self.arena_bytes:,}"
         yield f"Goal       {self.goal}"

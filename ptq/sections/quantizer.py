@@ -113,7 +113,9 @@ class BundleQuantizer:
         self, recipe: LoadedRecipe, data: Data | None, calibrators: Calibrators
     ) -> tuple[Samples, Calibrator]:
         job = section_jobs(recipe, self._models)[self.bundle.main]
-        calibrator = self._on_text(Pipeline.calibrate, job, data, calibrators)[2].calibrator
+        calibrator = self._on_text(lambda p: p.prepare().calibrate(), job, data, calibrators)[
+            2
+        ].calibrator
         if calibrator.samples is None:
             raise DataError("calibration needs text; give it with --data (in Python, data=...)")
         return calibrator.samples, calibrator
@@ -125,7 +127,8 @@ class BundleQuantizer:
             if is_plain := is_static and section != self.bundle.main:
                 job = without_data(job, section.name)
             pipeline = Pipeline(Cache(self._models[section], Calibrator(), is_dry=True), job)
-            parts[section] = Part(pipeline.model, pipeline.plan())
+            report = pipeline.plan()
+            parts[section] = Part(pipeline.model, report)
             parts[section].report.notes += [_UNCALIBRATED] * is_plain
         return self._report(parts)
 

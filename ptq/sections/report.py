@@ -11,9 +11,9 @@ from ptq.analysis.roles import LayerRole, find_roles
 from ptq.evaluation.gate import Verdict
 from ptq.formats.litertlm import Bundle, Section
 from ptq.graph import Model
-from ptq.ops import FLOAT_PRECISION, weights_of
+from ptq.ops import weights_of
 from ptq.record import Record
-from ptq.reports.quantization import BASES, NO_FLOATS, OperatorReport, Report
+from ptq.reports.quantization import BASES, OperatorReport, Report
 from ptq.text import byte_size, counted
 
 _LONGEST_BLOCK = 512
@@ -122,7 +122,7 @@ class BundleReport(Report):
 
 
 def is_changed(op: OperatorReport) -> bool:
-    return op.got not in (str(FLOAT_PRECISION), NO_FLOATS)
+    return op.is_quantized
 
 
 def _located(part: Part, section: str, original: Model, prefix: str) -> Iterator[SectionOperator]:

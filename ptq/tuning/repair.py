@@ -22,7 +22,7 @@ from ptq.ops.limits import Status
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
-from ptq.reports.quantization import NO_FLOATS, Repair, Report
+from ptq.reports.quantization import Repair, Report
 from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
@@ -139,7 +139,7 @@ class _Repair:
         recipe, operators = job.recipe, draft.report.operators
         self._start = Start(recipe)
         self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
-        is_all_integer = all(op.got.startswith(("static", NO_FLOATS)) for op in operators)
+        is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
         self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
         self._has_float = job.target.cannot_dequantize(DType.INT8) is None
         self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
@@ -166,7 +166,7 @@ class _Repair:
 
     def by_steps(self) -> tuple[Draft, Verdict] | None:
         """The last resort, which ends with all in float that the user's rules leave open."""
-        choices = Pipeline(self._source, self._job).choices.values()
+        choices = Pipeline(self._source, self._job).prepare().choices.values()
         for changes, records in widenings(self._source.model, self._job, choices, to_float=True):
             with suppress(CheckError, DataError, RecipeError):
                 verdict = self._held_out.verdict(partial(self._model, changes), self._source)

@@ -57,7 +57,7 @@ class Space:
     ) -> None:
         """Operators with the `fixed` numbers have no choice; others what `allows` lets them."""
         self.job, self._start = Job.checked(start.recipe, source.model), start
-        self.pipeline = Pipeline(source, self.job)
+        self.pipeline = Pipeline(source, self.job).prepare()
         self.pipeline.calibrate()
         self.pipeline.review()
         self.model, in_float = self.pipeline.model, self.pipeline.float_layers

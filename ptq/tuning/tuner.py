@@ -52,7 +52,7 @@ class Tuned(Result):
         start: Start,
         tuning: Tuning,
     ) -> None:
-        super().__init__(original, draft, inputs, start.recipe.state)
+        super().__init__(original, draft, inputs, start.recipe)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
 
