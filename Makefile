@@ -5,7 +5,7 @@ DESTINATIONS := tests/targets/test_destinations.py
 # tflite-runtime has no wheel for a later Python.
 OLD_PYTHON ?= python3.11
 
-.PHONY: demo test test-tvm test-vela test-qnn test-gpu test-old lint docs
+.PHONY: demo test test-quick test-tvm test-vela test-qnn test-gpu test-old lint docs site hooks
 
 demo: .venv/.installed
 	mkdir -p build
@@ -15,6 +15,9 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q ptq algorithms
 	$(BIN)/pytest -n auto
+
+test-quick: .venv/.installed-dev
+	$(BIN)/pytest -n auto -m 'not slow'
 
 test-tvm: .venv/.installed-dev .venv/.installed-tvm
 	$(BIN)/pytest tests/targets -k tvm
@@ -35,9 +38,16 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
 
 docs: .venv/.installed
 	$(BIN)/python docs/make_operators.py > docs/operators.md
+
+site: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict --site-dir build/site
+
+hooks: .venv/.installed-dev
+	$(BIN)/pre-commit install
 
 build/vulkan/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
