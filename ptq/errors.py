@@ -40,11 +40,12 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
 
 
 def extra(module: str, name: str) -> Any:
-    """A module that the extra `name` installs."""
+    """Imports a module that the extra `name` installs, or says how to install that."""
     try:
         return import_module(module)
     except ImportError as error:
         raise Error(
             f"this needs {module.partition('.')[0]}, which cannot be imported ({error}); "
-            f"run pip install 'ptq[{name}]'"
+            f"run pip install '.[{name}]' in ptq's folder, or pip install 'ptq[{name}] @ git+URL' "
+            "with the URL of its repository"
         ) from None

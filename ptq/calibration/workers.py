@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from ptq.calibration.measures import Measure, import_kind
 from ptq.calibration.observer import observe
 from ptq.calibration.store import Key
-from ptq.errors import Error
+from ptq.errors import Error, extra
 from ptq.isolation import isolated
 from ptq.progress import announce
 from ptq.runtime import ActivationCache, Call
@@ -132,12 +132,9 @@ def _on_cluster(
 @contextmanager
 def _cluster(address: str, segments: Path) -> Iterator[tuple[Executor, object, int]]:
     """An executor, a handle to the model on the cluster, and the number of worker threads."""
+    dask = extra("distributed", "dask")
     try:
-        from distributed import Client, KilledWorker
-    except ImportError:
-        raise Error("a scheduler needs Dask; install ptq with its `dask` extra") from None
-    try:
-        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        client = dask.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise Error(
             f"no Dask scheduler answers at {address} ({error}); start one with `dask scheduler`"
@@ -152,7 +149,7 @@ def _cluster(address: str, segments: Path) -> Iterator[tuple[Executor, object, i
         content = client.submit(bytes, segments.read_bytes())
         try:
             yield client.get_executor(pure=False), content, sum(client.nthreads().values()) or 1
-        except (KilledWorker, CancelledError) as error:
+        except (dask.KilledWorker, CancelledError) as error:
             raise Error(f"the cluster gave up on the calibration: {error}") from None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ptq.errors import Error, ModelError
+from ptq.errors import ModelError, extra
 from ptq.formats import model_bytes
 from ptq.graph import Array, Model
 from ptq.runtime.backends import refusals
@@ -15,18 +15,12 @@ _BOOKKEEPING = 1024
 
 class Micro:
     def __init__(self, model: Model, threads: int) -> None:
-        try:
-            from tflite_micro.python.tflite_micro.runtime import Interpreter
-        except ImportError as error:
-            raise Error(
-                "the backend 'tflite-micro' is not installed; run "
-                "pip install 'ptq[tflite-micro]', or use the backend 'numpy-micro'"
-            ) from error
+        runtime = extra("tflite_micro.python.tflite_micro.runtime", "tflite-micro")
         self.model = model
         # Writing the model anew brings in buffers that lie outside the flatbuffer.
         content = model_bytes(model)
         with refusals():
-            self._interpreter = Interpreter.from_bytes(content, arena_size=_arena(model))
+            self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=_arena(model))
 
     @refusals()
     def run(self, entry: int, inputs: Mapping[str, Array]) -> Mapping[str, Array]:

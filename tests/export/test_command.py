@@ -40,7 +40,7 @@ def test_never_replaces_the_input(export, tmp_path):
 def test_says_how_to_install_onnx(export, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     result = export(small_cnn()[0])
-    assert result.exit_code == 2 and "pip install 'ptq[onnx]'" in result.stderr
+    assert result.exit_code == 2 and "pip install '.[onnx]'" in result.stderr
 
 
 def test_lists_every_problem_and_writes_nothing(export, tmp_path):

@@ -76,4 +76,4 @@ def test_bad_input(bundle, text, tmp_path):
 
 def test_a_missing_extra_is_named(bundle, text, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    assert "pip install 'ptq[litert-lm]'" in run("apply", "fp16", bundle, "--data", text, status=2)
+    assert "pip install '.[litert-lm]'" in run("apply", "fp16", bundle, "--data", text, status=2)

@@ -73,7 +73,7 @@ def test_reference_kernels_take_a_late_version_and_leave_the_model_alone(tmp_pat
 
 def test_micro_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro.python.tflite_micro.runtime", None)
-    with pytest.raises(Error, match=r"pip install 'ptq\[tflite-micro\]'"):
+    with pytest.raises(Error, match=r"pip install '\.\[tflite-micro\]'"):
         open_backend("tflite-micro", read_model(small_cnn()[0]))
 
 

@@ -1,8 +1,6 @@
 """Writes a model as ONNX, with QuantizeLinear and DequantizeLinear."""
 
-from importlib.util import find_spec
-
-from ptq.errors import Error
+from ptq.errors import extra
 from ptq.files import ONNX_FILE, PathLike, atomic_output, check_output
 from ptq.graph import Model
 
@@ -11,8 +9,7 @@ __all__ = ["save_onnx"]
 
 def save_onnx(model: Model, path: PathLike, target: PathLike | None = None) -> int:
     """Writes the file, and returns its opset. `target` is a built-in name or a file."""
-    if find_spec("onnx") is None:
-        raise Error("exporting needs the package onnx; install it with: pip install 'ptq[onnx]'")
+    extra("onnx", "onnx")
     from ptq.export.onnx.conversion import to_onnx
     from ptq.targets import load_target
 
