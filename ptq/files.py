@@ -35,7 +35,7 @@ RECORDING_NOTICE = "Written by `ptq run`."
 _START_BYTES = 1 << 16
 _SCRATCH_PREFIX = "PTQ_SCRATCH_PREFIX"
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
-"""Within `all_or_none`: by its destination, each complete file that has yet to take that name."""
+"""Within `all_or_none`: the complete temporary files, by the path that each will take."""
 
 
 def _start(path: Path) -> bytes:
@@ -205,7 +205,7 @@ def using_temporary_room() -> Iterator[None]:
 
 
 def relative_path(path: PathLike, folder: PathLike) -> str:
-    """The way from `folder` to `path`, with forward slashes. It is absolute only across drives."""
+    """The path from `folder` to `path`, with forward slashes. It is absolute only across drives."""
     path = Path(path)
     try:
         way = os.path.relpath(path, folder)

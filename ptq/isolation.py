@@ -35,7 +35,7 @@ _SERVE = "from ptq.isolation import serve; serve()"
 _KILLED = -9
 """The status of a process that the system ended to get its memory."""
 _idle: dict[int, list[_Child]] = defaultdict(list)
-"""By the id of their parent, so that a fork of this process starts its own."""
+"""Idle children, by the id of their parent, so that a fork of this process starts its own."""
 
 
 class RuntimeFailure(Error):
@@ -184,7 +184,7 @@ def serve() -> None:
 
 
 def _explained(error: Exception) -> Error:
-    """What the parent raises. The child's traceback goes along as a note."""
+    """The error for the parent to raise, with the child's traceback as a note."""
     if isinstance(error, Error):
         explained = error
     elif isinstance(error, MemoryError):

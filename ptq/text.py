@@ -40,13 +40,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """The first few, each once, and how many more there are."""
+    """The first few distinct names, joined by commas, and how many more there are."""
     distinct = list(dict.fromkeys(names))
     return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Plain text, which is easy to grep. A heading that starts with `>` aligns to the right."""
+    """Rows as aligned columns of plain text. A heading that starts with `>` aligns to the right."""
     lines = [[heading.removeprefix(">") for heading in headings]]
     lines += [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

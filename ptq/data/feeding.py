@@ -17,6 +17,9 @@ from ptq.text import counted
 
 ANY_SIZE = -1
 
+Feeds = dict[int, dict[str, Any]]
+"""By the position of a signature and the name of an input, its values or their key."""
+
 
 def as_array(value: Any, what: str) -> Array:
     try:
@@ -91,7 +94,7 @@ def _integers(values: Array, dtype: DType, what: str) -> Array:
 
 
 def _refuse_stored(values: Array, form: Form, what: str) -> None:
-    """Integers are real values too. Those far outside the input's range were meant as stored."""
+    """Refuses integers far outside a quantized input's range: they were meant as stored values."""
     if values.dtype.name != form.dtype or form.scale.size > 1 or not values.size:
         return
     low, high = form.span
@@ -101,10 +104,6 @@ def _refuse_stored(values: Array, form: Form, what: str) -> None:
             f"input takes real values from {low:.4g} to {high:.4g}; "
             f"give (stored - {form.zero}) * {form.step:.9g} as floats"
         )
-
-
-Feeds = dict[int, dict[str, Any]]
-"""For each entry's position, something for each of its input names."""
 
 
 class Feeder:
@@ -246,7 +245,7 @@ def _tensor_names(entry: Signature) -> dict[str, str]:
 
 
 def _input_order(entry: Signature) -> list[str]:
-    """As in TensorFlow's converter, a list follows the subgraph and not the signature."""
+    """The inputs in the order of a sample that is a list: the subgraph's, as in TensorFlow."""
     return sorted(entry.inputs, key=lambda name: entry.subgraph.inputs.index(entry.inputs[name]))
 
 

@@ -24,6 +24,18 @@ from ptq.text import counted, printable
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+Resize = Literal["stretch", "crop", "letterbox"]
+
+IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
+  on the command line   --mean 0 --std 255
+  in a recipe           data: {images: FOLDER, mean: 0, std: 255}
+  in Python             ptq.ImageFolder(FOLDER, mean=0, std=255)
+Mean 0 and std 255 give 0..1; 127.5 and 127.5 give -1..1; 0 and 1 leave 0..255."""
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_MODES = {1: "L", 3: "RGB"}
+_log = logging.getLogger(__name__)
+
 
 def listed(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[Path]:
     """The visible files with these suffixes; `2.npy` comes before `10.npy`."""
@@ -39,19 +51,6 @@ def listed(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[
 
 def _numbered(name: str) -> list[str | int]:
     return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"(\d+)", name))]
-
-
-Resize = Literal["stretch", "crop", "letterbox"]
-
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
-  on the command line   --mean 0 --std 255
-  in a recipe           data: {images: FOLDER, mean: 0, std: 255}
-  in Python             ptq.ImageFolder(FOLDER, mean=0, std=255)
-Mean 0 and std 255 give 0..1; 127.5 and 127.5 give -1..1; 0 and 1 leave 0..255."""
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_MODES = {1: "L", 3: "RGB"}
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

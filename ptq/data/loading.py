@@ -29,6 +29,15 @@ from ptq.text import byte_size, counted, printable
 
 _FORM = re.compile(r"(.+\.py):([^:/\\]*)", re.DOTALL)
 
+Data: TypeAlias = (
+    PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
+)
+
+MAX_GENERATED_SAMPLES = 100_000
+MAX_GENERATED_BYTES = 10_000_000_000
+"""Beyond either, an iterable without a length is taken to be endless."""
+_STAGE = "Reading samples"
+
 
 def names_code(text: str) -> bool:
     """Whether loading `text` as data would run code, also once it is tidied as a path."""
@@ -41,7 +50,7 @@ def script_path(text: str) -> Path:
 
 @contextmanager
 def script_function(text: str) -> Iterator[Any]:
-    """The function. A generator runs as it is read, so read it within this context."""
+    """The function that `FILE.py:FUNCTION` names. Read a generator within this context."""
     path, name = script_path(text), text.rpartition(":")[2]
     if not path.is_file():
         raise DataError(f"cannot read {path}: there is no such file; check the path")
@@ -69,7 +78,7 @@ def script_function(text: str) -> Iterator[Any]:
 
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """The descriptor too, which native libraries and child processes write to."""
+    """Sends standard output to standard error, also that of native libraries and children."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -80,16 +89,6 @@ def _output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
-
-
-Data: TypeAlias = (
-    PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
-)
-
-MAX_GENERATED_SAMPLES = 100_000
-MAX_GENERATED_BYTES = 10_000_000_000
-"""Beyond either, an iterable without a length is taken to be endless."""
-_STAGE = "Reading samples"
 
 
 def load_samples(data: Data, model: Model) -> Samples:
@@ -164,7 +163,7 @@ def _array_files(folder: Path) -> list[Path]:
 
 
 def _holds_images(folder: Path) -> bool:
-    """A folder of images may hold a file of labels, and one of arrays a subfolder of images."""
+    """Whether a folder's samples are its images, though it may hold arrays too, such as labels."""
     count = len(_array_files(folder))
     return len(listed(folder, IMAGE_SUFFIXES) if count > 1 else image_files(folder)) > count
 
@@ -181,7 +180,7 @@ def _folder(folder: Path, feeder: Feeder) -> Iterator[Sample]:
 
 
 def _stacked(data: Any, feeder: Feeder, source: str) -> Iterator[Sample]:
-    """An array, or arrays by key, with the samples on axis 0."""
+    """The samples in an array, or in arrays by key, that has them on axis 0."""
     held, keys = feeder.located(data, source)
     used = dict.fromkeys(key for names in keys.values() for key in names.values())
     columns = {key: _column(held[key], source) for key in used}

@@ -36,7 +36,7 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """Can be read many times, and pickled cheaply for other processes of this machine."""
+    """Samples on disk. They can be read many times, and pickled cheaply for child processes."""
 
     _scratch: Scratch
     _records: tuple[_Record, ...]
@@ -110,7 +110,7 @@ class Samples:
         return [replace(self, _records=tuple(run)) for _, run in groupby(self._records, key)]
 
     def in_canonical_order(self, model: Model | None = None) -> Samples:
-        """In an order that follows from their content, so that sums round alike every time.
+        """The samples sorted by their content, so that sums over them round alike every time.
 
         Given the model, it keeps passages whole.
         """

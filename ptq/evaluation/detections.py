@@ -15,9 +15,9 @@ LEAST_OVERLAP = 0.5
 _NEARLY = 0.8
 """A box with this share of the overlap that suppresses it can go either way."""
 _LEAST_ROOM = 0.1
-"""Between the cut-off and a perfect score. With less, one step of int8 would weigh too much."""
+"""The least span from a cut-off to a perfect score, or one step of int8 would weigh too much."""
 _LEAST_SPREAD = 0.2
-"""Of a column's size. A list of one row has no spread of its own."""
+"""The least spread that a column is given, as a share of its size. One row has none."""
 _MOST_ROWS = 4096
 """Longer lists are compared in their order, since matching takes the square of their length."""
 
@@ -177,7 +177,7 @@ def _is_whole(values: Array) -> Array:
 
 
 def _score_column(values: Array, candidates: Array) -> int | None:
-    """The one by which the list is sorted."""
+    """The column by which a list is sorted, which holds its scores."""
     found = np.flatnonzero(candidates & (np.diff(values, axis=0) <= 0).all(0))
     return int(found[0]) if found.size else None
 

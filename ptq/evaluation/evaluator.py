@@ -38,6 +38,13 @@ from ptq.threads import CORES
 
 _FIX = "give a float model and a quantized version of that same model"
 
+_HUGE_BYTES = 1 << 29
+_FEW_SAMPLES = 16
+"""With no more samples, a huge float model runs without XNNPACK, which copies its weights."""
+
+Tallies = dict[int, EntryTally]
+"""The tally of each signature, by its position."""
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -68,7 +75,7 @@ def pair_entry(float_model: Model, quantized: Model, entry: int) -> Pairing:
 
 
 def _shifts(model: Model, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
-    """With a mean of 127.5, each real value lies between two levels. An app never rounds it."""
+    """Offsets that let image inputs store exact pixels, as in an app, despite a mean of 127.5."""
     described = descriptions(model)
     for name, tensor in inputs.items():
         said, form = described[tensor].normalization if tensor in described else None, tensor.form
@@ -77,7 +84,7 @@ def _shifts(model: Model, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, A
 
 
 def _paired(side: str, ours: Signature, theirs: Signature) -> dict[str, str]:
-    """By name; what is left by the tensor's name; and what is left then by position."""
+    """Pairs two signatures' tensors by key, then by the tensors' names, and then by position."""
     old, new = _in_graph_order(ours, side), _in_graph_order(theirs, side)
     if len(old) != len(new):
         raise ModelError(
@@ -119,34 +126,26 @@ def _fitted(values: Array, tensor: Tensor) -> Array:
     return values.reshape(tensor.shape) if is_same_size else values
 
 
-_HUGE_BYTES = 1 << 29
-_FEW_SAMPLES = 16
-"""For so few, a huge float model runs without XNNPACK, which would copy all its weights."""
-
-Tallies = dict[int, EntryTally]
-"""By the position of each signature."""
-
-
 class Comparison(Record):
     samples: int
     outputs: list[OutputError]
     accuracy: Accuracy | None
     latency_ms: Pair
-    """The median for one sample."""
+    """The median time for one sample."""
     warnings: list[str]
     drop: float | None = Field(None, exclude=True)
-    """Of the accuracy on the labels, in points, or of the user's metric."""
+    """By how much the accuracy on the labels falls, in points, or else the user's metric."""
     shares: dict[int, float] = Field(default_factory=dict, exclude=True)
     """By the number of each sample, what it adds to the outputs' noise over their signal."""
 
     @property
     def snr_db(self) -> float:
-        """Of the worst output."""
+        """The SNR of the worst output."""
         return min(output.snr_db for output in self.outputs)
 
     @property
     def least_snr_db(self) -> float:
-        """Of the worst output, or of its small columns."""
+        """The SNR of the worst output, or of its small columns."""
         return min(output.least_snr_db for output in self.outputs)
 
 
@@ -159,7 +158,7 @@ class Run(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A quantized model, and the numbers of the samples that it is judged on; by default, all."""
+    """A quantized model, and the numbers of the samples to compare it on; by default, all."""
 
     path: Path
     numbers: Collection[int] | None = None
@@ -203,7 +202,7 @@ class Evaluator:
         return self._recorded
 
     def tallies(self) -> Tallies:
-        """Empty ones."""
+        """An empty tally for each signature that the samples feed."""
         tallies = {
             number: EntryTally(
                 self._signature(number),
@@ -218,13 +217,13 @@ class Evaluator:
         return tallies
 
     def compare(
-        self, *parts: Candidate, backend: str | None = None, stage: str = "Comparing"
+        self, *candidates: Candidate, backend: str | None = None, stage: str = "Comparing"
     ) -> Comparison:
-        """Several parts are compared as one model. A stream always runs from its start."""
+        """Compares candidates with the float model, as if they were one. A stream runs whole."""
         tallies, numbers = self.tallies(), set[int]()
         labels = None if self.labels is None else LabelTally(self.labels)
         seconds, kept = [], []
-        for want, got in self._side_by_side(parts, backend, stage):
+        for want, got in self._side_by_side(candidates, backend, stage):
             sample = want.sample
             numbers.add(sample.number)
             seconds.append((want.seconds, got.seconds))
@@ -252,9 +251,9 @@ class Evaluator:
         )
 
     def _side_by_side(
-        self, parts: Iterable[Candidate], backend: str | None, stage: str
+        self, candidates: Iterable[Candidate], backend: str | None, stage: str
     ) -> Iterator[tuple[Run, Run]]:
-        for path, numbers in parts:
+        for path, numbers in candidates:
             is_whole = numbers is None or self.is_stream
             samples = self.samples if is_whole else self.samples.numbered(numbers or ())
             found = self._runs(path, samples, backend, "quantized", CheckError)
@@ -275,7 +274,7 @@ class Evaluator:
     def _runs(
         self, path: Path, samples: Samples, backend: str | None, which: str, failure: type[Error]
     ) -> Generator[Run, None, None]:
-        """Raises `failure` if the model, which messages call `which`, does not run."""
+        """Runs a model in a child. If that fails, it raises `failure`, naming it `which`."""
         backend, work = self._work(path, samples, backend, is_float=which == "float")
         try:
             yield from isolated(work)

@@ -154,7 +154,7 @@ class Verdict(NamedTuple):
         """
         where = " on made-up samples" * (self.basis == "made-up")
         lines = [*self.losses[:_NAMED_LOSSES], *obstacles]
-        lines += ["real samples, given with --data, would judge it better"] * bool(where)
+        lines += ["real samples, given with --data, would tell more"] * bool(where)
         heading = f"the result fails the check{where}, so nothing was written"
         key, value = self._accepting()
         way = f"give --{key.replace('_', '-')} {value}"

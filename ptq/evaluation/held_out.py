@@ -1,7 +1,7 @@
-"""Judges a recipe on samples that nothing was fitted to.
+"""Evaluates a recipe on samples that nothing was fitted to.
 
 The model that is written learns from all samples. So a twin of it is made without one fold of
-them, and judged on that fold.
+them, and evaluated on that fold.
 """
 
 from __future__ import annotations
@@ -25,20 +25,20 @@ from ptq.progress import listening
 
 FOLDS = 4
 _CHECKED_SAMPLES = 16, 256
-"""The least and the most."""
+"""The least and the most samples that a check runs."""
 _CHECKED_BYTES = 20e9
 _CHECKED_WORK = 1.2e11
-"""Multiplications."""
+"""The multiplications that a check may spend on one model."""
 _OUTPUT_WEIGHT = 100
 """Comparing a byte of the outputs takes as long as reading so many of the model."""
 _STRETCHES = 16
 """A stream is dealt to the folds in this many pieces, since neighbouring samples are alike."""
 _MOST_FITTED = 256
-"""A twin learns from at most so many samples beyond those that are judged."""
+"""A twin is calibrated on at most so many samples, unless more are evaluated."""
 _SURE_DB = 3
 """With this margin on the first fold, the others would hardly change the verdict."""
 _LEAST_SURE = 8
-"""Samples in that fold."""
+"""How many samples the first fold needs to decide alone."""
 
 Build = Callable[[Cache], Model]
 """Quantizes the model of a cache, on that cache's samples."""
@@ -46,7 +46,7 @@ Build = Callable[[Cache], Model]
 
 class Fold(NamedTuple):
     cache: Cache
-    """Its calibrator lacks the samples of this fold."""
+    """The twin's cache, whose calibrator lacks the samples of this fold."""
     numbers: frozenset[int]
 
 
@@ -63,7 +63,7 @@ class HeldOut:
         stage: str = "Checking",
         may_stop_early: bool = False,
     ) -> Verdict:
-        """That of the twins, unless they pass and the model that is to be `written` falls short.
+        """The twins' verdict, unless they pass and the model that is to be `written` does not.
 
         That model is given by a function for its file, or by the cache that it is built from.
         """
@@ -92,7 +92,7 @@ class HeldOut:
         return verdict
 
     def worst_fold(self, verdict: Verdict) -> Fold | None:
-        """The one with the sample that fared worst, if the verdict is of the twins."""
+        """The fold with the sample that fared worst, if the verdict is the twins'."""
         shares = verdict.comparison.shares
         worst = max(shares, key=shares.__getitem__, default=None)
         folds = self.folds if verdict.basis == "held-out" else ()
@@ -113,7 +113,7 @@ def _rank(verdict: Verdict) -> tuple[bool, float]:
 
 
 class Dealer:
-    """Picks samples and deals them into folds by their content, so that their order is no matter.
+    """Picks samples and deals them into folds by their content, whatever their order is.
 
     Copies of a sample stay together, and each signature gets its share.
     """
@@ -138,19 +138,19 @@ class Dealer:
         numbers = chain.from_iterable(group[:most] for group in self._groups.values())
         return self._samples.in_order(numbers)
 
-    def folds(self, judged: Samples, count: int, workers: Workers | None = None) -> list[Fold]:
+    def folds(self, evaluated: Samples, count: int, workers: Workers | None = None) -> list[Fold]:
         """The first `count` folds of the samples that were picked. None if they are too few."""
         folds = []
-        for numbers in filter(None, list(self._dealt(judged))[:count]):
-            rest = self._samples.numbered(self._rest(numbers, len(judged.numbers)))
+        for numbers in filter(None, list(self._dealt(evaluated))[:count]):
+            rest = self._samples.numbered(self._rest(numbers, len(evaluated.numbers)))
             calibrator = Calibrator(rest, workers=workers or Workers())
             folds.append(Fold(Cache(self._model, calibrator), numbers))
         return folds
 
-    def _dealt(self, judged: Samples) -> Iterator[frozenset[int]]:
+    def _dealt(self, evaluated: Samples) -> Iterator[frozenset[int]]:
         if any(len(group) < 2 for group in self._groups.values()):
             return
-        numbers = judged.numbers
+        numbers = evaluated.numbers
         if self._is_stream:
             # One fold, which leaves both ends of the stream to the calibration.
             stretches = min(_STRETCHES, len(numbers))
@@ -162,9 +162,9 @@ class Dealer:
         for start in range(FOLDS):
             yield frozenset(number for group in groups for number in group[start::FOLDS])
 
-    def _rest(self, held: frozenset[int], judged: int) -> list[int]:
+    def _rest(self, held: frozenset[int], evaluated: int) -> list[int]:
         if self._is_stream:
             return [number for number in self._digests if number not in held]
-        most = max(judged, _MOST_FITTED)
+        most = max(evaluated, _MOST_FITTED)
         kept = {self._digests[n] for g in self._groups.values() for n in g[:most] if n not in held}
         return [number for number, digest in self._digests.items() if digest in kept]

@@ -28,6 +28,20 @@ RETYPING = (*CONVERSIONS, "CAST", "RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 Sources = Mapping[str, tuple[str, float | None]]
 """By the name under which values are compared: where they are found, and a factor for them."""
 
+_NMS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+_FILTERS = ("WHERE", "UNIQUE")
+"""Operators whose results have a length that depends on the values that they read."""
+_WORDS = re.compile(
+    r"(?<![a-z])(?:(?P<logits>logit)|(?P<scores>prob|score|class|label)"
+    r"|(?P<embedding>embed|sentence|descriptor)"
+    r"|(?P<values>b?box|landmark|key_?point|regress|location|coord|offset|hidden|state))"
+)
+_COORDINATES = 4
+"""A row of at most so many values, among other rows, is taken for a point, a box or a colour."""
+_LEAST_ANCHORS = 64
+_LEAST_DIMENSIONS = 16
+_LEAST_VOCABULARY = 1000
+
 
 def with_logits(model: Model) -> Model:
     """The model, with the logits behind its outputs as further outputs."""
@@ -79,24 +93,9 @@ def _logits_of(tensor: Tensor) -> tuple[Tensor, float] | None:
     return (source, op.option("beta", 1)) if has_classes or op.kind == "LOGISTIC" else None
 
 
-_NMS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-_FILTERS = ("WHERE", "UNIQUE")
-"""The length of their results depends on the values that they read."""
-_WORDS = re.compile(
-    r"(?<![a-z])(?:(?P<logits>logit)|(?P<scores>prob|score|class|label)"
-    r"|(?P<embedding>embed|sentence|descriptor)"
-    r"|(?P<values>b?box|landmark|key_?point|regress|location|coord|offset|hidden|state))"
-)
-_COORDINATES = 4
-"""A row of at most so many values, among other rows, is taken for a point, a box or a colour."""
-_LEAST_ANCHORS = 64
-_LEAST_DIMENSIONS = 16
-_LEAST_VOCABULARY = 1000
-
-
 @dataclass(frozen=True)
 class OutputKinds:
-    """For the outputs of one signature, by name."""
+    """What each output of one signature is, by name, and the lists that they make."""
 
     kinds: dict[str, Kind]
     tasks: dict[str, Task]
@@ -216,7 +215,7 @@ def _predicts_tokens(model: Model, entry: Signature, tensor: Tensor) -> bool:
 
 
 def _moved_from(tensor: Tensor) -> set[Tensor]:
-    """The tensors in which its values were computed."""
+    """The tensors in which a tensor's values were computed, before they were only moved."""
     found, seen = set[Tensor](), [tensor]
     for each in seen:
         op = each.producer
@@ -238,7 +237,7 @@ def _parts(tensor: Tensor) -> list[tuple[int, int]]:
 
 
 def _lists(entry: Signature, ids: set[str]) -> Iterator[Detections]:
-    """The outputs that follow each operator that selects, and no later one."""
+    """The lists among the outputs: one for each operator, such as NMS, that selects rows last."""
     selectors: dict[Tensor, Operator] = {}
     places = {op: place for place, op in enumerate(entry.subgraph.operators)}
     for op in places:

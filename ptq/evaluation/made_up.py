@@ -24,9 +24,9 @@ from ptq.planning.ranges import Limits
 from ptq.runtime import load_stream
 
 SAMPLES = 2, 16
-"""The least and the most; in between, as many as `_WORK` pays for."""
+"""The least and the most samples; in between, as many as `_WORK` pays for."""
 _WORK = 1e10
-"""Multiplications. Reading a byte of the model counts as four."""
+"""The multiplications that all samples may take. Reading a byte of the model counts as four."""
 _STANDARDIZED, _UNIT, _PIXELS = (-2.5, 2.5), (0.0, 1.0), (0.0, 255.0)
 _AMPLITUDES = 0.5, 1, 0.25, 1 / 16
 _DEAF_DB = -15
@@ -34,15 +34,15 @@ _DEAF_DB = -15
 _LIVELIER_DB = 6
 _FREE_SIZE = 64
 _MOST_SECONDS = 10
-"""For a call of a model with a loop, which may never end on values that it was not meant for."""
+"""The limit for one call of a model with a loop, which may never end on made-up values."""
 
 InputRanges = Mapping[tuple[int, str], Limits]
-"""By the position of a signature, and the name of its input."""
+"""The calibrated ranges of inputs, by the position of a signature and the input's name."""
 
 
 class _Style(NamedTuple):
     limits: Limits = _STANDARDIZED
-    """For the inputs whose range is not known."""
+    """The range for inputs whose own is not known."""
     amplitude: float = 1
     """A factor on the calibrated ranges."""
     is_timid: bool = False
@@ -119,7 +119,7 @@ def _values(tensor: Tensor, limits: Limits, style: _Style, random: np.random.Gen
 
 
 def _noise(shape: list[int], random: np.random.Generator) -> Array:
-    """Mostly within -1 and 1, with blocks of every size, as photos and recordings have."""
+    """Noise, mostly within -1 and 1, with blocks of every size, as photos and recordings have."""
     weights = random.uniform(0.3, 1, max([1, *shape]).bit_length())
     total = np.zeros(shape, np.float32)
     for octave, weight in enumerate(weights if total.size else ()):

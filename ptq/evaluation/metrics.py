@@ -22,12 +22,23 @@ Values = NDArray[np.float64]
 Kind = Literal["scores", "ids", "detections", "embedding", "values"]
 """What an output is. `scores` rank classes along the last axis, and `ids` are also counts."""
 Task = Literal["classes", "tokens", "anchors", "probabilities", "rows", "state"]
-"""What more is known of its use.
+"""What an output is used for, where that calls for a figure of its own.
 
 `classes` are a classifier's scores, `tokens` a language model's, and `anchors` a detector's before
 it selects. `probabilities` come from a LOGISTIC, `rows` are a list whose length depends on the
 values, and `state` is handed back to the model.
 """
+
+LEAST_ROWS = 8
+"""Fewer values than this say nothing about a column."""
+_BAND = 100
+"""Columns whose energies lie within this factor are judged together."""
+_GAP = 30
+_LEAST_SHARE = 1 / 16
+_MOST_QUANTITIES = 64
+"""Up to so many columns are quantities with an offset each. More are one pattern, as a spectrum."""
+_CONSTANT = 1e-11
+"""A column that varies by less of its energy shows only the rounding of float32."""
 
 
 class OutputError(Record):
@@ -68,7 +79,7 @@ class OutputError(Record):
 
     task: Task | None = Field(None, exclude=True)
     is_finite: bool = Field(True, exclude=True)
-    """Wherever the float model's is."""
+    """Whether it is finite wherever the float model's is."""
     classes: int | None = Field(None, exclude=True)
     answers: int = Field(0, exclude=True)
     """How many rows, or values, `top1_agreement` or `equal_values` counts."""
@@ -77,7 +88,7 @@ class OutputError(Record):
 
     @property
     def least_snr_db(self) -> float:
-        """Of the whole, or of its small columns. This is what `min_snr` is held against."""
+        """The SNR of the whole or of its small columns, which `min_snr` is held against."""
         small = self.small_columns_snr_db
         return self.snr_db if small is None else min(self.snr_db, small)
 
@@ -122,7 +133,7 @@ def decibels(signal: float, noise: float) -> float:
 
 @dataclass
 class ErrorSums:
-    """Takes finite values of equal shape."""
+    """The sums behind the SNR and the cosine of one output."""
 
     signal: float = 0
     noise: float = 0
@@ -154,18 +165,6 @@ def ranks(want: Values, got: Values) -> NDArray[np.intp]:
     value = np.take_along_axis(got, choice, -1)
     is_earlier = np.arange(got.shape[-1]) < choice
     return np.ravel(np.where(is_earlier, ~(got < value), ~(got <= value)).sum(-1))
-
-
-LEAST_ROWS = 8
-"""Fewer values than this say nothing about a column."""
-_BAND = 100
-"""Columns whose energies lie within this factor are judged together."""
-_GAP = 30
-_LEAST_SHARE = 1 / 16
-_MOST_QUANTITIES = 64
-"""Up to so many columns are quantities with an offset each. More are one pattern, as a spectrum."""
-_CONSTANT = 1e-11
-"""A column that varies by less of its energy shows only the rounding of float32."""
 
 
 class Columns:
@@ -237,7 +236,7 @@ class _Axis:
 
 
 def _stands_apart(signal: Array, members: Array, depth: float) -> bool:
-    """Among many columns of one kind, a few are small by chance."""
+    """Whether some columns are clearly smaller than the rest, and not just a few by chance."""
     largest = signal[members].max()
     has_gap = signal[signal > largest].min() >= _GAP * largest
     return bool(has_gap or (depth > 1 and members.mean() >= _LEAST_SHARE))

@@ -24,16 +24,20 @@ from ptq.graph import Array
 from ptq.text import counted
 
 Outputs = Mapping[str, Array]
-"""By name, with the logits behind them where a model has those."""
+"""Outputs by name, with the logits behind them where a model has those."""
 
 _FLAT = 6
 """Beyond this logit a LOGISTIC is flat, and an integer one rightly spends no levels there."""
 _LEAST_STREAM = 16
-"""A shorter one has no end to tell from its start."""
+"""A stream with fewer samples gets no figure for its end."""
+
+_RESIZED = "has another size than the float model's for {}; missing values count as 0"
+_BROKEN = "holds NaN or infinity for {}, unlike the float model's"
+_SATURATED = "is finite where the float model's is infinite for {}; those values are left out"
 
 
 class EntryTally:
-    """All outputs of one signature."""
+    """The tallies of all outputs of one signature."""
 
     def __init__(
         self,
@@ -178,11 +182,6 @@ class OutputTally:
             return None
         end = [noise for _, noise in sorted(self.noises.items())[-(len(self.noises) // 4) :]]
         return decibels(self._sums.signal / len(self.noises), sum(end) / len(end))
-
-
-_RESIZED = "has another size than the float model's for {}; missing values count as 0"
-_BROKEN = "holds NaN or infinity for {}, unlike the float model's"
-_SATURATED = "is finite where the float model's is infinite for {}; those values are left out"
 
 
 def _reals(values: Array) -> Array:

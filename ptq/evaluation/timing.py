@@ -32,9 +32,9 @@ _TICKS = 10
 _LONGEST_TICK = 0.1
 """A clock is not waited for any longer than this, in seconds."""
 _ROUNDS = (2, 12)
-"""The least and the most; in between, as many as fit into `_SECONDS`."""
+"""The least and the most rounds of timing; in between, as many as fit into `_SECONDS`."""
 _SECONDS = 0.5
-"""Once for the two models, and once for the operators."""
+"""The time spent on timing the two models, and again on timing the operators."""
 _SLOWER = 1.1
 """Below this ratio, the difference may be noise."""
 _NOTICEABLE_MS = 0.01
@@ -106,7 +106,7 @@ def _tick(now: Callable[[], float]) -> float:
 
 
 def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
-    """None for a target with other speeds than LiteRT's, or a model that cannot repeat a call."""
+    """Times both models. None if the target's speeds are not LiteRT's, or a call cannot repeat."""
     timing = None
     if target.slow == load_target(None).slow:
         with suppress(RuntimeFailure, OutOfMemory):
@@ -116,7 +116,7 @@ def timed(original: Path, result: Path, samples: Samples, target: Target) -> Tim
 
 
 def _measured(original: Path, result: Path, samples: Samples) -> Iterator[Timing]:
-    """The times come first by themselves, in case an operator cannot run alone."""
+    """Yields the times, and then again with the costliest operators, whose timing may fail."""
     [sample], before, after = samples, read_model(original), read_model(result)
     calls = [stored_call(sample, before, model) for model in (before, after)]
     old, new = least_ms([repeater(*call) for call in calls], _ROUNDS)
@@ -145,7 +145,7 @@ def repeater(model: Model, entry: int, inputs: Mapping[str, Array]) -> Callable[
 def least_ms(
     calls: Sequence[Callable[[], object]], rounds: tuple[int, int], seconds: float = _SECONDS
 ) -> list[float]:
-    """They take turns, so that a busy spell of the machine hits all alike."""
+    """The least time of each call. They take turns, so that a busy machine slows all alike."""
     now = _clock().now
     end, (fewest, most) = now() + seconds, rounds
     least = [_seconds(call, 1) for call in calls]
@@ -176,7 +176,7 @@ def _seconds(call: Callable[[], object], count: int) -> float:
 def _costliest(
     model: Model, entry: int, inputs: Mapping[str, Array], total_ms: float
 ) -> list[OperatorTime]:
-    """Runs each operator alone, on the values that it reads in the whole model."""
+    """The operators that take the most time, each run alone on the values that it really reads."""
     from ptq.runtime.litert import default_kernels
 
     graph = model.entries[entry].subgraph
@@ -215,7 +215,7 @@ def _size(segments: list[Segment]) -> int:
 
 
 def _group(segment: Segment) -> _Group:
-    """A segment also holds what makes its constants, or what shares its state."""
+    """The operator type that a segment's time counts for, leaving out its conversions."""
     ops = [op for op in segment.operators if op.kind not in CONVERSIONS] or segment.operators
     is_slow = any(load_target(None).check(op).status is Status.SLOW for op in segment.operators)
     return _Group(ops[-1].custom_code or ops[-1].kind, is_slow)

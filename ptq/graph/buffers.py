@@ -20,12 +20,12 @@ from ptq.threads import CORES
 Result = TypeVar("Result")
 
 PIECE_BYTES = 4 << 20
-"""A piece stays in the processor's last cache, and threads seldom have to take turns."""
+"""The size of one piece of work: small enough for the CPU's cache, large enough for a thread."""
 SMALL_BYTES = 1 << 16
 """Below this, a thread or a system call costs more than it saves."""
 _SPILLED_BYTES = 1 << 18
 _THREADS = min(CORES, 8)
-"""More would only wait for memory, or for the file."""
+"""More threads would only wait for memory, or for the file."""
 _AHEAD = 2 * _THREADS + 4
 
 
@@ -54,7 +54,7 @@ class Buffer(ABC):
 
 
 class MappedFile(mmap.mmap):
-    """Gives its pages back now and then. They would count as this process's memory for good."""
+    """A mapped file that releases its pages now and then, which keeps resident memory low."""
 
     _BLOCK_BYTES = 1 << 21
     """Reading one byte can map this much."""
@@ -64,7 +64,7 @@ class MappedFile(mmap.mmap):
 
     @classmethod
     def of(cls, file: IO[bytes], start: int = 0, nbytes: int = 0) -> MappedFile:
-        """Without `nbytes`, all of it."""
+        """Maps a part of an open file or, without `nbytes`, all of it."""
         return cls(file.fileno(), nbytes, access=mmap.ACCESS_READ, offset=start)
 
     def will_read(self, start: int, nbytes: int) -> None:

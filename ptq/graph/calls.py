@@ -13,21 +13,21 @@ from ptq.graph.model import Model, Operator, Subgraph, Tensor
 from ptq.graph.options import CALLEE_FIELDS
 
 CALLS = ("IF", "WHILE", "STABLEHLO_COMPOSITE")
-"""They hand values to their subgraphs and take results back, by position and byte for byte."""
+"""Operators that run subgraphs. Values go in and out by position, and byte for byte."""
 ACCESSES = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 CONTROL = (*CALLS, *ACCESSES, "CALL_ONCE", "VAR_HANDLE")
 
 
 class Slot(NamedTuple):
-    """One value of a call, in all the places where it has to have the same form."""
+    """One value that crosses a subgraph's boundary, with all tensors that must share its form."""
 
     op: Operator
     position: int | None
-    """The input of the operator that enters it, if any."""
+    """Which input of the calling operator gives the value, if any does."""
     results: list[Tensor]
-    """The outputs of subgraphs that enter it."""
+    """The outputs of subgraphs that give the value."""
     copies: list[Tensor]
-    """What it becomes: inputs of subgraphs, and an output of the operator."""
+    """The tensors that receive it: inputs of subgraphs, and an output of the operator."""
 
     @property
     def sources(self) -> list[Tensor]:
@@ -48,7 +48,7 @@ def slots_of(op: Operator, model: Model) -> Iterator[Slot]:
 
 
 def called_by(op: Operator, model: Model) -> list[Subgraph]:
-    """For WHILE, the condition and then the body."""
+    """The subgraphs that an operator runs. For WHILE, the condition and then the body."""
     numbers = op.options.callees if op.options else ()
     return [model.subgraphs[n] for n in numbers if 0 <= n < len(model.subgraphs)]
 
@@ -65,7 +65,7 @@ def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
 
 
 def traceable(model: Model) -> set[Subgraph]:
-    """The called subgraphs whose runs can be watched, by taking control flow into our own hands.
+    """The called subgraphs whose tensors the tracer can watch, by running their callers in Python.
 
     None can, if other operators hold values that cannot leave the runtime, such as hash tables.
     """
@@ -111,7 +111,7 @@ def renumber_callees(model: Model, numbers: Mapping[int, int]) -> None:
 
 
 def keep_subgraphs(model: Model, kept: Sequence[int]) -> None:
-    """Drops the others, which none of these may call."""
+    """Drops all other subgraphs, and renumbers the calls. These must call none of those."""
     model.subgraphs = [model.subgraphs[number] for number in kept]
     renumber_callees(model, {old: new for new, old in enumerate(kept)})
 

@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_NO_OFFSET = np.broadcast_to(np.int64(0), 1)
+
+_LONG_ROW = 256
+
 
 class DType(StrEnum):
-    """The members stand in the order of their codes in the file format."""
+    """The type of a tensor's elements. The members stand in the order of their codes in a file."""
 
     FLOAT32 = auto()
     FLOAT16 = auto()
@@ -108,11 +112,6 @@ _ODD_BITS = {
     DType.RESOURCE: 0,
     DType.VARIANT: 0,
 }
-
-
-_NO_OFFSET = np.broadcast_to(np.int64(0), 1)
-
-_LONG_ROW = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +215,7 @@ class Form:
 
 
 def blocked(values: Array, axis: int | None, block_size: int | None = None) -> Array:
-    """One shape for all three granularities: [outer, scales, inner]."""
+    """`values` as [outer, scales, inner], a shape that serves every granularity."""
     if block_size is not None:
         return values.reshape(1, -1, block_size)
     if axis is None:

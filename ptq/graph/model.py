@@ -32,7 +32,7 @@ class Tensor:
     shape: tuple[int, ...]
     form: Form = FLOAT
     buffer: Buffer | None = None
-    """A constant's bytes. A tensor that also has a producer is folded: files hold the producer."""
+    """A constant's bytes. If it also has a producer it is folded, and a file holds the producer."""
     shape_signature: tuple[int, ...] | None = None
     has_rank: bool = True
     is_variable: bool = False
@@ -135,7 +135,7 @@ class Operator:
     """Fields that are only carried through, such as custom options."""
 
     def input(self, position: int | None) -> Tensor | None:
-        """An optional operand."""
+        """The operand at a position, or None if it is left out."""
         return None if position is None or position >= len(self.inputs) else self.inputs[position]
 
     def option(self, name: str, default: Any = None) -> Any:
@@ -216,7 +216,7 @@ class Model:
     """The whole file that the model was read from, and its path if it had one."""
     path: Path | None = None
     unknown_tables: tuple[str, ...] = ()
-    """Tables of that file which hold fields from a newer schema. Writing drops those fields."""
+    """Tables of that file which hold fields from a newer schema, and so cannot be written again."""
 
     @property
     def operators(self) -> list[Operator]:

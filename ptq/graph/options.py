@@ -11,13 +11,14 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+CALLEE_FIELDS = ("subgraph", "subgraph_index", "subgraph_indices", "called_computations")
+
 
 def enum_names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
 
 
 UNIONS = (enum_names(schema.BuiltinOptions), enum_names(schema.BuiltinOptions2))
-CALLEE_FIELDS = ("subgraph", "subgraph_index", "subgraph_indices", "called_computations")
 _NAMED_VALUES = {
     "fused_activation_function": enum_names(schema.ActivationFunctionType),
     "padding": enum_names(schema.Padding),
@@ -50,7 +51,7 @@ class Options(Mapping[str, Any]):
 
     @cached_property
     def is_flat(self) -> bool:
-        """It has no vectors or strings, so the bytes of its table say everything."""
+        """Whether it has no vectors or strings, so that the bytes of its table say everything."""
         return all(
             isinstance(value, int | float | None) or key in _NAMED_VALUES
             for key, value in self.items()

@@ -14,9 +14,14 @@ from ptq.graph.calls import callees_of, renumber_callees
 from ptq.graph.forms import DType
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 
+_NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
+
+Places = dict[int, int]
+"""A place in each of some subgraphs, by their numbers."""
+
 
 class State(NamedTuple):
-    """Its ends in one subgraph. A signature may only read it, or only write it."""
+    """A value that the caller hands on, with its input and output in one subgraph, if any."""
 
     name: str
     subgraph: int
@@ -38,21 +43,21 @@ def states_of(model: Model, names: Collection[str]) -> list[State]:
 
 
 def feedback_problems(model: Model, state: Mapping[str, str]) -> Iterator[str]:
-    """`state` names, for some inputs, the output that the caller hands back to them."""
+    """What is wrong with `state`, which names for some inputs the output that is handed back."""
     inputs = [end for entry in model.entries for end in entry.inputs.items()]
     outputs = [end for entry in model.entries for end in entry.outputs.items()]
     for pair in state.items():
         tensors = []
-        for name, side, ends in zip(pair, ("input", "output"), (inputs, outputs), strict=True):
-            tensors += (named := [tensor for key, tensor in ends if key == name])
+        for name, side, ports in zip(pair, ("input", "output"), (inputs, outputs), strict=True):
+            tensors += (named := [tensor for key, tensor in ports if key == name])
             if not named:
-                yield f"state: the model has no {side} {name!r}; {suggestion(name, dict(ends))}"
+                yield f"state: the model has no {side} {name!r}; {suggestion(name, dict(ports))}"
         if len(kinds := dict.fromkeys(f"{t.dtype} {list(t.shape)}" for t in tensors)) > 1:
             yield f"state: {pair[1]!r} cannot become {pair[0]!r}: they are {' and '.join(kinds)}"
 
 
 def successor(state: Tensor | None, outputs: Collection[Tensor]) -> Tensor | None:
-    """The nearest output of its shape that is computed from it."""
+    """The nearest of the `outputs` that is computed from a state input and has its shape."""
     seen = set(reached := [state] if state else [])
     for tensor in reached:
         if tensor in outputs and tensor.shape == reached[0].shape:
@@ -63,11 +68,8 @@ def successor(state: Tensor | None, outputs: Collection[Tensor]) -> Tensor | Non
     return None
 
 
-_NOT_ARRAYS = ("string", "resource", "variant", "bfloat16", "float8")
-
-
 def activation_name(subgraph: int, tensor: int) -> str:
-    """What all segments call a tensor, by its place in the model that they are cut from."""
+    """The name of a tensor in every segment: its place in the model that they are cut from."""
     return f"{subgraph}.{tensor}"
 
 
@@ -78,7 +80,7 @@ class Segment:
     model: Model
     subgraph: int
     operators: list[Operator]
-    """With those that make its constants, wherever in the subgraph they stand."""
+    """They include those that make its constants, wherever in the subgraph those stand."""
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
@@ -87,7 +89,8 @@ class Cuts:
     """Where a subgraph may be cut. Place n lies before operator n."""
 
     def __init__(self, model: Model, subgraph: int, states: Iterable[State] = ()) -> None:
-        """All that touches one of the `states` stays in one segment, which gives its new value."""
+        """All operators that use one of the `states` stay in one segment, which gives its new
+        value."""
         self._model, self._subgraph = model, subgraph
         self._graph = graph = model.subgraphs[subgraph]
         self.names = {t: activation_name(subgraph, i) for i, t in enumerate(graph.tensors)}
@@ -112,7 +115,7 @@ class Cuts:
             if state.output:
                 self._last_read.pop(state.output, None)
         self.places = self._places()
-        """In order, and always with both ends."""
+        """Where it may be cut, in order, always with its start and its end."""
 
     def position(self, tensor: Tensor) -> int:
         """The operator at which a tensor can be watched: its producer, or else its first reader."""
@@ -162,8 +165,8 @@ class Cuts:
         return any(tensor in self._constant_makers for tensor in op.outputs)
 
     def _span(self, state: State) -> tuple[int, int] | None:
-        ends = filter(None, (state.input, state.output))
-        users = [self._positions[op] for t in ends for op in (t.producer, *t.readers) if op]
+        own = filter(None, (state.input, state.output))
+        users = [self._positions[op] for t in own for op in (t.producer, *t.readers) if op]
         return (min(users), max(users)) if users else None
 
     def _places(self) -> list[int]:
@@ -183,19 +186,19 @@ class Cuts:
         for first, last in spans:
             changes[first + 1] += 1
             changes[last + 1] -= 1
-        crossings = accumulate(changes[:end])
-        return [*(place for place, count in enumerate(crossings) if not count), end]
+        spanning = accumulate(changes[:end])
+        return [*(place for place, count in enumerate(spanning) if not count), end]
 
 
 def sharing_state(model: Model) -> list[int]:
-    """Subgraphs of entries that may see each other's resources. They run whole, in one model."""
+    """The subgraphs of signatures that may share resource variables, and so run in one model."""
     graphs = {entry.subgraph for entry in model.entries}
     users = [g for g in graphs if any(_uses_resources(model, op) for op in g.operators)]
     return sorted(map(model.subgraphs.index, users)) if len(users) > 1 else []
 
 
 def as_model(*segments: Segment, make: Callable[[Model], Model] = Model.copy) -> Model:
-    """A copy of segments of different subgraphs. Each has a signature, keyed by that number.
+    """A model of segments from different subgraphs, each as a signature named by that number.
 
     `make` builds the copy from a view that holds the whole model's own operators and tensors.
     """
@@ -226,7 +229,7 @@ def _subgraph(segment: Segment) -> Subgraph:
 
 
 def _uses_resources(model: Model, op: Operator) -> bool:
-    """A variable tensor of a called subgraph counts as one, since other callers see it too."""
+    """Whether it uses state that others see too: a resource, or a called subgraph's variable."""
     inner = [tensor for i in callees_of(model, [op]) for tensor in model.subgraphs[i].tensors]
     return (
         op.kind == "CALL_ONCE"
@@ -236,12 +239,8 @@ def _uses_resources(model: Model, op: Operator) -> bool:
 
 
 def _is_array(tensor: Tensor) -> bool:
-    """Whether runtimes can hand its values out, and take them back."""
+    """Whether a runtime can give a tensor's values as an array, and take them back."""
     return not tensor.dtype.startswith(_NOT_ARRAYS) and tensor.dtype.bits >= 8
-
-
-Places = dict[int, int]
-"""A place in each of some subgraphs, by their numbers."""
 
 
 class WalkStep(NamedTuple):
@@ -253,7 +252,7 @@ class WalkStep(NamedTuple):
 
 
 class Walk:
-    """Subgraphs that hand state to each other move abreast, so that no state is ever stored."""
+    """Steps through subgraphs. Those that share state move side by side, so none is stored."""
 
     def __init__(self, model: Model, numbers: Iterable[int], states: Collection[State]) -> None:
         self._shared, self._linked = sharing_state(model), {state.subgraph for state in states}
@@ -261,7 +260,7 @@ class Walk:
         self._starts = dict.fromkeys(self.cuts, 0)
 
     def step(self, watched: Mapping[int, list[Tensor]], limits: Mapping[int, int]) -> WalkStep:
-        """Computes these tensors. Later steps want nothing before `limits`, or nothing at all."""
+        """The segments that compute these tensors. Later steps need nothing before `limits`."""
         numbers = set(watched)
         for together in (self._linked, self._shared, self._linked):
             numbers.update(together if numbers.intersection(together) else ())
@@ -286,7 +285,7 @@ class Walk:
         return step
 
     def _resumes(self, numbers: Collection[int], limits: Mapping[int, int]) -> Places:
-        """The last cuts within the limits that have the same states behind them."""
+        """The last cuts within the limits before which all subgraphs have passed equal states."""
         places = {n: self.cuts[n].before(limits[n]) for n in numbers if n in limits}
         if not (self._linked.intersection(limits) and self._linked.intersection(numbers)):
             return places
@@ -301,7 +300,7 @@ class Walk:
                 places[number] = min(places[number], self.cuts[number].before(first))
 
     def _ahead(self, stops: Places) -> Places:
-        """The first cuts from there on that have the same states behind them."""
+        """The first cuts from `places` on before which all subgraphs have passed equal states."""
         spans = [(n, *each) for n in stops for each in self.cuts[n].spans.items()]
         while True:
             begun = {name for n, name, (first, _) in spans if first < stops[n]}

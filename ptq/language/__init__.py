@@ -1,1 +1,1 @@
-"""Language models: text as data, the calls that LiteRT-LM makes, and how to judge the results."""
+"""Language models: text as data, and the calls that LiteRT-LM makes."""

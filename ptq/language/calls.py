@@ -24,6 +24,14 @@ from ptq.errors import ModelError, extra
 from ptq.formats.litertlm import EXTRA, MODEL, Bundle
 from ptq.graph import Array, DType, Model, Signature, Tensor
 
+_HIDDEN = {
+    DType.BOOL: False,
+    DType.FLOAT16: -45824,
+    DType.FLOAT32: -0.7 * float(np.finfo(np.float32).max),
+}
+"""What a mask holds for a position that may not be seen."""
+_UNBOUNDED = 1 << 20
+
 
 def llm_metadata(bundle: Bundle) -> Any:
     return _message(bundle, "llm_metadata_pb2", "LlmMetadata")
@@ -34,7 +42,7 @@ def executor_metadata(bundle: Bundle) -> Any:
 
 
 def _message(bundle: Bundle, module: str, name: str) -> Any:
-    """An empty one, where the bundle has no such section."""
+    """A metadata section as a protobuf message, which is empty if the bundle has none."""
     message = getattr(extra(f"litert_lm_builder.runtime.proto.{module}", EXTRA), name)()
     if section := bundle.find(f"{name}Proto"):
         try:
@@ -44,15 +52,6 @@ def _message(bundle: Bundle, module: str, name: str) -> Any:
                 f"{bundle.label_of(section)} is damaged; export or download it again"
             ) from None
     return message
-
-
-_HIDDEN = {
-    DType.BOOL: False,
-    DType.FLOAT16: -45824,
-    DType.FLOAT32: -0.7 * float(np.finfo(np.float32).max),
-}
-"""What a mask holds for a position that may not be seen."""
-_UNBOUNDED = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class Step:
 
 
 class Calls:
-    """Refuses a model that it cannot call as the runtime does."""
+    """The signatures of a language model. It refuses one that it cannot call as LiteRT-LM does."""
 
     def __init__(self, bundle: Bundle, model: Model) -> None:
         self._label = bundle.label
@@ -92,7 +91,7 @@ class Calls:
                 self._refuse(f"it lacks the section {EMBEDDERS[name]}, which makes {name!r}")
 
     def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
-        """Tokens, positions and masks. Rows beyond the tokens are padded."""
+        """The inputs for some tokens: ids, positions and masks. Further rows are padded."""
         padding = 0, step.length - len(tokens)
         positions = np.pad(start + np.arange(len(tokens)), padding)
         end = start + len(tokens)
@@ -166,7 +165,7 @@ def _fits(name: str, tensor: Tensor, length: int) -> bool:
 
 
 def _cache_lengths(decode: Signature) -> Iterator[int]:
-    """A cache is longer than its update along the axis of time."""
+    """How many positions each cache holds: its size on the axis where its update is shorter."""
     for tensor in decode.outputs.values():
         if (op := tensor.producer) and op.kind == "DYNAMIC_UPDATE_SLICE":
             update = op.operands[1].shape

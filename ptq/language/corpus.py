@@ -23,20 +23,20 @@ from ptq.language.text import Tokenizer, cut, read_text, spans, tokens_of
 from ptq.progress import announce
 
 CALIBRATION_TOKENS = 8192
-"""At most; a shorter text is used once."""
+"""The most tokens that calibration reads. A shorter text is read once."""
 WRITTEN_TOKENS = 6144
-"""What the model writes for itself, when there is no text. Each token takes a call."""
+"""How many tokens the model writes for itself, when there is no text. Each takes a call."""
 PREFILLED_TOKENS = 128
-"""At the start of each passage, as far as whole chunks come to it."""
+"""How many tokens start a calibration passage, rounded down to whole prefill chunks."""
 DECODED_SHARE = 0.125
 """For each prefilled token, this many follow through `decode`, which alone has the last layers."""
 
 SCORED_PASSAGE_TOKENS = 128
-"""The first half is the prompt, and the rest is predicted token by token."""
+"""The length of a scored passage. Its first half is the prompt, and the rest is predicted."""
 VALIDATED_PASSAGES = 16
 CHECKED_PASSAGES = 4
 MADE_UP_BYTES = 1.2e9
-"""Without text of the user's, a passage is checked for each time that the model fits into this."""
+"""Without the user's text, this over the bundle's size is the number of passages to check."""
 
 
 Item = TypeVar("Item")
@@ -75,7 +75,7 @@ class Corpus:
 
     @classmethod
     def write(cls, bundle: Bundle, model: Model, writer: Callable[[], Bundle]) -> Corpus:
-        """`writer` gives the bundle that writes: this one, or a faster copy."""
+        """Text that the model writes itself. `writer` gives this bundle, or a faster copy."""
         calls, start = Calls(bundle, model), Tokenizer(bundle).start
         lengths = [_length(steps) for steps in _schedule(calls, WRITTEN_TOKENS)]
         passages = []
@@ -92,7 +92,7 @@ class Corpus:
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))
 
     def unused(self) -> Corpus | None:
-        """The text that `samples` leaves out, if it is enough to judge a model on."""
+        """The text that `samples` leaves out, if it is enough to evaluate a model on."""
         used = {
             at for span in spans(len(self.tokens), [*map(_length, self._schedule())]) for at in span
         }

@@ -18,12 +18,14 @@ from ptq.language.text import Tokenizer
 from ptq.runtime import Backend, open_backend, run_real
 from ptq.threads import CORES
 
+SEED = 0
+
 
 class Driver:
     def __init__(
         self, bundle: Bundle, folder: Path, backend: str | None = None, threads: int = CORES
     ) -> None:
-        """A runtime maps only whole files, so the models that it needs are copied to `folder`.
+        """Copies the models that it needs to `folder`, since a runtime maps only whole files.
 
         Without a `backend`, it takes the kernels that need the least memory.
         """
@@ -36,7 +38,7 @@ class Driver:
         self._position = 0
 
     def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
-        """All but the caches."""
+        """All inputs of a call but the caches."""
         inputs = self.calls.inputs(step, tokens, start)
         for name in step.signature.inputs.keys() & self._embedders:
             tensor = step.signature.inputs[name]
@@ -49,7 +51,7 @@ class Driver:
         self._states, self._position = {}, 0
 
     def prefill(self, step: Step, tokens: Sequence[int]) -> None:
-        """Through `step` while a whole chunk fits in the caches, and then token by token."""
+        """Feeds a prompt through `step` while whole chunks fit, and then token by token."""
         while tokens:
             taker = (
                 step if self._position + step.length <= self.calls.context else self.calls.decode
@@ -101,11 +103,8 @@ class Driver:
         return open_backend(self._backend, model, self._threads)
 
 
-SEED = 0
-
-
 def write_passages(bundle: Bundle, folder: Path, lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Samples from the model's own distribution, without ever stopping early."""
+    """Passages of these lengths, sampled from the model's own predictions with a fixed seed."""
     driver, tokenizer = Driver(bundle, folder, "litert"), Tokenizer(bundle)
     size = min(tokenizer.size, driver.calls.vocabulary)
     stops = [token for token in tokenizer.stops if token < size]

@@ -17,6 +17,11 @@ from ptq.language.calls import llm_metadata
 
 _LENGTH_BYTES = 8
 
+_HELP = "give a UTF-8 .txt file, or in Python a list of strings"
+_MAX_CHARACTERS = 1 << 20
+_EXCERPTS = 256
+"""Of a longer text, only this many stretches are tokenized."""
+
 
 class _Vocabulary(NamedTuple):
     size: int
@@ -88,12 +93,6 @@ def _vocabulary(bundle: Bundle) -> _Vocabulary:
             f"{bundle.label_of(section)} is damaged ({str(error)[:200]}); "
             "export or download it again"
         ) from None
-
-
-_HELP = "give a UTF-8 .txt file, or in Python a list of strings"
-_MAX_CHARACTERS = 1 << 20
-_EXCERPTS = 256
-"""Of a longer text, only this many stretches are tokenized."""
 
 
 def read_text(data: Data) -> str:

@@ -29,7 +29,19 @@ from ptq.text import printable
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
-"""Counted with every alias expanded."""
+"""The most values that a YAML file may hold, with every alias expanded."""
+
+Item = TypeVar("Item")
+
+WeightType = Literal["float16", "int8", "int4", "int2"]
+ActivationType = Literal["int8", "int16"]
+IOType = Literal["float32", "int8", "uint8", "int16"]
+
+_WANTED = {
+    "model_type": "should be a mapping of keys to values",
+    "dict_type": "should be a mapping of keys to values",
+    "tuple_type": "should be a list",
+}
 
 
 def read_yaml(path: Path) -> Any:
@@ -96,11 +108,8 @@ def _refuse_duplicate_keys(mapping: yaml.MappingNode) -> None:
             seen.add(key.value)
 
 
-Item = TypeVar("Item")
-
-
 def _add_descriptions(schema: dict[str, Any], section: type[BaseModel]) -> None:
-    """From the docstrings of the fields. Pydantic would read them on every start, at a cost."""
+    """Describes a schema's fields by their docstrings, which pydantic would read on every start."""
     [definition] = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
     for pair in pairwise(definition.body):
@@ -118,7 +127,7 @@ class KeyGroup(BaseModel):
     )
 
     takes_null: ClassVar[tuple[str, ...]] = ()
-    """Keys for which null says something. For others it is as if they were left out."""
+    """The keys for which null has a meaning. For others it is as if they were left out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -197,9 +206,6 @@ PassName = Annotated[str, _Plugin(registry.PASSES)]
 WeightRangeName = Annotated[str, _Plugin(registry.WEIGHT_RANGES)]
 ActivationRangeName = Annotated[str, _Plugin(registry.ACTIVATION_RANGES)]
 RoundingName = Annotated[str, _Plugin(registry.ROUNDINGS)]
-WeightType = Literal["float16", "int8", "int4", "int2"]
-ActivationType = Literal["int8", "int16"]
-IOType = Literal["float32", "int8", "uint8", "int16"]
 
 
 def problems_in(error: ValidationError, root: type[KeyGroup]) -> Iterator[str]:
@@ -222,13 +228,6 @@ def problems_in(error: ValidationError, root: type[KeyGroup]) -> Iterator[str]:
             text = f"{wanted}, not {reprlib.repr(value)}"
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
         yield printable(f"{path[1:]}: {text}" if path else text)
-
-
-_WANTED = {
-    "model_type": "should be a mapping of keys to values",
-    "dict_type": "should be a mapping of keys to values",
-    "tuple_type": "should be a list",
-}
 
 
 def _keys_at(section: type[KeyGroup], place: Iterable[int | str]) -> list[str]:

@@ -40,7 +40,7 @@ _BY_WEIGHTS: dict[tuple[Mode, int, bool], set[str]] = {
     ("static", 8, False): _WEIGHTED - {"EMBEDDING_LOOKUP"},
     ("static", 4, False): _MATRICES,
 }
-"""By mode, bits, and whether there are blocks."""
+"""The operators that litert-quantizer quantizes, by mode, bits, and whether there are blocks."""
 
 _ALL = _WEIGHTED | _STATIC[8]
 ALGORITHMS: dict[str, tuple[set[str], dict[str, str]]] = {
@@ -50,7 +50,7 @@ ALGORITHMS: dict[str, tuple[set[str], dict[str, str]]] = {
     "MSE": (_WEIGHTED - {"BATCH_MATMUL"}, {"range": "mse"}),
     "GPTQ": ({"FULLY_CONNECTED"}, {"rounding": "gptq"}),
 }
-"""The operators that each one knows, and our settings for its weights."""
+"""For each of its algorithms, the operators that it knows and ptq's settings for weights."""
 _FOR_OUTLIERS = "`prepare: [balance, smooth]` with `weights: {rounding: gptq}`"
 _NEAREST = {
     "OCTAV": "`weights: {range: mse}`, which the key MSE gives",
@@ -62,6 +62,11 @@ _NEAREST = {
 _GRANULARITIES: dict[str, str | int] = {"TENSORWISE": "tensor", "CHANNELWISE": "channel"} | {
     f"BLOCKWISE_{size}": size for size in (32, 64, 128, 256)
 }
+
+_DEFAULT = "default"
+_UNLIKE = "unlike in litert-quantizer,"
+_SIDES = {"INPUT": "inputs", "OUTPUT": "outputs"}
+_EVERYTHING = re.compile(r"\^?(\.[*+]\$?)?")
 
 
 def _operation(name: Any) -> Any:
@@ -156,12 +161,6 @@ class Entries(KeyGroup):
     rules: tuple[ForeignRule, ...]
 
 
-_DEFAULT = "default"
-_UNLIKE = "unlike in litert-quantizer,"
-_SIDES = {"INPUT": "inputs", "OUTPUT": "outputs"}
-_EVERYTHING = re.compile(r"\^?(\.[*+]\$?)?")
-
-
 class _ForeignRule(Rule):
     must_match: ClassVar[bool] = False
 
@@ -170,11 +169,11 @@ class Translation(RecipeKeys):
     places: tuple[int, ...] = ()
     """For each rule, the entry that it came from."""
     warnings: tuple[str, ...] = ()
-    """Where the meaning is not quite the same."""
+    """A sentence for each place where ptq's meaning is not quite the same."""
 
 
 def is_foreign(content: object) -> bool:
-    """A list of its entries, or its mapping from the model types of a bundle to such lists."""
+    """Whether it is litert-quantizer's: a list of entries, or such lists by model type."""
     if isinstance(content, Mapping):
         return any(key == _DEFAULT or str(key).lower().startswith("tf_lite_") for key in content)
     return isinstance(content, list) and any(
@@ -184,7 +183,7 @@ def is_foreign(content: object) -> bool:
 
 
 def translate(content: Any, path: Path | None) -> Translation:
-    """A section that has a recipe of its own gets nothing of the default."""
+    """The recipe in ptq's keys. A section with a recipe of its own gets nothing of the default."""
     parts = dict(content) if isinstance(content, Mapping) else {_DEFAULT: content}
     whole = _translated(_entries(parts.pop(_DEFAULT, []), path, None), None)
     rules, places, warnings = [*whole.rules], [*whole.places], [*whole.warnings]
@@ -201,7 +200,7 @@ def translate(content: Any, path: Path | None) -> Translation:
 
 
 def _entries(recipe: Any, path: Path | None, section: object) -> tuple[ForeignRule, ...]:
-    """Those of a list, or of the file that `recipe` names, beside the one at `path`."""
+    """The entries of a list, or of the file that `recipe` names, beside the one at `path`."""
     label = f"{path or 'the recipe'}" + (f", under {section}" if section else "")
     if isinstance(recipe, str):
         label = str(file := (path.parent if path else Path()) / recipe)
@@ -242,7 +241,7 @@ def _rule(keys: dict[str, Any], section: str | None) -> Rule:
 
 
 def _by_priority(entries: tuple[ForeignRule, ...]) -> list[tuple[int, ForeignRule]]:
-    """Entries rank by where their regex first stands, and `*` clears those of the same regex."""
+    """The entries in the order in which they apply: by regex, where `*` clears the earlier ones."""
     scopes: dict[str, dict[str, tuple[int, ForeignRule]]] = {}
     for place, entry in enumerate(entries):
         if entry.operation == "*":
@@ -267,7 +266,7 @@ def _with_end(token: re.Match[str]) -> str:
 
 
 def _settings(entry: ForeignRule) -> dict[str, Any]:
-    """Every field, since an entry there replaces the earlier ones whole."""
+    """An entry as a rule with every field, since it replaces earlier entries whole."""
     weights = entry.op_config.weight_tensor_config
     if entry.mode == "float" or weights is None:
         return {"mode": "float"}

@@ -38,12 +38,12 @@ class LoadedRecipe(RecipeKeys):
     rule_labels: tuple[str, ...] = ()
     """Where each rule stands, for messages."""
     problems: tuple[str, ...] = ()
-    """What was wrong and is left out. They are raised with those that only a model shows."""
+    """What was wrong and is left out. `Job.checked` raises it, with what only a model shows."""
     warnings: tuple[str, ...] = ()
     built_in_rules: int = 0
     """How many of the first rules come from built-in recipes."""
     states_floor: bool = False
-    """`min_snr` is given, as a number or as null."""
+    """Whether `min_snr` is given, as a number or as null."""
 
 
 @cache
@@ -53,7 +53,7 @@ def built_in(noun: str) -> dict[str, Path]:
 
 
 def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
-    """`overrides` are top-level keys; those that are not None count as a recipe that extends it."""
+    """Reads a recipe and all that it extends. `overrides` that are not None replace its keys."""
     merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "state": {}, "io": IO()}
     problems: list[str] = []
     chain = list(lineage(source, "recipe", RecipeKeys, problems))
@@ -166,7 +166,7 @@ def built_in_text(name: str) -> str:
 
 
 def summaries() -> str:
-    """Each name, with the first line of its file."""
+    """A line for each built-in recipe: its name, and the first line of its file."""
     names = list(built_in("recipe"))
     width = max(map(len, names))
     lines = (built_in_text(name).splitlines()[0].removeprefix("# ") for name in names)

@@ -22,16 +22,16 @@ class Settings:
     activations: ActivationSettings = field(default_factory=ActivationSettings)
     algorithm: str | None = None
     is_pinned: bool = False
-    """A rule singled the operator out to give it its mode or its activations' type."""
+    """Whether a rule with `select` gave the operator its mode or its activations' type."""
     names_mode: bool = False
     label: str = ""
-    """Where the last of the rules stands."""
+    """The file and the place of the last of these rules, for messages."""
     has_own_methods: bool = False
-    """A rule singled the operator out to give it an algorithm, or settings for activations."""
+    """Whether a rule with `select` gave it an algorithm, or settings for activations."""
 
     @property
     def is_named(self) -> bool:
-        """It computes as its rules ask, even if that is slow."""
+        """Whether it computes as its rules ask, even if that is slow."""
         return self.is_pinned or self.has_own_methods
 
     def after(self, rule: Rule, label: str) -> "Settings":
@@ -61,7 +61,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Demand:
-    """Something that a rule asks for in so many words, and that its algorithm must accept."""
+    """Settings that a rule states explicitly, and that its algorithm therefore has to accept."""
 
     label: str
     settings: Settings
@@ -148,7 +148,7 @@ def _count(ops: list[Operator]) -> int:
 
 
 def _layers(ops: list[Operator]) -> list[list[Operator]]:
-    """Operators that share their weights are one layer, so that those stay stored once."""
+    """The layers in order. Operators that share weights are one, so that those stay stored once."""
     layers: dict[object, list[Operator]] = {}
     for weights in (weights for op in ops for weights in weights_of(op) if weights.input):
         layers.setdefault(weights.tensor.buffer, []).append(weights.op)
@@ -199,13 +199,13 @@ def stated_ranges(recipe: LoadedRecipe, model: Model) -> dict[Tensor, tuple[floa
 
 
 def _float_tensors(model: Model) -> dict[str, list[Tensor]]:
-    """By their own names, and by those that signatures give them."""
+    """The float tensors by their own names, and by those that signatures give them."""
     names: dict[str, list[Tensor]] = {}
-    ends = [
+    named = [
         end for entry in model.entries for end in (*entry.inputs.items(), *entry.outputs.items())
     ]
     inner = [(tensor.name, tensor) for graph in model.subgraphs for tensor in graph.tensors]
-    for name, tensor in ends + inner:
+    for name, tensor in named + inner:
         if tensor.is_float:
             names.setdefault(name, []).append(tensor)
     return names

@@ -25,6 +25,8 @@ from ptq.reference.kernel import BOUNDS, FloatType, Node, Value, plain, quantize
 
 Function = Callable[[Array], Array]
 
+_TABLE = np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))).astype(np.int64)
+
 
 def precisely(function: Function) -> Function:
     """Rounds the result correctly, as C libraries nearly do; numpy's float32 routines do not."""
@@ -164,7 +166,6 @@ _RAISED = [
     *(4, 8, 12, 14, 15, 16, 17, 19, 20, 21, 22, 25, 27, 28, 29, 30, 31, 33, 34, 35, 37, 39, 40),
     *(41, 43, 44, 45, 46, 49, 50, 54, 62, 63, 64, 66, 82, 86, 93, 100, 103, 112, 116, 135, 255),
 ]
-_TABLE = np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))).astype(np.int64)
 _TABLE[_RAISED] += 1
 
 

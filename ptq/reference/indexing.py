@@ -10,7 +10,7 @@ from ptq.reference.kernel import Node, plain, require, stored
 
 
 def checked(indices: Array, sizes: ArrayLike) -> Array:
-    """numpy would count negative indices from the end; the runtimes refuse them."""
+    """The indices, unless one is out of range. Unlike numpy, runtimes refuse negative ones."""
     require(((indices >= 0) & (indices < np.asarray(sizes))).all(), "an index is out of range")
     return indices
 

@@ -78,7 +78,7 @@ def read_variable(node: Node, handle: Array) -> Array:
 
 
 class Interpreter:
-    """The reference as a backend."""
+    """The numpy reference as a backend."""
 
     def __init__(self, model: Model, rounding: RuntimeRounding = LITERT) -> None:
         self.model, self.rounding = model, rounding

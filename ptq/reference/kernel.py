@@ -17,18 +17,30 @@ from ptq.reference.fixed_point import round_away
 
 FloatType = type[np.floating[Any]]
 
+Kernel = Callable[..., Any]
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)
+
+KERNELS: dict[tuple[str, bool], Kernel] = {}
+"""By the operator's kind, and by whether any of its tensors is quantized."""
+BOUNDS = {
+    "RELU": (0, np.inf),
+    "RELU6": (0, 6),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
+}
+
 
 class RuntimeRounding(NamedTuple):
     dense_in_float: bool
-    """FULLY_CONNECTED rescales its sums in float64 instead of fixed point."""
+    """Whether FULLY_CONNECTED rescales its sums in float64 instead of fixed point."""
     softmax_table_type: FloatType
-    """In which the tables of the int16 SOFTMAX are built."""
+    """The float type in which the tables of the int16 SOFTMAX are built."""
     prefers_tables: bool
-    """int8 LOGISTIC and TANH and int16 RSQRT look up what they would otherwise compute."""
+    """Whether int8 LOGISTIC and TANH and int16 RSQRT use a table instead of computing."""
     lstm_from_operators: bool
     """The integer LSTM rounds and saturates as FULLY_CONNECTED, LOGISTIC, TANH and MUL would."""
     recurrent_ratio_type: FloatType
-    """In which LSTM and SVDF work out their ratios of scales."""
+    """The float type in which LSTM and SVDF work out their ratios of scales."""
 
 
 LITERT = RuntimeRounding(
@@ -45,19 +57,6 @@ MICRO = RuntimeRounding(
     lstm_from_operators=True,
     recurrent_ratio_type=np.float64,
 )
-
-
-Kernel = Callable[..., Any]
-AnyKernel = TypeVar("AnyKernel", bound=Kernel)
-
-KERNELS: dict[tuple[str, bool], Kernel] = {}
-"""By the operator's kind, and by whether any of its tensors is quantized."""
-BOUNDS = {
-    "RELU": (0, np.inf),
-    "RELU6": (0, 6),
-    "RELU_N1_TO_1": (-1, 1),
-    "RELU_0_TO_1": (0, 1),
-}
 
 
 class Machine(Protocol):
@@ -155,7 +154,7 @@ def quantized(*kinds: str) -> Callable[[AnyKernel], AnyKernel]:
 
 
 def stored(*kinds: str) -> Callable[[AnyKernel], AnyKernel]:
-    """Registers a kernel on arrays, to which it is all the same what they stand for."""
+    """Registers a kernel that only moves stored values, whatever their scale is."""
     return _register([False, True], False, *kinds)
 
 

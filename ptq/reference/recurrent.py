@@ -26,6 +26,11 @@ from ptq.reference.fixed_point import (
 from ptq.reference.kernel import Node, Value, mixed, require
 from ptq.reference.weighted import dense
 
+Cell = Callable[[Array, Array | None], Array]
+"""From one step's input and auxiliary input to its output."""
+
+_ONE = 2**15 - 1
+
 
 class Slots:
     """The inputs of a recurrent operator by position. Most are optional."""
@@ -62,10 +67,6 @@ class Slots:
     def clip(self, x: Array, option: str) -> Array:
         limit = self.node.option(option, 0)
         return x.clip(-limit, limit) if limit > 0 else x
-
-
-Cell = Callable[[Array, Array | None], Array]
-"""From one step's input and auxiliary input to its output."""
 
 
 def _lstm_cell(
@@ -160,9 +161,6 @@ def svdf(node: Node, *inputs: Value | None) -> Array:
     slots[4] = history = np.concatenate([past[..., 1:], features[..., None]], -1)
     y = (history * over_time).sum(-1).reshape(len(features), -1, node.option("rank")).sum(-1)
     return slots.activate(y + slots[3] if 3 in slots else y)
-
-
-_ONE = 2**15 - 1
 
 
 def _integer_lstm_cell(slots: Slots, x: Array, _: Array | None) -> Array:

@@ -12,6 +12,8 @@ from ptq.reference.kernel import Node, Value, mixed, plain, require
 
 Product = Callable[[Array, Array], Array]
 
+_MEAN, _SQRTN = 1, 2
+
 
 @mixed("CONV_2D", "DEPTHWISE_CONV_2D")
 def convolution(
@@ -110,9 +112,6 @@ def _in_integers(
     if in_float:
         return node.store(round_away(sums * ratio))
     return node.store(Multiplier.of(ratio).scale_wide(sums) if is_wide else rescale(sums, ratio))
-
-
-_MEAN, _SQRTN = 1, 2
 
 
 @plain("CONV_3D")

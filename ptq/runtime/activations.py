@@ -21,7 +21,7 @@ from ptq.runtime.backends import Backend
 
 
 class Carried(NamedTuple):
-    """A state, with the names that segments give to its ends in one subgraph."""
+    """A state, with the names that segments give to its input and output in one subgraph."""
 
     name: str
     input: str | None
@@ -42,11 +42,11 @@ class Call(NamedTuple):
     offset: int = 0
     """The sample's place in its passage."""
     continues: bool = False
-    """An earlier sample of the passage has run these segments."""
+    """Whether an earlier sample of the passage has run these segments."""
 
     @property
     def is_first(self) -> bool:
-        """All state is cleared before such a call."""
+        """Whether it starts a passage, so that all state is cleared before it."""
         return not self.continues
 
     def only(self, names: Iterable[str]) -> Call:
@@ -72,7 +72,7 @@ def fed_states(model: Model, samples: Samples) -> list[State]:
 
 @dataclass(frozen=True)
 class ActivationCache:
-    """For each sample, the model's inputs and the tensors that were put in.
+    """On disk, for each sample: the model's inputs, and the activations that were `put`.
 
     Slices, selections and pickled copies are cheap, and all share one folder, which lasts as long
     as any of them in the process that made it. A tensor is written once, however long it is live.
@@ -85,7 +85,7 @@ class ActivationCache:
 
     @classmethod
     def of(cls, model: Model, samples: Samples, *, streams: bool = False) -> ActivationCache:
-        """With `streams`, all samples run a second time, as one passage."""
+        """A cache of the samples alone. With `streams`, they run a second time, as one passage."""
         feeds, states = [], fed_states(model, samples)
         for entry in model.entries:
             number = model.subgraphs.index(entry.subgraph)
@@ -147,7 +147,7 @@ class ActivationCache:
         return {n: row.inputs[n][1].encode(sample.inputs[row.inputs[n][0]]) for n in names}
 
     def _load(self, passage: int, name: str) -> dict[int, Array]:
-        """By slot. A passage has one file, since one for each token would be slow."""
+        """One tensor's values in a passage, by slot. A file for each token would be slow."""
         with (self._scratch.path / name / str(passage)).open("rb") as file:
             return dict(pickle.load(file) for _ in iter(file.peek, b""))
 
@@ -167,7 +167,7 @@ class ActivationCache:
 
 
 class Runner:
-    """An open model of segments, or its quantized twin. State carries over from call to call."""
+    """Runs calls through a model of segments. State carries over from call to call."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -182,8 +182,8 @@ class Runner:
             self._backend.reset()
             self._states.clear()
         if (carried := self._carried.get(call.subgraph)) is None:
-            ends = {*entry.inputs, *entry.outputs}
-            carried = [state for state in call.carried if ends & {state.input, state.output}]
+            io = {*entry.inputs, *entry.outputs}
+            carried = [state for state in call.carried if io & {state.input, state.output}]
             self._carried[call.subgraph] = carried
         inputs = {}
         for name, read, _ in carried:

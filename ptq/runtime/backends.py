@@ -28,7 +28,7 @@ BACKENDS = {
     "numpy": "ptq.reference.interpreter:like_litert",
     "numpy-micro": "ptq.reference.interpreter:like_micro",
 }
-"""Each is a function of a model and a number of threads, imported only when it is used."""
+"""By name, the function that opens a model with some threads. It is imported when it is used."""
 _MAPPED = "ptq.runtime.litert:mapped_kernels"
 
 
@@ -44,7 +44,7 @@ class Backend(Protocol):
 
 @contextmanager
 def refusals() -> Iterator[None]:
-    """For calls into a native runtime, so that nothing else is taken for its failure."""
+    """Turns a native runtime's errors into RuntimeFailure. Wrap only the calls into it."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -52,7 +52,7 @@ def refusals() -> Iterator[None]:
 
 
 def backend_for(model: Model) -> str:
-    """LiteRT, unless only TFLite Micro has the kernels; failing that too, its numpy twin."""
+    """The backend that can run a model: LiteRT, else TFLite Micro, else its numpy reference."""
     if not any(map(is_beyond_litert, model.operators)):
         return "litert"
     [entry, *others] = model.entries

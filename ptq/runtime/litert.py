@@ -24,9 +24,9 @@ _REFERENCE_VERSIONS = {
     "TILE": 2,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": 3,
 }
-"""LiteRT 2.3 registers these reference kernels only up to a version, though they do more."""
+"""The last version of each reference kernel that LiteRT 2.3 registers. They handle later ones."""
 _LENT_VALUES = 1024
-"""Smaller tensors are copied all the same."""
+"""Tensors with fewer values are copied even by a backend that gives views."""
 _THREADED_VALUES = 1 << 16
 """In a smaller model, threads spend more time waiting for each other than computing."""
 
@@ -35,7 +35,7 @@ class LiteRT:
     def __init__(
         self, kernels: OpResolverType, model: Model, threads: int, *, lends: bool = False
     ) -> None:
-        """One that `lends` gives views of its own memory, which the next call overwrites."""
+        """If it `lends`, its outputs are views of its memory, which the next call overwrites."""
         if any(op.option("narrow_range") for op in model.operators):
             model = without_fake_quant(model)
         self.model, self._lends = model, lends
@@ -86,7 +86,7 @@ class LiteRT:
         return partial(self._interpreter._interpreter.Invoke, graph)
 
     def reset(self) -> None:
-        """LiteRT's own way reaches only the first subgraph, and fails if that has not run."""
+        """Clears state tensors. LiteRT's own call reaches only the first subgraph, after a run."""
         for graph in self._shapes:
             for tensor in self._states[graph]:
                 zeros = np.full(tensor.shape, tensor.form.zero, tensor.dtype.numpy)
@@ -127,4 +127,4 @@ def reference_kernels(model: Model, threads: int) -> LiteRT:
 
 default_kernels = partial(LiteRT, OpResolverType.AUTO)
 mapped_kernels = partial(LiteRT, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-"""They read weights from the file, where XNNPACK would hold a copy for each signature."""
+"""Kernels that read weights from the file, where XNNPACK would copy them for each signature."""

@@ -23,7 +23,7 @@ Values = Mapping[Tensor, Array]
 
 
 class Tracer(Interpreter):
-    """A backend for models whose subgraphs are `traceable`."""
+    """A backend that follows IF, WHILE and composites in Python, to show each subgraph's runs."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Probe:
     def run(
         self, entry: int, inputs: Mapping[str, Array]
     ) -> tuple[Mapping[str, Array], list[SubgraphRun]]:
-        """The outputs, and each run as it ended: the entry's comes last."""
+        """The outputs of a call, and the runs of all subgraphs in it, with the signature's last."""
         self._runs, signature = [], self._model.entries[entry]
         found = self.backend.run(entry, inputs)
         fed = {tensor: inputs[name] for name, tensor in signature.inputs.items()}
@@ -120,7 +120,7 @@ class Probe:
 
 
 class _Exposed(Mapping[Tensor, Array]):
-    """Leaves each tensor in the runtime until it is read."""
+    """The watched tensors of one call. Each stays in the runtime until it is read."""
 
     def __init__(self, keys: Mapping[Tensor, str], outputs: Mapping[str, Array]) -> None:
         names = set(outputs)

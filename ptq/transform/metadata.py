@@ -15,9 +15,11 @@ _STALE = {
 }
 _STALE_WITH_INTEGERS = {"reduced_precision_support": "it speaks of float compute only"}
 
+_LIBRARIES = "MediaPipe and the Task Library"
+
 
 def refresh_metadata(model: Model, runtime: str | None) -> list[str]:
-    """Returns notes on what was dropped."""
+    """Updates or drops the metadata that quantization makes stale. Returns notes on the latter."""
     tensors = [tensor for op in model.operators for tensor in op.outputs]
     has_integers = any(tensor.form.is_quantized for tensor in tensors)
     stale = _STALE | (_STALE_WITH_INTEGERS if has_integers else {})
@@ -31,9 +33,6 @@ def refresh_metadata(model: Model, runtime: str | None) -> list[str]:
     if runtime:
         model.metadata.insert(0, (_RUNTIME, Stored(runtime.encode().ljust(16, b"\0"))))
     return notes
-
-
-_LIBRARIES = "MediaPipe and the Task Library"
 
 
 def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[str]]:

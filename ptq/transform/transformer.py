@@ -23,7 +23,7 @@ from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformat
 
 
 def transform(model: Model, plan: Plan) -> Model:
-    """A new model; the given one is left as it is."""
+    """The quantized model that a plan describes. The given one is left as it is."""
     buffers: dict[object, Buffer] = {}
     rewrites = {graph: _Rewrite(graph, plan, buffers) for graph in model.subgraphs}
     signatures = [rewrites[old.subgraph].signature(old) for old in model.signatures]

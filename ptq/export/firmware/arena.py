@@ -21,18 +21,25 @@ ALIGNMENT = 16
 OFFLINE_PLAN = "OfflineMemoryAllocation"
 """The metadata in which a compiler, such as Vela, fixes the places of tensors."""
 NEVER = -1
-"""The step of all that the first subgraph does not reach. It takes room nonetheless."""
+"""The step given to tensors that the first subgraph never reaches. They still take room."""
 _MOST_BLOCKS = 10_000
 """Placing takes quadratic time. Beyond this, the blocks count as packed without gaps."""
 _MOST_STEPS, _MOST_DEPTH = 1_000_000, 64
 """These end the walk through a damaged model, whose subgraphs call each other."""
+
+_SUBGRAPH, _TENSOR, _NODE, _POINTER = 24, 24, 64, 8
+_VARIABLES, _VARIABLE = 16, 40
+_FULL_TENSOR, _QUANTIZATION = 64, 24
+"""What kernels see while they prepare, and the firmware of each input and output."""
+_REQUEST, _SPARE_REQUESTS = 16, 12
+_LIFETIME, _PLACE = 32, 40
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     nbytes: int
     offset: int = -1
-    """Negative where the planner is free to choose."""
+    """Its place in an offline plan; negative where the planner is free to choose."""
     first: int = NEVER
     last: int = NEVER
 
@@ -104,7 +111,7 @@ def _is_planned(tensor: Tensor, offset: int) -> bool:
 
 
 def _fixed_offsets(model: Model, count: int) -> list[int]:
-    """After three words of its own, an offline plan has an offset for each tensor."""
+    """The offsets that an offline plan gives the tensors. They follow a header of three words."""
     plan = dict(model.metadata).get(OFFLINE_PLAN)
     if plan is None or plan.nbytes != 4 * (3 + count):
         return [-1] * count
@@ -112,7 +119,7 @@ def _fixed_offsets(model: Model, count: int) -> list[int]:
 
 
 def _extent(blocks: list[Block]) -> int:
-    """The largest block comes first, the later of equal ones, and takes the lowest gap it fits."""
+    """The bytes that blocks take, if each gets the lowest gap that fits, the largest first."""
     order = sorted(blocks, key=lambda block: (block.offset >= 0, block.nbytes))[::-1]
     firsts, lasts = np.array([b.first for b in order]), np.array([b.last for b in order])
     lows, highs = np.zeros((2, len(order)), np.int64)
@@ -126,7 +133,7 @@ def _extent(blocks: list[Block]) -> int:
 
 
 def _lowest_gap(lows: Array, highs: Array, nbytes: int) -> int:
-    """Between stretches that are sorted by their starts, or after them."""
+    """The lowest offset that has room, between stretches sorted by their starts or after them."""
     if not len(lows) or lows[0] >= nbytes:
         return 0
     ends = np.maximum.accumulate(highs)
@@ -137,12 +144,6 @@ def _lowest_gap(lows: Array, highs: Array, nbytes: int) -> int:
 # The sizes of the interpreter's records, with 64-bit pointers.
 _ALLOCATORS = 504
 """With room for the padding between them and what follows."""
-_SUBGRAPH, _TENSOR, _NODE, _POINTER = 24, 24, 64, 8
-_VARIABLES, _VARIABLE = 16, 40
-_FULL_TENSOR, _QUANTIZATION = 64, 24
-"""What kernels see while they prepare, and the firmware of each input and output."""
-_REQUEST, _SPARE_REQUESTS = 16, 12
-_LIFETIME, _PLACE = 32, 40
 
 
 class Arena(NamedTuple):
@@ -205,6 +206,6 @@ def _buffers(sizes: Iterable[int]) -> int:
 
 
 def _full_tensor(tensor: Tensor) -> int:
-    """It has a zero point for each scale, whatever the file holds."""
+    """The bytes of a tensor as kernels see it, with a zero point for each scale."""
     scales = tensor.form.scale.size
     return _FULL_TENSOR + (scales and _QUANTIZATION + aligned(4 + 4 * scales, _POINTER))

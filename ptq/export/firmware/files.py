@@ -24,6 +24,9 @@ from ptq.text import byte_size, printable
 
 _COMPRESSED = "COMPRESSION_METADATA"
 
+_MICRO = "tflite-micro"
+_LISTED = 4
+
 
 def stripped(model: Model, target: Target) -> Model:
     """A copy without what the target does not read. Zero points are cut only in writing."""
@@ -61,7 +64,7 @@ def rewritable(model: Model) -> Model:
 
 
 def has_short_zero_points(model: Model) -> bool:
-    """Of a model that was read from a file. LiteRT refuses to load one that has."""
+    """Whether a file has one zero point for several scales, which LiteRT refuses to load."""
     forms = (tensor.form for graph in model.subgraphs for tensor in graph.tensors)
     return any(form.axis is not None and form.zero_point.size == 1 for form in forms)
 
@@ -77,19 +80,19 @@ def misread_zero_points(model: Model, target: Target) -> Iterator[Finding]:
 
 
 def _drop_unused(graph: Subgraph) -> None:
-    """The others keep their order, on which the plan of the arena depends."""
+    """Drops unused tensors. The others keep their order, on which the arena's plan depends."""
     used = set(replace(graph, tensors=[]).tensors)
     graph.tensors = [tensor for tensor in graph.tensors if tensor in used]
 
 
 def _drop_names(model: Model, *, keeps_io: bool) -> None:
-    """Callers of signatures may also know inputs and outputs by the names of their tensors."""
+    """Drops the names of tensors, but for inputs and outputs that callers may know by name."""
     called = [model.subgraphs[0], *(entry.subgraph for entry in model.signatures)]
-    ends = {t for g in called for t in g.inputs + g.outputs if keeps_io}
+    io = {t for g in called for t in g.inputs + g.outputs if keeps_io}
     model.description = ""
     for graph in model.subgraphs:
         graph.name = ""
-        for tensor in set(graph.tensors) - ends:
+        for tensor in set(graph.tensors) - io:
             tensor.name = ""
 
 
@@ -110,10 +113,6 @@ def _drop_metadata(model: Model) -> None:
         graph.debug_metadata_index = -1
         for op in graph.operators:
             op.opaque = {k: v for k, v in op.opaque.items() if k != "debug_metadata_index"}
-
-
-_MICRO = "tflite-micro"
-_LISTED = 4
 
 
 class Exported(Record):

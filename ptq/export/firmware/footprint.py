@@ -10,9 +10,15 @@ from ptq.graph import DType, Form, Model, Operator, Subgraph, Tensor
 from ptq.record import Record
 from ptq.text import byte_size, printable, shortened
 
+_MOST_DEPTH = 8
+"""The deepest nesting of subgraph calls that is followed."""
+
+_WORTH_SAYING = 0.02
+"""The share of the arena that integer inputs and outputs have to save."""
+
 
 def multiplications(model: Model) -> int:
-    """For one call of the first subgraph: a loop counts once, and an IF by its heavier branch."""
+    """The multiplications of one call. A loop counts once, and an IF by its heavier branch."""
     calls = [
         [op for op in g.operators if op.options and op.options.callees] for g in model.subgraphs
     ]
@@ -49,8 +55,6 @@ def _recurrent(op: Operator) -> int:
     return _rows(operand(op, 0)) * sum(tensor.size for tensor in matrices)
 
 
-_MOST_DEPTH = 8
-"""Of calls within calls."""
 _COUNTS: dict[str, Callable[[Operator], int]] = by_kind(
     {
         "CONV_2D FULLY_CONNECTED": _gathering(0),
@@ -65,10 +69,6 @@ _COUNTS: dict[str, Callable[[Operator], int]] = by_kind(
 )
 
 
-_WORTH_SAYING = 0.02
-"""The share of the arena that integer inputs and outputs have to save."""
-
-
 class IntegerIO(Record):
     dtype: str
     arena_bytes: int
@@ -76,7 +76,7 @@ class IntegerIO(Record):
 
 class Footprint(Record):
     weight_bytes: int
-    """Of all constants, without their scales."""
+    """The bytes of all constants, without their scales."""
     arena_bytes: int | None
     """Enough for TFLite Micro's reference kernels. None where `compiler` has yet to decide it."""
     arena_peak: str | None
@@ -92,7 +92,7 @@ class Footprint(Record):
     """Signatures other than the first subgraph's, which TFLite Micro prepares but cannot call."""
 
     def lines(self, file_bytes: int) -> Iterator[str]:
-        """For a summary."""
+        """Its lines in a summary."""
         rest = byte_size(max(file_bytes - self.weight_bytes, 0))
         parts = f"{byte_size(self.weight_bytes)} of weights, {rest} of names, scales and tables"
         before = f" before {self.compiler}" if self.compiler else ""
@@ -121,7 +121,7 @@ class Footprint(Record):
 
 
 def footprint_of(model: Model, compiler: str = "") -> Footprint:
-    """`compiler` is the target's."""
+    """What a model takes of a microcontroller. `compiler` is the target's, if it has one."""
     tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
     buffers = {tensor.buffer for tensor in tensors if tensor.buffer and not tensor.producer}
     arena = None if compiler and not is_compiled(model) else arena_of(model)
@@ -182,7 +182,7 @@ def _behind_output(tensor: Tensor) -> Tensor | None:
 
 
 def _give_integer_io(graph: Subgraph, form: Form) -> None:
-    """Each float end loses its conversion, or gains one."""
+    """Changes the model as `--io` would: each float input or output loses or gains a conversion."""
     gone: set[object] = set()
     for place, end in enumerate(graph.inputs):
         if inner := _behind_input(end):

@@ -47,7 +47,7 @@ def nbytes(tensor: Tensor) -> int:
 
 
 def operand(op: Operator, position: int) -> Tensor:
-    """An empty tensor stands for what a damaged model lacks."""
+    """An operand, or an empty tensor if a damaged model lacks it."""
     return op.input(position) or _ABSENT
 
 
@@ -56,12 +56,12 @@ def result(op: Operator) -> Tensor:
 
 
 def length(tensor: Tensor, axis: int) -> int:
-    """1 for an axis that the tensor lacks."""
+    """The size of an axis, or 1 if the tensor lacks it."""
     return tensor.shape[axis] if -len(tensor.shape) <= axis < len(tensor.shape) else 1
 
 
 def by_kind(rows: Mapping[str, Row]) -> dict[str, Row]:
-    """Several kinds in one key share the row."""
+    """A table by operator type, from one whose keys may each name several types."""
     return {kind: row for kinds, row in rows.items() for kind in kinds.split()}
 
 

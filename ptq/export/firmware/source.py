@@ -26,7 +26,7 @@ _TAKEN = """
     volatile wchar_t while xor xor_eq
     NULL assert errno linux loop main setup size_t std tflite unix
 """.split()  # noqa: SIM905
-"""Keywords, and what compilers or any firmware define."""
+"""C++ keywords, and the names that compilers or any firmware define."""
 
 _SIGNAL = """
     Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction
@@ -45,6 +45,10 @@ _IRREGULAR = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
 }
 
+_ROW = 16
+_PIECE = _ROW << 16
+_CELLS = np.array([list(b" 0x%02x," % value) for value in range(256)], np.uint8)
+
 
 def checked_symbol(name: str) -> str:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
@@ -57,7 +61,7 @@ def checked_symbol(name: str) -> str:
 
 
 def symbol_for(stem: str) -> str:
-    """Global names such as `log` or `index` are the C library's, so each has `model` in it."""
+    """The array's name. It has `model` in it, since names such as `log` are the C library's."""
     name = words(stem) or "model"
     if name[0].isdigit():
         return f"model_{name}"
@@ -71,7 +75,7 @@ def words(text: str) -> str:
 
 
 def commented(text: str) -> str:
-    """For a `//` comment. The closing quote keeps a backslash from joining the next line to it."""
+    """Text that is safe in a `//` comment, where a last backslash would join the next line."""
     return "'" + re.sub(r"(?<=\?)(?=\?)|(?<=\*)(?=/)|(?<=/)(?=\*)", r"\\", printable(text)) + "'"
 
 
@@ -81,7 +85,7 @@ def unregistered(model: Model) -> list[str]:
 
 
 def method_of(op: Operator) -> str | None:
-    """That of MicroMutableOpResolver which registers it; None if the firmware has to bring it."""
+    """The method of MicroMutableOpResolver that registers an operator, if there is one."""
     if op.kind == "CUSTOM":
         name = _CUSTOM.get(op.custom_code or "")
     else:
@@ -89,13 +93,8 @@ def method_of(op: Operator) -> str | None:
     return name and f"Add{name}"
 
 
-_ROW = 16
-_PIECE = _ROW << 16
-_CELLS = np.array([list(b" 0x%02x," % value) for value in range(256)], np.uint8)
-
-
 def write_array(file: BinaryIO, symbol: str, content: bytes) -> None:
-    """It does not include the header, since no #include can spell every file's name."""
+    """Writes the .cc file. It includes no header, since no #include can spell every file name."""
     file.write(f"{SOURCE_NOTICE}\n\n{_declaration(symbol, content)} = {{\n".encode())
     values = np.frombuffer(content, np.uint8)
     for start in range(0, len(values), _PIECE):
@@ -105,7 +104,7 @@ def write_array(file: BinaryIO, symbol: str, content: bytes) -> None:
 
 
 def header(symbol: str, content: bytes, model: Model, original: Model) -> str:
-    """`model` is what `content` holds, and `original` still has its names."""
+    """The .h file. `model` is what `content` holds, and `original` still has its names."""
     guard = f"PTQ_{symbol}_H"
     parts = [
         [SOURCE_NOTICE],

@@ -23,7 +23,7 @@ CONVERTERS = {
     for family in (elementwise, movement, reductions, weighted, windows)
     for kind, converter in family.CONVERTERS.items()
 }
-"""By the name of a built-in operator, or the code of a custom one."""
+"""The converters, by the name of a built-in operator or the code of a custom one."""
 
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
 """What a converter raises on operands or options that no kernel would take either."""

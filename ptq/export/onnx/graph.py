@@ -26,6 +26,15 @@ WIDE_OPSET = 21
 _TYPES = {dtype: dtype.name for dtype in DType if dtype.is_integer or dtype is DType.BOOL}
 _TYPES |= {DType.FLOAT16: "FLOAT16", DType.FLOAT32: "FLOAT", DType.FLOAT64: "DOUBLE"}
 
+Order = tuple[int, ...]
+"""For each axis of an ONNX value, the tensor's axis that it holds."""
+NCHW: Order = (0, 3, 1, 2)
+BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+
+_CLAMPS = BOUNDS | {"RELU": (0, np.inf)}
+_BYTES = (DType.INT8, DType.UINT8)
+_ACTIVATION_TYPES = (*_BYTES, DType.INT16, DType.UINT16)
+
 
 class Inexpressible(Exception):
     """Why a part of the model has no faithful form in ONNX."""
@@ -38,7 +47,7 @@ def element_type(dtype: DType) -> int:
 
 
 class Nodes:
-    """Values are known by their names."""
+    """The nodes and initializers of a graph. ONNX values are known by their names."""
 
     def __init__(self, proto: GraphProto, opset: int, reserved: Iterable[str]) -> None:
         self.proto, self.opset = proto, opset
@@ -83,16 +92,6 @@ class Nodes:
             name = f"{label}_{self._repeats[label]}"
         self._taken.add(name)
         return name
-
-
-Order = tuple[int, ...]
-"""For each axis of an ONNX value, the tensor's axis that it holds."""
-NCHW: Order = (0, 3, 1, 2)
-BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-
-_CLAMPS = BOUNDS | {"RELU": (0, np.inf)}
-_BYTES = (DType.INT8, DType.UINT8)
-_ACTIVATION_TYPES = (*_BYTES, DType.INT16, DType.UINT16)
 
 
 class Held(NamedTuple):
@@ -163,11 +162,11 @@ class Graph(Nodes):
         del self._held[tensor]
 
     def hold(self, tensor: Tensor, value: str) -> None:
-        """Takes `value` for the tensor as the model's caller gives it."""
+        """Records that the ONNX `value` holds a tensor's stored values, from the caller."""
         self._held[tensor] = [Held(value, plain(len(tensor.shape)), tensor.form)]
 
     def finish(self, op: Operator, *values: str, order: Order | None = None) -> None:
-        """Takes the real results of an operator, before its fused activation."""
+        """Applies an operator's fused activation to its real results, and records its outputs."""
         for tensor, value in zip(op.outputs, values, strict=True):
             value = self.activate(op.option("fused_activation_function", "NONE"), value, tensor)
             axes = plain(len(tensor.shape)) if order is None else order

@@ -12,7 +12,7 @@ _END = np.iinfo(np.int64).max
 
 
 def place(order: Order, axis: int) -> int:
-    """Where a value holds an axis, which may count from the end."""
+    """The axis of an ONNX value that holds a tensor's axis, which may count from the end."""
     return order.index(range(len(order))[axis])
 
 

@@ -7,7 +7,7 @@ from ptq.export.onnx.movement import place, without
 from ptq.graph import Operator
 
 _AXES_AS_INPUT = {"ReduceSum": 13}
-"""The opset from which a reduction's axes are an input; 18 for the others."""
+"""The opset from which each reduction takes its axes as an input. For others it is 18."""
 
 
 def _reduced(g: Graph, kind: str, x: str, axes: list[int], keep: bool) -> str:
