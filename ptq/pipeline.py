@@ -16,7 +16,6 @@ from ptq.export.firmware.footprint import footprint_of
 from ptq.formats.metadata import image_ranges
 from ptq.graph import Model, Operator
 from ptq.graph.calls import CALLS
-from ptq.ops import spec_of
 from ptq.ops.runtimes import needed_runtime
 from ptq.planning.algorithm import Context, Plan
 from ptq.planning.choose import (
@@ -32,7 +31,7 @@ from ptq.planning.job import Cache, Job
 from ptq.planning.materialize import AlgorithmManager
 from ptq.planning.prequantized import do_without_data, keep_prequantized, prequantized_notes
 from ptq.planning.ranges import Limits, Ranges
-from ptq.planning.review.reviewer import Reviewer, enforce
+from ptq.planning.review.reviewer import Reviewer, enforce, leave_unmeasured
 from ptq.recipe import Settings, stated_ranges
 from ptq.reports.quantization import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import caveats, variant_notes, violations
@@ -138,7 +137,7 @@ class Pipeline:
     def calibrate(self) -> None:
         """Measures what the chosen algorithms need."""
         if self._cache.calibrator.is_saved:
-            self._give_way_to_statistics()
+            leave_unmeasured(self.choices.values(), self.chooser, self._alone, self.ranges)
         settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
         enforce(settled, self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
@@ -199,15 +198,6 @@ class Pipeline:
             for name, tensor in entry.inputs.items()
             if tensor.is_float and (seen := self.ranges.of(tensor)) and isfinite(seen.peak)
         }
-
-    def _give_way_to_statistics(self) -> None:
-        """Older ones know nothing of recurrent layers, which then computed in float."""
-        for choice in self.choices.values():
-            if choice.is_static and spec_of(choice.op).recurrent:
-                requests = self._alone.requests([choice], self.ranges.stated)
-                if not all(r.is_optional or self.ranges.measurements.get(r) for r in requests):
-                    why = "the statistics lack its ranges; run `ptq calibrate` again"
-                    self.chooser.settle(choice, why)
 
     def _context(self) -> Context:
         return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)

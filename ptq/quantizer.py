@@ -99,9 +99,8 @@ class Quantizer:
         )
         if saved := list(parts or ()):
             first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
-            assert self._model.source is not None
             merged = first.merge(*others) if others else first
-            calibrator = partial(saved_calibrator, merged, self._model.source)
+            calibrator = partial(saved_calibrator, merged, self._model)
             if (
                 check
                 and not (trust_data or self._bundle)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from itertools import product
 from typing import Generic, TypeVar, cast
 
-from ptq.graph import Model, Operator, Tensor
+from ptq.graph import Buffer, Model, Operator, Tensor
 from ptq.graph.calls import Slot, slots_of, variables_of
 from ptq.ops import Scale, data_inputs, data_outputs, spec_of
 
@@ -122,3 +123,11 @@ class Aliases:
         for source, copy in pairs:
             found.setdefault(copy, []).append(source)
         return found
+
+
+def shared_matrices(model: Model) -> set[Buffer]:
+    """The buffers of constants of rank 2 or more that several operators read."""
+    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
+    matrices = (tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1)
+    readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
+    return {buffer for buffer, count in readers.items() if buffer is not None and count > 1}

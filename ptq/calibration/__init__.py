@@ -1,8 +1,9 @@
 """Runs the float model on samples, and keeps statistics that merge."""
 
-from ptq.calibration.calibrator import Calibrator, Measurements, Request, Stage
+from ptq.calibration.calibrator import Calibrator, Measurements, Request
 from ptq.calibration.measures import Histogram, Measure, Moments, Peaks, Products, Range
 from ptq.calibration.statistics import Statistics
+from ptq.calibration.store import Stage
 from ptq.calibration.workers import Workers
 
 __all__ = [

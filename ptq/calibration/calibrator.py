@@ -11,13 +11,13 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 from ptq.calibration.measures import Measure, Unbuilt, kind_name, require_importable
 from ptq.calibration.observer import sequence_of
-from ptq.calibration.store import Key, Store
+from ptq.calibration.store import Key, Stage, Store
 from ptq.calibration.workers import Workers
 from ptq.data import Samples
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
 from ptq.formats import save_model
-from ptq.graph import Model, Signature, Tensor
+from ptq.graph import Buffer, Model, Signature, Tensor
 from ptq.graph.calls import callees_of, traceable
 from ptq.graph.segments import Cuts, State, Walk, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure
@@ -125,19 +125,6 @@ class Request(Generic[Kind]):
     """Without data, the algorithm does without it."""
 
 
-class Stage(NamedTuple):
-    """Names, in saved statistics, the values that tensors have after some passes."""
-
-    name: str = ""
-    before: Stage | None = None
-    kept: tuple[int, ...] = ()
-    """For each subgraph, how many of its first tensors still have the values of `before`."""
-
-    def of(self, subgraph: int, tensor: int) -> str:
-        is_kept = self.before and subgraph < len(self.kept) and tensor < self.kept[subgraph]
-        return self.before.of(subgraph, tensor) if self.before and is_kept else self.name
-
-
 class Measurements:
     """The measures of one graph's tensors."""
 
@@ -155,7 +142,8 @@ class Measurements:
         """None for a tensor that cannot be watched, in a subgraph that is not `traceable`."""
         place = self._places.get(request.tensor)
         patches = request.patches and request.patches.simplest()
-        return place and Key(self._stage.of(*place), kind_name(request.kind), *place, patches)
+        kind = kind_name(request.kind)
+        return place and Key(self._stage.name_for(*place), kind, *place, patches)
 
     def get(self, request: Request[Kind]) -> Kind | None:
         key = self.key(request)
@@ -178,6 +166,8 @@ class Calibrator:
     """The store holds the user's statistics, and nothing is added to them."""
     is_partial: bool = False
     """Signatures may go without samples, since other statistics will be merged in."""
+    frozen: Collection[Buffer] = ()
+    """Constants that passes must not change, or the saved statistics would not fit."""
     workers: Workers = field(default_factory=Workers)
     part: Calibrator | None = None
     """One for some of the samples, which will need the same measures. Those run once for both."""

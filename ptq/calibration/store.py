@@ -1,8 +1,9 @@
-"""Measures by what they measure. The large ones wait on disk."""
+"""Holds measures under keys that say what was measured. Large ones are kept on disk."""
 
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +17,36 @@ from ptq.ops.weights import Patches
 _LARGE_BYTES = 1 << 20
 
 
+class Stage(NamedTuple):
+    """Identifies the graph that a sequence of passes makes of a model.
+
+    Each pass adds a part to the name, which ends in the count of tensors that it added, or in a
+    digest of the constants that it made. Saved statistics hold these names.
+    """
+
+    name: str = ""
+    before: Stage | None = None
+    unchanged: tuple[int, ...] = ()
+    """For each subgraph, how many of its first tensors still have the values of `before`."""
+
+    def name_for(self, subgraph: int, tensor: int) -> str:
+        """The name of the earliest stage in which the tensor had its present values."""
+        if self.before and subgraph < len(self.unchanged) and tensor < self.unchanged[subgraph]:
+            return self.before.name_for(subgraph, tensor)
+        return self.name
+
+    @staticmethod
+    def must_match(name: str) -> bool:
+        """Whether statistics merge only if all have this stage.
+
+        One without a digest may be missing, as in the statistics for another target.
+        """
+        return not re.search(r"\+-?\d+/?$", name)
+
+
 class Key(NamedTuple):
     stage: str
-    """Tells apart the graphs that `prepare` steps make of one model; empty for the model itself."""
+    """The name of a `Stage`; empty for the model as it was given."""
     kind: str
     subgraph: int
     tensor: int
@@ -26,11 +54,11 @@ class Key(NamedTuple):
 
 
 class Store(Mapping[Key, Measure]):
+    """The measures that have been taken or loaded."""
+
     def __init__(self) -> None:
         self._measures: dict[Key, Measure | Path] = {}
         self._scratch: Scratch | None = None
-        self.pins_shared = False
-        """The measures are from a release whose passes left shared weights alone."""
 
     def put(self, key: Key, measure: Measure) -> None:
         parts = Unbuilt.of(measure).parts

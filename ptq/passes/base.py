@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from ptq.analysis.prequantized import untouchable
 from ptq.calibration import Measure, Measurements, Request
-from ptq.graph import Model, Operator, Tensor
+from ptq.graph import Buffer, Model, Operator, Tensor
 from ptq.ops import Precision
 from ptq.ops.limits import Status
 from ptq.targets import Target
@@ -50,7 +50,7 @@ class Rules(Protocol):
 class PassContext:
     model: Model
     _rules: Rules
-    _kept_names: Collection[str]
+    _kept_names: Collection[str | Buffer]
     _answers: list[tuple[Callable[[Rules], object], object]]
     """A pass's result serves any other recipe that gives the same answers."""
     measurements: Measurements = field(init=False)
@@ -105,7 +105,7 @@ class PassContext:
     @property
     def _stated(self) -> set[Tensor]:
         tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
-        named = {tensor for tensor in tensors if tensor.name in self._kept_names}
+        named = {t for t in tensors if t.name in self._kept_names or t.buffer in self._kept_names}
         return named | untouchable(self.model, self.asked)
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:

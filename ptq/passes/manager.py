@@ -67,12 +67,13 @@ class PassManager:
         """The model after the recipe's steps and the target's. `keep` names tensors to leave."""
         named = [(n, registry.load(registry.PASSES, n)) for n in (*steps, *rules.target.prepare)]
         prepared, target = self._start, rules.target.name
+        frozen = self._calibrator.frozen
         for name, step in [*_FIRST.items(), *named, *_LAST.items()]:
             known = self._results.setdefault((prepared, name, target, frozenset(keep)), [])
             valid = (result for answers, result in known if all(q(rules) == a for q, a in answers))
             if (result := next(valid, None)) is None:
                 answers: _Answers = []
-                context = PassContext(prepared.model, rules, keep, answers)
+                context = PassContext(prepared.model, rules, {*keep, *frozen}, answers)
                 known.append((answers, result := self._after(prepared, name, step, context)))
             prepared = result
         return prepared

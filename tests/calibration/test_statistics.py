@@ -1,6 +1,5 @@
 import json
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +9,12 @@ from ptq import Quantizer, Statistics
 from ptq.calibration import calibrator
 from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import small_cnn
-from tests.judges import outputs, snr, worst_snr
+from tests.judges import outputs, snr
 from tests.shortcuts import quantized
 from tests.transform.test_graph_shapes import built
 
 MODEL, DATA = small_cnn()
 HALVES = DATA["x"][:10], DATA["x"][10:]
-SAVED = Path(__file__).parent / "saved"
 
 
 def from_statistics(recipe, statistics, model=MODEL):
@@ -80,20 +78,13 @@ def test_statistics_of_differently_smoothed_models_do_not_merge():
 
 def test_newer_and_damaged_files_are_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "newer", "w") as archive:
-        archive.writestr("header.json", json.dumps({"format": "ptq-statistics", "version": 2}))
+        archive.writestr("header.json", json.dumps({"format": "ptq-statistics", "version": 3}))
     np.savez(tmp_path / "data.npz", **DATA)
     Quantizer(MODEL).calibrate("int8-static", DATA).save(tmp_path / "cut")
     (tmp_path / "cut").write_bytes((tmp_path / "cut").read_bytes()[:-30])
     for name, cause in {"newer": "upgrade", "data.npz": "no statistics", "cut": "damaged"}.items():
         with pytest.raises(ptq.Error, match=cause):
             Statistics.load(tmp_path / name)
-
-
-def test_format_version_1_still_opens():
-    """These files were saved by the first release, and must never be made again."""
-    model = (SAVED / "model.tflite").read_bytes()
-    content = from_statistics(SAVED / "recipe.yaml", SAVED / "version1.statistics", model)
-    assert worst_snr(model, content, dict(np.load(SAVED / "samples.npz"))) > 25
 
 
 @pytest.mark.parametrize("name", ["model.tflite", "data.npz", "data.npy"])

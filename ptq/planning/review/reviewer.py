@@ -9,11 +9,12 @@ from itertools import chain
 from ptq.analysis.aliases import Aliases
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision, data_tensors
+from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
 from ptq.ops.limits import Status
 from ptq.planning.choose import Choice, Chooser
 from ptq.planning.io import ModelIO
 from ptq.planning.job import Job, candidates
+from ptq.planning.materialize import AlgorithmManager
 from ptq.planning.ranges import Ranges
 from ptq.planning.review.exactness import Exactness
 from ptq.planning.review.hazards import (
@@ -91,6 +92,20 @@ def _forced_by(
     if any(tensor in narrow_outputs for tensor in choice.op.outputs):
         return "the 8-bit output asks for this, so use float32 outputs to avoid it"
     return None if way else "the target has no way around this"
+
+
+def leave_unmeasured(
+    choices: Iterable[Choice], chooser: Chooser, manager: AlgorithmManager, ranges: Ranges
+) -> None:
+    """Takes a recurrent layer out of static mode if saved statistics lack its measures.
+
+    Statistics that were made for int16, which has no such kernels, can then serve int8.
+    """
+    for choice in choices:
+        if choice.is_static and spec_of(choice.op).recurrent:
+            requests = manager.requests([choice], ranges.stated)
+            if not all(each.is_optional or ranges.measurements.get(each) for each in requests):
+                chooser.settle(choice, "the statistics lack its ranges; run `ptq calibrate` again")
 
 
 def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) -> list[str]:
