@@ -40,7 +40,7 @@ class Tuning(Record):
     samples: int
     """The chosen model is calibrated on all of them."""
     held_back_samples: int
-    """Each was judged by a model of the same recipe that was calibrated without it."""
+    """Each was evaluated on a model of the same recipe that was calibrated without it."""
     points: list[Point]
     """By size."""
     recipe: str
@@ -74,4 +74,4 @@ class Tuning(Record):
         arena = "" if self.arena_bytes is None else f", an arena of {self.arena_bytes:,}"
         yield f"Goal       {self.goal}"
         yield f"Reached    {self.bytes:,} bytes{arena}, SNR {self.snr_db:.1f} dB{drop}"
-        yield f"Judged     {self.basis}"
+        yield f"Evaluated  {self.basis}"

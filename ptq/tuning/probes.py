@@ -1,7 +1,7 @@
-"""Measures the harm of some quantized operators, alone in the float model.
+"""Measures the sensitivity of some quantized operators, alone in the float model.
 
-The float model is cut into segments, which stay open. A probe's twin of some of them starts from
-the float activations before it, and only the segments after it run again.
+The float model is cut into segments, which stay open. A probe replaces some of them by a quantized
+patch. That starts from the float activations before it, so only the later segments run again.
 """
 
 from __future__ import annotations
@@ -35,83 +35,34 @@ from ptq.runtime import ActivationCache, Call, Runner, backend_for, open_backend
 from ptq.threads import CORES
 from ptq.transform import transform
 
+_CHILDREN = min(CORES, 4)
+"""How many processes run probes. Each holds the float model."""
+_BATCH_BYTES = 1 << 30
+"""The disk space for patches that wait to be run."""
+_EXACT_DB = 150
+"""Beyond what float32 resolves."""
+
+Probe = Sequence[Choice]
+"""The operators that are quantized in one measurement."""
 _Values = dict[str, Array]
 Outputs = Mapping[int, tuple[int, Sources]]
-"""By subgraph: its entry, and the activations that are judged."""
+"""By subgraph: its entry, and the activations that are compared."""
 
 
 class Chain(NamedTuple):
-    """The segments of one subgraph, or the one of several that share state."""
+    """The segments of one subgraph. Subgraphs that share state form a single segment."""
 
     segments: list[Path]
     samples: ActivationCache
 
 
-class Stretch(NamedTuple):
+class Patch(NamedTuple):
+    """A partly quantized copy of some segments in a row."""
+
     chain: int
     stop: int
-    """The first segment after the twin."""
-    twin: Path
-
-
-def margins(
-    chains: list[Chain], outputs: Outputs, others: Tallies, gate: Gate, probes: list[list[Stretch]]
-) -> Iterator[float | None]:
-    """The gate's margin for each probe. `others` holds the samples that the probes do not run."""
-    yield None  # Lets the parent go on to start the next child.
-    opened: dict[int, _OpenChain] = {}
-    frozen = pickle.dumps(others)
-    for probe in probes:
-        tallies: Tallies = pickle.loads(frozen)
-        for stretch in probe:
-            if stretch.chain not in opened:
-                opened[stretch.chain] = _OpenChain(chains[stretch.chain], outputs)
-            for entry, number, want, got in opened[stretch.chain].compared(stretch):
-                tallies[entry].add(number, want, got)
-        errors = [each.error() for tally in tallies.values() for each in tally.outputs.values()]
-        yield gate.findings(errors)[0].margin_db
-
-
-class _OpenChain:
-    def __init__(self, chain: Chain, outputs: Outputs) -> None:
-        self._paths, self._outputs = chain.segments, outputs
-        self._stateless: dict[Path, Runner] = {}
-        runners = list(map(self._runner, self._paths))
-        # No call is a sample's first, so that state carries over as in a stream.
-        calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
-        self._calls = [call._replace(values=dict(call.values)) for call in calls]
-
-    def compared(self, stretch: Stretch) -> Iterator[tuple[int, int, _Values, _Values]]:
-        """For each sample: its entry and number, the float outputs, and those with the twin."""
-        twin = Runner(open_backend(backend_for(model := read_model(stretch.twin)), model, 1))
-        runners = [twin, *map(self._runner, self._paths[stretch.stop :])]
-        for call in self._calls:
-            entry, outputs = self._outputs[call.subgraph]
-            found = _through(runners, call).values
-            yield entry, call.number, picked(outputs, call.values), picked(outputs, found)
-
-    def _runner(self, path: Path) -> Runner:
-        """Only opening a segment anew clears its resource variables."""
-        if path in self._stateless:
-            return self._stateless[path]
-        runner = Runner(open_backend("litert", model := read_model(path), 1))
-        return runner if has_state(model) else self._stateless.setdefault(path, runner)
-
-
-def _through(runners: list[Runner], call: Call) -> Call:
-    for runner in runners:
-        call = runner.run(call)
-    return call
-
-
-_CHILDREN = min(CORES, 4)
-"""Each holds the float model."""
-_BATCH_BYTES = 1 << 30
-"""What the twins that wait for their turn may take on disk."""
-_EXACT_DB = 150
-"""Beyond what float32 resolves."""
-
-Probe = Sequence[Choice]
+    """The first segment after it."""
+    path: Path
 
 
 class Prober:
@@ -154,30 +105,30 @@ class Prober:
             whole = as_model(*self._segments(chain, 0, len(bounds) - 1))
             self._chains.append(Chain(files, activations.feeding(whole)))
 
-    def harms(self, probes: Sequence[Probe]) -> list[float]:
-        """For each, the harm that `Sensitivity` defines."""
+    def measure(self, probes: Sequence[Probe]) -> list[float]:
+        """The sensitivity of each probe."""
         found = (each for batch in self._batches(probes) for each in self._margins(batch))
         steps = tracked("Measuring", probes)
-        return [self._harm(each) for _, each in zip(steps, found, strict=True)]
+        return [self._sensitivity(each) for _, each in zip(steps, found, strict=True)]
 
-    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[list[Stretch]]]:
+    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[list[Patch]]]:
         batch, nbytes = [], 0
         for done, probe in enumerate(probes, 1):
-            batch.append(list(self._stretches(probe)))
-            nbytes += sum(stretch.twin.stat().st_size for stretch in batch[-1])
+            batch.append(list(self._patches(probe)))
+            nbytes += sum(patch.path.stat().st_size for patch in batch[-1])
             if nbytes > _BATCH_BYTES or done == len(probes):
                 yield batch
-                for stretch in (stretch for each in batch for stretch in each):
-                    stretch.twin.unlink()
+                for patch in (patch for each in batch for patch in each):
+                    patch.path.unlink()
                 batch, nbytes = [], 0
 
-    def _harm(self, margin_db: float) -> float:
+    def _sensitivity(self, margin_db: float) -> float:
         level_db = self._gate.floor_db + margin_db
         return 0 if level_db > _EXACT_DB else float(min(10 ** (-level_db / 10) / self._share, 1))
 
-    def _margins(self, batch: list[list[Stretch]]) -> Iterator[float]:
+    def _margins(self, batch: list[list[Patch]]) -> Iterator[float]:
         shares = [batch[start::_CHILDREN] for start in range(min(_CHILDREN, len(batch)))]
-        job = partial(margins, self._chains, self._outputs, self._tallies, self._gate)
+        job = partial(_run_probes, self._chains, self._outputs, self._tallies, self._gate)
         try:
             with ExitStack() as children:
                 streams = [
@@ -194,7 +145,7 @@ class Prober:
         except RuntimeFailure as reason:
             raise CheckError(f"a partly quantized model does not run on litert: {reason}") from None
 
-    def _stretches(self, probe: Probe) -> Iterator[Stretch]:
+    def _patches(self, probe: Probe) -> Iterator[Patch]:
         touched: dict[int, list[int]] = defaultdict(list)
         for chain, segment in (place for each in probe for place in self._places[each.op]):
             touched[chain].append(segment)
@@ -202,8 +153,8 @@ class Prober:
             quantized = partial(transform, plan=self._pipeline.plan_of(probe))
         for chain, numbers in touched.items():
             segments = self._segments(chain, min(numbers), max(numbers) + 1)
-            twin = self._saved(as_model(*segments, make=quantized))
-            yield Stretch(chain, max(numbers) + 1, twin)
+            patched = self._saved(as_model(*segments, make=quantized))
+            yield Patch(chain, max(numbers) + 1, patched)
 
     def _segments(self, chain: int, start: int, stop: int) -> list[Segment]:
         graphs, bounds = self._graphs[chain], self._bounds[chain]
@@ -218,7 +169,7 @@ class Prober:
 
 
 def _bounds(cuts: Cuts) -> list[int]:
-    """Long segments take long to build for each probe, and short ones long to run through."""
+    """Where to cut: long segments are slow to build for each probe, and short ones slow to run."""
     end = cuts.places[-1]
     inner = {cuts.after(place) for place in range(0, end, isqrt(end) + 1)}
     return [0, *sorted(inner - {0, end}), end]
@@ -230,3 +181,53 @@ def _activations(model: Model, entry: int, cuts: Cuts) -> Sources:
         name: (cuts.names[signature.outputs[key]], factor)
         for name, (key, factor) in sources_of(signature, entry).items()
     }
+
+
+def _run_probes(
+    chains: list[Chain], outputs: Outputs, others: Tallies, gate: Gate, probes: list[list[Patch]]
+) -> Iterator[float | None]:
+    """Yields the gate's margin for each probe. `others` tallies the samples that are not run."""
+    yield None  # Lets the parent go on to start the next child.
+    opened: dict[int, _OpenChain] = {}
+    frozen = pickle.dumps(others)
+    for probe in probes:
+        tallies: Tallies = pickle.loads(frozen)
+        for patch in probe:
+            if patch.chain not in opened:
+                opened[patch.chain] = _OpenChain(chains[patch.chain], outputs)
+            for entry, number, want, got in opened[patch.chain].compared(patch):
+                tallies[entry].add(number, want, got)
+        errors = [each.error() for tally in tallies.values() for each in tally.outputs.values()]
+        yield gate.findings(errors)[0].margin_db
+
+
+class _OpenChain:
+    def __init__(self, chain: Chain, outputs: Outputs) -> None:
+        self._paths, self._outputs = chain.segments, outputs
+        self._stateless: dict[Path, Runner] = {}
+        runners = list(map(self._runner, self._paths))
+        # No call is a sample's first, so that state carries over as in a stream.
+        calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
+        self._calls = [call._replace(values=dict(call.values)) for call in calls]
+
+    def compared(self, patch: Patch) -> Iterator[tuple[int, int, _Values, _Values]]:
+        """For each sample: its entry and number, the float outputs, and the patched ones."""
+        patched = Runner(open_backend(backend_for(model := read_model(patch.path)), model, 1))
+        runners = [patched, *map(self._runner, self._paths[patch.stop :])]
+        for call in self._calls:
+            entry, outputs = self._outputs[call.subgraph]
+            found = _through(runners, call).values
+            yield entry, call.number, picked(outputs, call.values), picked(outputs, found)
+
+    def _runner(self, path: Path) -> Runner:
+        """Only opening a segment anew clears its resource variables."""
+        if path in self._stateless:
+            return self._stateless[path]
+        runner = Runner(open_backend("litert", model := read_model(path), 1))
+        return runner if has_state(model) else self._stateless.setdefault(path, runner)
+
+
+def _through(runners: list[Runner], call: Call) -> Call:
+    for runner in runners:
+        call = runner.run(call)
+    return call

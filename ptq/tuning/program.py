@@ -1,7 +1,7 @@
 """The choice of precisions as an integer program, and what each operator is estimated to cost.
 
 A binary variable stands for each option of a unit. Further variables say that a tensor is converted
-to a type, or that a tied group is rounded; both follow from what the units around it choose.
+to a type, or that it is rounded to int8; both follow from what the units around it choose.
 """
 
 from __future__ import annotations
@@ -22,65 +22,28 @@ from ptq.planning.choose import Choice
 from ptq.planning.job import Job
 from ptq.targets import Target
 from ptq.tuning.sensitivity import Sensitivity
-from ptq.tuning.space import Selection, Space, activations
+from ptq.tuning.space import Selection, Space, activations, weight_bits
 
+ACTIVATION_TYPES = (DType.INT8, DType.INT16, DType.FLOAT32)
+NOISE_PER_SLOWDOWN = 4
+"""Where the size is given, a slower model counts as noisier: by this many times its slowdown."""
+
+# A slowdown is the share by which a slower model counts as larger. Wide activations cost time and
+# memory but hardly any bytes, so without it they would be used where they do not help.
 _SLOWDOWNS = {DType.INT8: 0, DType.INT16: 0.05, DType.FLOAT32: 0.2}
 _DYNAMIC = 0.1
 _SLOW_KERNEL = 4
-_SCALE_BYTES = 4
-_CONVERSION_BYTES = 128
-"""The tables of one more operator and tensor, without its name."""
-
-
-def slowdown(op: Operator, precision: Precision, target: Target | None) -> float:
-    """Wide activations cost time and memory, but hardly any bytes. So that they are used only where
-    they help, a model that has them throughout counts as larger by this share."""
-    # Passes find most narrow layers a fast kernel, and the rest are only a little slower.
-    if precision.mode == "static" and precision.weights:
-        precision = precision._replace(weights=DType.INT8)
-    if target and target.check(op, precision).status is Status.SLOW:
-        return _SLOW_KERNEL
-    if precision.mode == "dynamic":
-        return _DYNAMIC
-    return _SLOWDOWNS[precision.activations or DType.FLOAT32]
-
-
-def conversion_bytes(tensor: Tensor) -> int:
-    return _CONVERSION_BYTES + len(tensor.name)
-
-
-def constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[object, int]:
-    """By buffer, since operators can share one."""
-    data = precision.activations or DType.FLOAT32
-    found: dict[object, int] = {
-        tensor.buffer: data.nbytes(tensor.size)
-        for tensor in [*data_inputs(op).values(), *(w.tensor for w in weights_of(op))]
-        if tensor.is_constant
-    }
-    for weights in weights_of(op) if precision.weights else ():
-        assert precision.weights is not None
-        tensor, granularity = weights.tensor, precision.granularity
-        scales = _SCALE_BYTES * weights.channels * (granularity == "channel")
-        if isinstance(granularity, int):
-            scales = DType.FLOAT16.nbytes(tensor.size // granularity)
-        widening = conversion_bytes(tensor) * (precision.mode == "weight_only")
-        found[tensor.buffer] = precision.weights.nbytes(tensor.size) + scales + widening
-    if (position := spec_of(op).bias) is not None:
-        channels = sum(weights.channels for weights in weights_of(op)[:1])
-        is_static, has_bias = precision.mode == "static", op.input(position) is not None
-        scales = _SCALE_BYTES * channels * (is_static and precision.granularity == "channel")
-        values = target.bias_type(precision.activations).nbytes(channels)
-        found[op] = values * (is_static or has_bias) + scales
-    return found
-
-
-NOISE_PER_SLOWDOWN = 4
-"""Where the size is given, a slower model counts as noisier: by this many times its slowdown."""
 _CHANGED_LAYER = 1
 _CONVERSIONS = 0.04
 """The slowdown of converting every tensor."""
-_TYPES = (DType.INT8, DType.INT16, DType.FLOAT32)
+
+_SCALE_BYTES = 4
+_CONVERSION_BYTES = 128
+"""What one more operator and tensor add to the file, without the tensor's name."""
 _LEAST_NOISE = 1e-14
+
+Row = tuple[dict[int, float], float, float]
+"""A constraint: factors for some variables, and the least and the most that their sum may be."""
 
 
 class Estimate(NamedTuple):
@@ -89,20 +52,16 @@ class Estimate(NamedTuple):
     slowdown: float
 
 
-Row = tuple[dict[int, float], float, float]
-"""Factors for some variables, and the least and the most that their sum may be."""
-
-
 class Program:
     def __init__(self, space: Space, sensitivity: Sensitivity, *, is_repair: bool = False) -> None:
-        """A repair saves no bytes at the cost of speed, and is loath to change a layer."""
+        """A repair gains nothing by saving bytes, and pays for each layer that it changes."""
         self._is_repair = is_repair
         self._costs: list[Estimate] = []
         self._units: list[list[int]] = []
         self._floors: list[tuple[int, list[int], list[int]]] = []
         """A variable that is at least the sum of some variables, less that of others."""
         self._uses: dict[tuple[object, DType], list[int]] = defaultdict(list)
-        """The variables under which an operator, or an end of the model, has a type."""
+        """The variables under which an operator, or the model's inputs or outputs, has a type."""
         self._add_options(space, sensitivity)
         self._conversions: dict[tuple[Tensor, DType], int] = {}
         self._binaries = len(self._costs)
@@ -123,13 +82,14 @@ class Program:
         return Estimate(float(values @ self._bytes), float(noise), float(values @ self._slowdown))
 
     def smallest(self, haste: float = 1) -> Selection:
+        """The cheapest selection at any noise. `haste` is the weight of speed beside size."""
         return self._solve(self._bytes / self._size + haste * self._slowdown) or self.fallback
 
     def smallest_within(self, noise: float) -> Selection | None:
         return self._solve(self._bytes / self._size + self._slowdown, self._noise / noise)
 
     def most_exact(self, nbytes: float = inf, haste: float = 1) -> Selection | None:
-        """Slowdown is weighed against the solution's noise, so this repeats until that rests."""
+        """The least noise in `nbytes`. Slowdown is relative to that noise, so this iterates."""
         others = haste * NOISE_PER_SLOWDOWN * self._slowdown + 0.01 * self._bytes / self._size
         selection, noise = None, self.estimate(self.start).noise
         for _ in range(8):
@@ -160,9 +120,9 @@ class Program:
                 stored: dict[object, int] = {}
                 slower = 0.0
                 for old, new in zip(unit.options[0], option, strict=True):
-                    stored |= constant_bytes(new.op, new.got, job.target)
+                    stored |= _constant_bytes(new.op, new.got, job.target)
                     target = None if _is_deliberate(old, new, job) else job.target
-                    slower += shares[new.op] * slowdown(new.op, new.got, target)
+                    slower += shares[new.op] * _slowdown_of(new.op, new.got, target)
                 is_int8 = any(choice.got.activations is DType.INT8 for choice in option)
                 noise = (sensitivity.of_weights if is_int8 else sensitivity.of)(unit, option)
                 nbytes = sum(stored.values())
@@ -179,8 +139,8 @@ class Program:
                     self._uses[choice.op, choice.got.activations or DType.FLOAT32].append(variable)
         # The model's inputs and outputs are one more unit, which has no choice.
         self._units.append([always := self._variable()])
-        for end, dtype in (("inputs", space.job.inputs), ("outputs", space.job.outputs)):
-            self._uses[end, DType.INT8 if dtype is DType.UINT8 else dtype].append(always)
+        for side, dtype in (("inputs", space.job.inputs), ("outputs", space.job.outputs)):
+            self._uses[side, DType.INT8 if dtype is DType.UINT8 else dtype].append(always)
 
     def _add_tensors(self, space: Space, sensitivity: Sensitivity) -> None:
         users: dict[Tensor, list[object]] = defaultdict(list)
@@ -192,22 +152,22 @@ class Program:
                 users[tensor].append("outputs")
         for tensor, ops in users.items():
             writer = tensor.producer or "inputs"
-            for dtype in _TYPES:
+            for dtype in ACTIVATION_TYPES:
                 readers = [self._uses[op, dtype] for op in dict.fromkeys(ops) if op is not writer]
                 if any(readers):
                     converted = self._conversions[tensor, dtype] = (
                         self._variable(slowdown=_CONVERSIONS / len(users))
                         if self._is_repair
-                        else self._variable(conversion_bytes(tensor))
+                        else self._variable(_conversion_bytes(tensor))
                     )
                     written = self._uses[writer, dtype]
                     self._floors += [(converted, uses, written) for uses in readers if uses]
-        for units, harm in sensitivity.by_group():
-            rounded = self._variable(noise=harm)
+        for units, noise in sensitivity.by_group():
+            rounded = self._variable(noise=noise)
             self._floors += [(rounded, self._uses[unit, DType.INT8], []) for unit in units]
 
     def _limits(self) -> list[Row]:
-        """What else a solution has to keep to."""
+        """Further constraints, which a subclass adds."""
         return []
 
     def _solve(self, objective: Array, load: Array | None = None) -> Selection | None:
@@ -228,11 +188,52 @@ class Program:
         return tuple(int(values[unit].argmax()) for unit in self._units[:-1])
 
 
+def _slowdown_of(op: Operator, precision: Precision, target: Target | None) -> float:
+    """Without a target, no kernel counts as slow."""
+    # Passes find most narrow layers a fast kernel, and the rest are only a little slower.
+    if precision.mode == "static" and precision.weights:
+        precision = precision._replace(weights=DType.INT8)
+    if target and target.check(op, precision).status is Status.SLOW:
+        return _SLOW_KERNEL
+    if precision.mode == "dynamic":
+        return _DYNAMIC
+    return _SLOWDOWNS[precision.activations or DType.FLOAT32]
+
+
+def _conversion_bytes(tensor: Tensor) -> int:
+    return _CONVERSION_BYTES + len(tensor.name)
+
+
+def _constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[object, int]:
+    """The bytes of an operator's constants, by buffer, since operators can share one."""
+    data = precision.activations or DType.FLOAT32
+    found: dict[object, int] = {
+        tensor.buffer: data.nbytes(tensor.size)
+        for tensor in [*data_inputs(op).values(), *(w.tensor for w in weights_of(op))]
+        if tensor.is_constant
+    }
+    for weights in weights_of(op) if precision.weights else ():
+        assert precision.weights is not None
+        tensor, granularity = weights.tensor, precision.granularity
+        scales = _SCALE_BYTES * weights.channels * (granularity == "channel")
+        if isinstance(granularity, int):
+            scales = DType.FLOAT16.nbytes(tensor.size // granularity)
+        widening = _conversion_bytes(tensor) * (precision.mode == "weight_only")
+        found[tensor.buffer] = precision.weights.nbytes(tensor.size) + scales + widening
+    if (position := spec_of(op).bias) is not None:
+        channels = sum(weights.channels for weights in weights_of(op)[:1])
+        is_static, has_bias = precision.mode == "static", op.input(position) is not None
+        scales = _SCALE_BYTES * channels * (is_static and precision.granularity == "channel")
+        values = target.bias_type(precision.activations).nbytes(channels)
+        found[op] = values * (is_static or has_bias) + scales
+    return found
+
+
 def _is_deliberate(old: Choice, new: Choice, job: Job) -> bool:
     """Whether the user asked for this kernel, however slowly the target runs it."""
-    if new.got == old.got and (old.got.weights or DType.INT8).bits < 8:
+    if new.got == old.got and weight_bits(old.got) < 8:
         return True
-    # Who asks for int16, or for integers at the ends, has other hardware in mind.
+    # int16 activations, or integer inputs and outputs, are meant for other hardware.
     is_for_a_chip = (
         old.got.activations is DType.INT16 or job.inputs.is_integer or job.outputs.is_integer
     )
@@ -242,7 +243,7 @@ def _is_deliberate(old: Choice, new: Choice, job: Job) -> bool:
 def _shares(space: Space) -> dict[Operator, float]:
     """Each operator's part in the model's time.
 
-    Also by count and by weights, or light operators would leave the integers for next to no gain.
+    Operator count and weights count too, or light operators would turn float for next to no gain.
     """
     choices = [choice for unit in space.units for choice in unit.options[0]]
     sizes = np.array(

@@ -21,12 +21,11 @@ from ptq.export.firmware.kernels import needs_of, operand
 from ptq.graph import Array, DType, Form, Operator, Tensor
 from ptq.planning.choose import Choice
 from ptq.targets import Target
-from ptq.tuning.program import Program, Row
+from ptq.tuning.program import ACTIVATION_TYPES, Program, Row
 from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Option, Selection, Space, activations
 
 _ROUNDS = 12
-_TYPES = (DType.INT8, DType.INT16, DType.FLOAT32)
 _CONVERSION_BYTES = 120
 """The interpreter's records of one more operator and tensor."""
 
@@ -55,7 +54,7 @@ class RamLimit(NamedTuple):
     nbytes: int
     arena: Callable[[Selection], int]
     leanest: Selection
-    """It is known to fit."""
+    """A selection that is known to fit."""
 
     @classmethod
     def checked(
@@ -74,7 +73,7 @@ class RamLimit(NamedTuple):
             peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
             raise OutOfRam(
                 f"no model has an arena of at most {nbytes:,} bytes; the leanest needs "
-                f"{least.arena_bytes:,}{peak}. {_way_out(nbytes, space, io)}"
+                f"{least.arena_bytes:,}{peak}. {_fix(nbytes, space, io)}"
             )
         return cls(nbytes, arena, leanest)
 
@@ -108,7 +107,7 @@ class RamProgram(Program):
         return None
 
     def _limits(self) -> list[Row]:
-        """The tail has a variable of its own, or each row would have to name all the others."""
+        """One row for each step. The arena's tail is one variable, which keeps the rows short."""
         whole = self._limit.nbytes
 
         def row(terms: Terms, most: float) -> Row:
@@ -130,7 +129,7 @@ class RamProgram(Program):
         return tail + np.array(steps, np.float64)
 
     def _loads(self, space: Space) -> Iterator[Terms]:
-        """For each operator, while its inputs are converted and while it runs; then at the end."""
+        """Yields the live bytes before and while each operator runs, and after the last one."""
         own: dict[Operator, Terms] = defaultdict(dict)
         for unit, variables in zip(space.units, self._units, strict=False):
             for option, variable in zip(unit.options, variables, strict=True):
@@ -153,7 +152,7 @@ class RamProgram(Program):
 
     def _load(self, held: list[Tensor], converted: list[Tensor], own: Terms | None = None) -> Terms:
         terms: Terms = defaultdict(float, own or {})
-        for dtype in _TYPES:
+        for dtype in ACTIVATION_TYPES:
             for tensor in (tensor for tensor in held if tensor.is_float):
                 for variable in self._uses.get((tensor.producer or "inputs", dtype), ()):
                     terms[variable] += dtype.nbytes(tensor.size)
@@ -164,13 +163,13 @@ class RamProgram(Program):
 
 
 def _own_bytes(option: Option) -> tuple[int, int]:
-    """Narrow activations come first, so that neighbours agree and need no conversions."""
+    """A sort key. Narrow activations come first, so that neighbours need no conversions."""
     bits = max((choice.got.activations or DType.FLOAT32).bits for choice in option)
     return bits, sum(sum(_needs(choice)) for choice in option)
 
 
 def _needs(choice: Choice) -> tuple[int, int]:
-    """What an operator takes of the head while it runs, and of the tail for good."""
+    """The bytes of the arena that an operator takes while it runs, and those that it keeps."""
     op, got = choice.op, choice.got
     dtype = got.activations or DType.FLOAT32
     forms = dict.fromkeys(activations(op), Form(dtype))
@@ -184,13 +183,13 @@ def _needs(choice: Choice) -> tuple[int, int]:
         else:
             scales = weights.channels if got.granularity == "channel" else 1
             forms[weights.tensor] = Form(got.weights, np.ones(scales, np.float32))
-    twins = {tensor: replace(tensor, form=form) for tensor, form in forms.items()}
-    inputs = [tensor and twins.get(tensor, tensor) for tensor in op.inputs]
-    needs = needs_of(op.rewired(inputs, [twins.get(tensor, tensor) for tensor in op.outputs]))
+    retyped = {tensor: replace(tensor, form=form) for tensor, form in forms.items()}
+    inputs = [tensor and retyped.get(tensor, tensor) for tensor in op.inputs]
+    needs = needs_of(op.rewired(inputs, [retyped.get(tensor, tensor) for tensor in op.outputs]))
     return running + sum(needs.scratch), tables + sum(needs.tables)
 
 
-def _way_out(nbytes: int, space: Space, io: IntegerIO | None) -> str:
+def _fix(nbytes: int, space: Space, io: IntegerIO | None) -> str:
     if io and io.arena_bytes <= nbytes:
         return f"Add --io {io.dtype}, with which {io.arena_bytes:,} are enough"
     if io:

@@ -1,4 +1,4 @@
-"""Repairs a result that fails the check: it widens what ruins it, only that, and says why."""
+"""Repairs a result that fails the check: widens the sensitive operators, and says why."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.evaluation.metrics import decibels
 from ptq.formats import ModelFile
 from ptq.graph import DType, Model, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision, data_inputs
+from ptq.ops import Precision, data_inputs
 from ptq.ops.limits import Status
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
@@ -27,16 +27,203 @@ from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import Effort, Sensitivity
-from ptq.tuning.space import Selection, Space, activations, selected_numbers, widenings
+from ptq.tuning.space import (
+    Selection,
+    Space,
+    activations,
+    has_narrow_weights,
+    is_as_wide,
+    selected_numbers,
+    widenings,
+)
 from ptq.tuning.start import Changes, Start
 
+_MARGIN_DB = 1.5
+"""Other samples and other kernels give a little less, so the search aims above the limits."""
+_UNSURE_MARGIN_DB = 4
+"""The same where figures are rough: on made-up samples, and for the answers of two classes."""
+_OVERFITTED_DB = 3
+_CLOSE_DB = 2
+_WORTH_DB = 1
+"""Where the limits are out of reach, a wider model has to gain this much."""
+_ORDINARY = 10**-3.5
+"""The sensitivity of an 8-bit operator that works well."""
 _SLIGHT = 10**-3
+"""An operator with a lower sensitivity never counts as an outlier."""
+_STANDS_OUT = 10
 _UNEVEN = 30
 """Features that differ by this factor leave the smallest under three bits of eight."""
+_NAMED = 5
+"""How many operators a refusal names."""
 
 
-def repairs(space: Space, sensitivity: Sensitivity, selection: Selection) -> list[Repair]:
-    """The worst first."""
+def repaired(
+    draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
+) -> tuple[Draft, Verdict]:
+    """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
+    repair = _Repair(draft, source, job, held_out, verdict)
+    try:
+        return repair.by_search()
+    except (CheckError, DataError) as error:
+        if not verdict.losses:
+            return draft, verdict
+        if repair.allows_float and (found := repair.by_steps()):
+            return found
+        if isinstance(error, Refusal):
+            raise
+        raise verdict.refusal([f"it could not be repaired: {error}"]) from None
+
+
+class _Repair:
+    def __init__(
+        self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
+    ) -> None:
+        self._draft, self._source, self._job = draft, source, job
+        self._held_out, self._verdict = held_out, verdict
+        recipe, operators = job.recipe, draft.report.operators
+        self._start = Start(recipe)
+        self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
+        is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
+        self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
+        self._has_float = job.target.cannot_dequantize(DType.INT8) is None
+        self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
+
+    def by_search(self) -> tuple[Draft, Verdict]:
+        gate, fold = self._held_out.gate, self._overfitted_fold()
+        negligible = min(10 ** (-gate.floor_db / 10) / 20, _SLIGHT)
+        effort = Effort(5e8, (4, 32), negligible)
+        space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
+        search = Search(
+            self._source, self._start, space, self._held_out, effort, fold, repairs=self._verdict
+        )
+        _forbid_outliers(search, space)
+        search.shrink(Goal(min_snr_db=gate.floor_db + self._margin_db()), _CLOSE_DB)
+        if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
+            # The error needs several operators together, or samples that were not probed.
+            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
+        best = _best(search, self._margin_db())
+        if best.verdict.losses:
+            raise best.verdict.refusal(self._obstacles(search, space, best))
+        if best is search.first:
+            return self._draft, self._verdict
+        records = _records(space, search.sensitivity, best.selection, negligible)
+        return self._drafted(space.changes(best.selection), records), best.verdict
+
+    def by_steps(self) -> tuple[Draft, Verdict] | None:
+        """The last resort, which model_io with all in float that the user's rules leave open."""
+        choices = Pipeline(self._source, self._job).prepare().choices.values()
+        for changes, records in widenings(self._source.model, self._job, choices, to_float=True):
+            with suppress(CheckError, DataError, RecipeError):
+                verdict = self._held_out.verdict(partial(self._model, changes), self._source)
+                if not verdict.losses:
+                    return self._drafted(changes, records), verdict
+        return None
+
+    def _overfitted_fold(self) -> Fold | None:
+        """The worst fold, if the result is good on its calibration samples but not on others."""
+        held_out = self._held_out
+        if fold := held_out.worst_fold(self._verdict):
+            seen = held_out.evaluator.compare(Candidate(self._draft.path()), stage="Checking")
+            enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
+            return fold if held_out.gate.verdict(seen).margin_db >= enough else None
+        return None
+
+    def _allows(self, old: Precision, new: Precision) -> bool:
+        keeps_promise = new.mode == "static" or not self._stays_integer
+        return keeps_promise and not self._job.recipe.strict and is_as_wide(new, old)
+
+    def _margin_db(self) -> float:
+        outputs, gate = self._verdict.comparison.outputs, self._held_out.gate
+        is_binary = any(output.changed_answers is not None for output in outputs)
+        is_unsure = (gate.is_on_made_up_samples or is_binary) and gate.min_snr is None
+        return _UNSURE_MARGIN_DB if is_unsure else _MARGIN_DB
+
+    def _quantized(self, changes: Changes, source: Cache) -> tuple[Model, Report]:
+        return Pipeline(source, Job.checked(self._start.tuned(changes), source.model)).quantize()
+
+    def _model(self, changes: Changes, source: Cache) -> Model:
+        return self._quantized(changes, source)[0]
+
+    def _drafted(self, changes: Changes, records: list[Repair]) -> Draft:
+        model, report = self._quantized(changes, self._source)
+        report.follow_repair(self._draft.report, self._verdict, records)
+        report.warnings = list(dict.fromkeys([*self._job.warnings, *report.warnings]))
+        comment = f"{report.recipe}, with the operators widened that made it fail the check."
+        return Draft(ModelFile(model), report, partial(self._start.text, changes, [comment]))
+
+    def _obstacles(self, search: Search, space: Space, best: Trial) -> Iterator[str]:
+        """Yields the sensitive operators of the best model, and why they cannot be widened."""
+        job, chosen = self._job, zip(space.units, best.selection, strict=True)
+        noises = {unit: search.sensitivity.of(unit, unit.options[n]) for unit, n in chosen}
+        worst = max([_SLIGHT / _STANDS_OUT, *noises.values()])
+        units = [unit for unit, noise in noises.items() if _STANDS_OUT * noise > worst]
+        ops = [op for unit in sorted(units, key=lambda unit: -noises[unit]) for op in unit.ops]
+        if ops:
+            names = (f"#{op.number} {op.kind}" for op in ops)
+            yield f"the most error comes from {listed(names, _NAMED)}"
+        if job.recipe.strict:
+            yield "`strict` allows no repair; drop it, or widen operators with rules"
+        elif self._fixed.intersection(op.number for op in ops):
+            yield "a repair leaves alone what your rules select; widen or remove those rules"
+        elif ops and not self._has_float:
+            yield f"{job.target.name} has nothing wider for them"
+        elif self._stays_integer and self._has_float:
+            yield (
+                "a model that is all integers stays so; to allow float inside it, state a floor, "
+                f"such as --min-snr {FLOOR_DB}"
+            )
+        model_io = {
+            t for e in space.model.entries for t in (*e.inputs.values(), *e.outputs.values())
+        }
+        is_at_io = all(model_io.intersection(op.operands + op.outputs) for op in ops)
+        is_unexplained = sum(noises.values()) < min(10 ** (-best.level_db / 10), 1) / 2
+        if _has_integer_io(job) and (is_at_io or is_unexplained):
+            io = f"{job.inputs} inputs and {job.outputs} outputs"
+            yield f"its {io} may be too coarse themselves; try a wider --io"
+
+
+def _has_integer_io(job: Job) -> bool:
+    return job.inputs.is_integer or job.outputs.is_integer
+
+
+def _forbid_outliers(search: Search, space: Space) -> None:
+    """Rules out each choice that stands out from the ordinary rounding noise of its kind."""
+    sensitivity, starts = search.sensitivity, [(unit, unit.options[0]) for unit in space.units]
+    narrow = [
+        sensitivity.of_weights(u, option) for u, option in starts if has_narrow_weights(option)
+    ]
+    typical = median(
+        filter(None, [sensitivity.of(*each) for each in starts] + [_SLIGHT / _STANDS_OUT])
+    )
+    most = max(_SLIGHT, _STANDS_OUT * min(typical, _ORDINARY))
+    most_of_weights = max(most, _STANDS_OUT * median(narrow or [0]))
+    for place, unit in enumerate(space.units):
+        excesses = [
+            max(
+                sensitivity.of_weights(unit, each) / most_of_weights,
+                sensitivity.of_compute(unit, each) / most,
+            )
+            for each in unit.options
+        ]
+        for number, excess in enumerate(excesses):
+            if excess > max(1, 2 * min(excesses)):
+                search.program.forbid(place, number)
+
+
+def _best(search: Search, margin_db: float) -> Trial:
+    """The cheapest trial with that margin; failing that, the cheapest of those near the best."""
+    trials = [trial for trial in search.trials.values() if not trial.verdict.losses]
+    trials = trials or list(search.trials.values())
+    reached = max(trial.verdict.margin_db for trial in trials)
+    enough = min(margin_db, reached - _WORTH_DB)
+    enough = max(enough, 0) if reached >= 0 else enough
+    return min((trial for trial in trials if trial.verdict.margin_db >= enough), key=search.cost)
+
+
+def _records(
+    space: Space, sensitivity: Sensitivity, selection: Selection, negligible: float
+) -> list[Repair]:
+    """What was widened and why, the most sensitive operator first."""
     changes = space.changes(selection)
     tensors = (tensor for old in changes for tensor in activations(old.op) if tensor.shape)
     measured = space.pipeline.measure(Request(Peaks, t, is_optional=True) for t in tensors)
@@ -44,20 +231,20 @@ def repairs(space: Space, sensitivity: Sensitivity, selection: Selection) -> lis
     for unit, number in zip(space.units, selection, strict=True):
         first, chosen = unit.options[0], unit.options[number]
         of_weights = sensitivity.of_weights(unit, first) - sensitivity.of_weights(unit, chosen)
-        harm = sensitivity.of(unit, first)
+        noise = sensitivity.of(unit, first)
         for old in filter(changes.__contains__, first):
             status, why = space.job.target.check(old.op, old.got)
-            if harm < _SLIGHT and status is Status.SLOW and old.got.activations is not DType.INT16:
+            if noise < _SLIGHT and status is Status.SLOW and old.got.activations is not DType.INT16:
                 reason = why
-            elif harm < sensitivity.negligible:
+            elif noise < negligible:
                 reason = "it stands between widened operators, or its small error adds to theirs"
             else:
                 cause = (
-                    _of_weights(old) if of_weights > harm / 2 else _of_values(old, space, measured)
+                    _of_weights(old) if of_weights > noise / 2 else _of_values(old, space, measured)
                 )
-                left = max(decibels(1, harm), 0)
+                left = max(decibels(1, noise), 0)
                 reason = f"{cause}, and alone it leaves {left:.0f} dB{' or less' * (not left)}"
-            found.append((-harm, old.op.number, Repair.of(old, changes[old], reason)))
+            found.append((-noise, old.op.number, Repair.of(old, changes[old], reason)))
     return [record for *_, record in sorted(found, key=lambda each: each[:2])]
 
 
@@ -95,191 +282,3 @@ def _named(tensor: Tensor, choice: Choice) -> str:
     if tensor in choice.op.outputs:
         return "its output"
     return "its constant" if tensor.is_constant else "its input"
-
-
-_MARGIN_DB = 1.5
-"""Other samples and other kernels give a little less, so the search aims above the limits."""
-_UNSURE_MARGIN_DB = 4
-"""The same where figures are rough: on made-up samples, and for the answers of two classes."""
-_OVERFITTED_DB = 3
-_CLOSE_DB = 2
-_WORTH_DB = 1
-"""Where the limits are out of reach, a wider model has to gain this much."""
-_ORDINARY = 10**-3.5
-"""The harm of an 8-bit operator where it works well."""
-_STANDS_OUT = 10
-_HARMLESS = 10**-3
-_NAMED = 5
-"""Operators that a refusal names."""
-
-
-def repaired(
-    draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
-) -> tuple[Draft, Verdict]:
-    """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
-    repair = _Repair(draft, source, job, held_out, verdict)
-    try:
-        return repair.by_search()
-    except (CheckError, DataError) as error:
-        if not verdict.losses:
-            return draft, verdict
-        if repair.allows_float and (found := repair.by_steps()):
-            return found
-        if isinstance(error, Refusal):
-            raise
-        raise verdict.refusal([f"it could not be repaired: {error}"]) from None
-
-
-class _Repair:
-    def __init__(
-        self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
-    ) -> None:
-        self._draft, self._source, self._job = draft, source, job
-        self._held_out, self._verdict = held_out, verdict
-        recipe, operators = job.recipe, draft.report.operators
-        self._start = Start(recipe)
-        self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
-        is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
-        self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
-        self._has_float = job.target.cannot_dequantize(DType.INT8) is None
-        self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
-
-    def by_search(self) -> tuple[Draft, Verdict]:
-        gate, fold = self._held_out.gate, self._overfitted_fold()
-        effort = Effort(5e8, (4, 32), min(10 ** (-gate.floor_db / 10) / 20, _HARMLESS))
-        space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
-        search = Search(
-            self._source, self._start, space, self._held_out, effort, fold, repairs=self._verdict
-        )
-        _forbid_outliers(search, space)
-        search.shrink(Goal(min_snr_db=gate.floor_db + self._margin_db()), _CLOSE_DB)
-        if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
-            # The harm is of a kind that shows only in company, or on samples that were not probed.
-            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
-        best = _best(search, self._margin_db())
-        if best.verdict.losses:
-            raise best.verdict.refusal(self._obstacles(search, space, best))
-        if best is search.first:
-            return self._draft, self._verdict
-        records = repairs(space, search.sensitivity, best.selection)
-        return self._drafted(space.changes(best.selection), records), best.verdict
-
-    def by_steps(self) -> tuple[Draft, Verdict] | None:
-        """The last resort, which ends with all in float that the user's rules leave open."""
-        choices = Pipeline(self._source, self._job).prepare().choices.values()
-        for changes, records in widenings(self._source.model, self._job, choices, to_float=True):
-            with suppress(CheckError, DataError, RecipeError):
-                verdict = self._held_out.verdict(partial(self._model, changes), self._source)
-                if not verdict.losses:
-                    return self._drafted(changes, records), verdict
-        return None
-
-    def _overfitted_fold(self) -> Fold | None:
-        """The worst, if the harm is in what the samples did not show. A twin can probe that."""
-        held_out = self._held_out
-        if fold := held_out.worst_fold(self._verdict):
-            seen = held_out.evaluator.compare(Candidate(self._draft.path()), stage="Checking")
-            enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
-            return fold if held_out.gate.verdict(seen).margin_db >= enough else None
-        return None
-
-    def _allows(self, old: Precision, new: Precision) -> bool:
-        keeps_promise = new.mode == "static" or not self._stays_integer
-        return keeps_promise and not self._job.recipe.strict and _is_as_wide(new, old)
-
-    def _margin_db(self) -> float:
-        outputs, gate = self._verdict.comparison.outputs, self._held_out.gate
-        is_binary = any(output.changed_answers is not None for output in outputs)
-        is_unsure = (gate.is_on_made_up_samples or is_binary) and gate.min_snr is None
-        return _UNSURE_MARGIN_DB if is_unsure else _MARGIN_DB
-
-    def _quantized(self, changes: Changes, source: Cache) -> tuple[Model, Report]:
-        return Pipeline(source, Job.checked(self._start.tuned(changes), source.model)).quantize()
-
-    def _model(self, changes: Changes, source: Cache) -> Model:
-        return self._quantized(changes, source)[0]
-
-    def _drafted(self, changes: Changes, records: list[Repair]) -> Draft:
-        model, report = self._quantized(changes, self._source)
-        report.follow_repair(self._draft.report, self._verdict, records)
-        report.warnings = list(dict.fromkeys([*self._job.warnings, *report.warnings]))
-        comment = f"{report.recipe}, with the operators widened that made it fail the check."
-        return Draft(ModelFile(model), report, partial(self._start.text, changes, [comment]))
-
-    def _obstacles(self, search: Search, space: Space, best: Trial) -> Iterator[str]:
-        """What still does harm in the best model, and what keeps a repair from widening it."""
-        job, chosen = self._job, zip(space.units, best.selection, strict=True)
-        harms = {unit: search.sensitivity.of(unit, unit.options[n]) for unit, n in chosen}
-        worst = max([_HARMLESS / _STANDS_OUT, *harms.values()])
-        units = [unit for unit, harm in harms.items() if _STANDS_OUT * harm > worst]
-        ops = [op for unit in sorted(units, key=lambda unit: -harms[unit]) for op in unit.ops]
-        if ops:
-            names = (f"#{op.number} {op.kind}" for op in ops)
-            yield f"the most harm comes from {listed(names, _NAMED)}"
-        if job.recipe.strict:
-            yield "`strict` allows no repair; drop it, or widen operators with rules"
-        elif self._fixed.intersection(op.number for op in ops):
-            yield "a repair leaves alone what your rules select; widen or remove those rules"
-        elif ops and not self._has_float:
-            yield f"{job.target.name} has nothing wider for them"
-        elif self._stays_integer and self._has_float:
-            yield (
-                "a model that is all integers stays so; to allow float inside it, state a floor, "
-                f"such as --min-snr {FLOOR_DB}"
-            )
-        ends = {t for e in space.model.entries for t in (*e.inputs.values(), *e.outputs.values())}
-        is_at_an_end = all(ends.intersection(op.operands + op.outputs) for op in ops)
-        is_unexplained = sum(harms.values()) < min(10 ** (-best.level_db / 10), 1) / 2
-        if _has_integer_io(job) and (is_at_an_end or is_unexplained):
-            io = f"{job.inputs} inputs and {job.outputs} outputs"
-            yield f"its {io} may be too coarse themselves; try a wider --io"
-
-
-def _has_integer_io(job: Job) -> bool:
-    return job.inputs.is_integer or job.outputs.is_integer
-
-
-def _is_as_wide(new: Precision, old: Precision) -> bool:
-    def bits(precision: Precision) -> tuple[int, int]:
-        rounded = (
-            9 if precision.mode == "dynamic" else (precision.activations or DType.FLOAT32).bits
-        )
-        return (precision.weights or DType.FLOAT32).bits, rounded
-
-    return new == FLOAT_PRECISION or all(map(int.__ge__, bits(new), bits(old)))
-
-
-def _forbid_outliers(search: Search, space: Space) -> None:
-    """Rules out each choice that stands out from the ordinary rounding noise of its kind."""
-    sensitivity, starts = search.sensitivity, [(unit, unit.options[0]) for unit in space.units]
-    narrow = [
-        sensitivity.of_weights(unit, option)
-        for unit, option in starts
-        if any(choice.got.weights and choice.got.weights.bits < 8 for choice in option)
-    ]
-    typical = median(
-        filter(None, [sensitivity.of(*each) for each in starts] + [_HARMLESS / _STANDS_OUT])
-    )
-    most = max(_HARMLESS, _STANDS_OUT * min(typical, _ORDINARY))
-    most_of_weights = max(most, _STANDS_OUT * median(narrow or [0]))
-    for place, unit in enumerate(space.units):
-        excesses = [
-            max(
-                sensitivity.of_weights(unit, each) / most_of_weights,
-                sensitivity.of_compute(unit, each) / most,
-            )
-            for each in unit.options
-        ]
-        for number, excess in enumerate(excesses):
-            if excess > max(1, 2 * min(excesses)):
-                search.program.forbid(place, number)
-
-
-def _best(search: Search, margin_db: float) -> Trial:
-    """The cheapest with that margin; failing that, the cheapest of those near the best."""
-    trials = [trial for trial in search.trials.values() if not trial.verdict.losses]
-    trials = trials or list(search.trials.values())
-    reached = max(trial.verdict.margin_db for trial in trials)
-    enough = min(margin_db, reached - _WORTH_DB)
-    enough = max(enough, 0) if reached >= 0 else enough
-    return min((trial for trial in trials if trial.verdict.margin_db >= enough), key=search.cost)

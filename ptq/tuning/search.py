@@ -20,10 +20,15 @@ from ptq.planning.job import Cache, Job
 from ptq.reports.quantization import Report
 from ptq.tuning.program import NOISE_PER_SLOWDOWN, Estimate, Program
 from ptq.tuning.ram import RamLimit, RamProgram
-from ptq.tuning.sensitivity import Effort, Sensitivity
+from ptq.tuning.sensitivity import Effort, measure_sensitivity
 from ptq.tuning.space import Selection, Space
 from ptq.tuning.start import Start
 
+_ROUNDS = 10
+_CLOSE_DB = 0.3
+"""An SNR this near above the goal ends the search."""
+_STRIDE_DB = 4
+"""By how much the allowed noise changes, where nothing tells how far off the goal is."""
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *((?:[kmg]i?)?)b?", re.ASCII)
 
@@ -65,7 +70,7 @@ class Goal:
 
     @property
     def is_accuracy(self) -> bool:
-        """Then the smallest model is wanted; else the most exact."""
+        """Whether the goal bounds the error, so that the smallest model within it is wanted."""
         return self.min_snr_db is not None or self.max_drop is not None
 
     def __str__(self) -> str:
@@ -86,13 +91,6 @@ def parse_size(size: int | str) -> int:
         f"{size!r} is not a size; give a positive number of bytes, or add one of the units "
         "kB, MB, GB, KiB, MiB and GiB, as in 48KiB"
     )
-
-
-ROUNDS = 10
-CLOSE_DB = 0.3
-"""An SNR this near above the goal ends the search."""
-STRIDE_DB = 4
-"""By how much the allowed noise changes, where nothing tells how far off the goal is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +118,7 @@ class Trial:
         return goal.max_ram is None or (self.arena_bytes or 0) <= goal.max_ram
 
     def excess(self, goal: Goal) -> float:
-        """By how much it misses the goal, in the goal's unit. The arena is a matter of `fits`."""
+        """By how much it misses the goal, in the goal's unit. `fits` tests the arena."""
         if goal.max_bytes is not None:
             return self.nbytes - goal.max_bytes
         if goal.min_snr_db is not None:
@@ -155,12 +153,12 @@ class Search:
             lambda chosen: Job.checked(start.tuned(space.changes(chosen)), source.model)
         )
         self._built = cache(self._build)
-        self._verdict = cache(self._judged)
+        self._verdict = cache(self._evaluate)
         self.trials: dict[Selection, Trial] = {}
-        # This fails early, where no model fits.
+        # Fails before the slow measurements, if no model fits.
         ram = None if max_ram is None else RamLimit.checked(max_ram, space, self._footprint)
         first = self._verdict((0,) * len(space.units))
-        self.sensitivity = Sensitivity(space, held_out, fold, first, effort)
+        self.sensitivity = measure_sensitivity(space, held_out, fold, first, effort)
         self.program = (
             RamProgram(space, self.sensitivity, ram)
             if ram
@@ -172,6 +170,7 @@ class Search:
         return Pipeline(source, self._job(selection)).quantize()
 
     def best(self, goal: Goal) -> Trial:
+        """Searches, and returns the best trial that meets the goal, or raises CheckError."""
         if goal.is_accuracy:
             self.shrink(goal)
         elif goal.max_bytes is not None:
@@ -194,12 +193,12 @@ class Search:
         )
 
     def _fill(self, max_bytes: int) -> None:
-        """The most exact model that fits. Sizes are cheap to know, so only those that fit run."""
+        """Looks for the most exact model that fits. Only models that fit are evaluated."""
         program = self.program
         smallest = min(program.smallest(), program.smallest(haste=0), key=self._size)
         self.attempt(smallest)
         selection, too_large, seen = program.start, inf, set()
-        for _ in range(ROUNDS):
+        for _ in range(_ROUNDS):
             nbytes = program.estimate(selection).nbytes
             budget = min(nbytes + max_bytes - self._size(selection), too_large - 1)
             if (found := program.most_exact(budget)) is None and selection != smallest:
@@ -212,20 +211,16 @@ class Search:
             else:
                 self.attempt(selection)
 
-    def shrink(self, goal: Goal, close_db: float = CLOSE_DB) -> None:
-        """The smallest model that is exact enough: a search for the noise that may be allowed."""
+    def shrink(self, goal: Goal, close_db: float = _CLOSE_DB) -> None:
+        """Looks for the smallest model that meets the goal, by bisecting the allowed noise."""
         program = self.program
         smallest = self.attempt(program.smallest())
         if smallest.excess(goal) <= 0:
             return
         enough, too_much, misses = 0.0, smallest.estimate.noise, 0
-        allowed = _guess(
-            goal,
-            smallest if smallest.level_db > self.first.level_db else self.first,
-            misses,
-            close_db,
-        )
-        for _ in range(ROUNDS):
+        most_exact = smallest if smallest.level_db > self.first.level_db else self.first
+        allowed = _guess(goal, most_exact, misses, close_db)
+        for _ in range(_ROUNDS):
             if not enough < allowed < too_much:
                 allowed = sqrt(enough * too_much) or too_much / _ratio(2 * close_db)
             if (selection := program.smallest_within(allowed)) is None:
@@ -255,7 +250,7 @@ class Search:
     def cost(self, trial: Trial) -> float:
         return trial.nbytes / self.first.nbytes + trial.estimate.slowdown
 
-    def _judged(self, selection: Selection) -> Verdict:
+    def _evaluate(self, selection: Selection) -> Verdict:
         if self._repairs and not any(selection):
             return self._repairs
 
@@ -279,10 +274,10 @@ class Search:
 
 
 def _guess(goal: Goal, trial: Trial, misses: int, close_db: float) -> float:
-    """The estimated noise at which the goal should just hold. It strides out while trials miss."""
+    """The estimated noise at which the goal should just hold. Steps grow while trials miss."""
     excess = trial.excess(goal)
     if goal.min_snr_db is None:
-        return trial.estimate.noise / _ratio(STRIDE_DB * (max(misses, 1) if excess > 0 else -1))
+        return trial.estimate.noise / _ratio(_STRIDE_DB * (max(misses, 1) if excess > 0 else -1))
     return trial.estimate.noise / _ratio((excess + close_db / 2) * max(misses - 1, 1))
 
 

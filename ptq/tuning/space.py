@@ -1,6 +1,7 @@
-"""What can be chosen: the precisions that a target offers each operator, and coarse steps for all.
+"""The search space: the precisions that a target offers each operator.
 
-They repair bundles, whose trials take too long for a search, and what a search could not.
+`widenings` gives coarse steps instead, for bundles, whose trials take too long for a search, and
+for models that a search could not repair.
 """
 
 from __future__ import annotations
@@ -13,13 +14,7 @@ from ptq.analysis.aliases import Aliases, UnionFind
 from ptq.analysis.roles import LayerRole, find_roles
 from ptq.graph import DType, Model, Operator, Tensor
 from ptq.graph.calls import CALLS
-from ptq.ops import (
-    FLOAT_PRECISION,
-    Precision,
-    Scale,
-    data_tensors,
-    spec_of,
-)
+from ptq.ops import FLOAT_PRECISION, Granularity, Precision, Scale, data_tensors, spec_of
 from ptq.pipeline import Pipeline
 from ptq.planning.algorithm import Config, algorithm_of
 from ptq.planning.choose import Choice, store_tables_once
@@ -30,9 +25,11 @@ from ptq.reports.quantization import Repair
 from ptq.tuning.start import Changes, Start, with_rules
 
 Option = tuple[Choice, ...]
-"""One for each operator of a unit."""
+"""One way to quantize a unit: a choice for each of its operators."""
 Selection = tuple[int, ...]
 """The number of an option for each unit."""
+
+_BLOCK = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,55 +51,65 @@ class Space:
         start: Start,
         fixed: set[int],
         allows: Callable[[Precision, Precision], bool] = lambda old, new: True,
+        *,
+        is_dry: bool = False,
+        per_channel: bool = False,
     ) -> None:
-        """Operators with the `fixed` numbers have no choice; others what `allows` lets them."""
+        """Operators with the `fixed` numbers keep their precision; `allows` filters other changes.
+
+        A dry space is made without calibration. With `per_channel`, options ask for a scale for
+        each channel; otherwise they keep the granularity of the starting recipe.
+        """
         self.job, self._start = Job.checked(start.recipe, source.model), start
         self.pipeline = Pipeline(source, self.job).prepare()
-        self.pipeline.calibrate()
+        if not is_dry:
+            self.pipeline.calibrate()
         self.pipeline.review()
         self.model, in_float = self.pipeline.model, self.pipeline.float_layers
         first = {
             op: choice
             for op, choice in self.pipeline.choices.items()
-            # What crosses into a subgraph follows the operators around it.
+            # Values at a subgraph boundary take their type from the operators around it.
             if op not in in_float and (choice.weights or op.kind not in CALLS)
         }
         self._settings = cache(self._after_rule)
-        # What a pass adds bears the number of the operator that it serves, and follows its rule.
+        # Operators that a pass adds share the number, and so the rule, of the one they come from.
         kinds = {op.number: op.kind for op in source.model.operators}
         by_rank = sorted(
             first, key=lambda op: (bool(first[op].weights), op.kind == kinds[op.number])
         )
-        self._served = {op.number: op for op in by_rank}
+        self._main_op = {op.number: op for op in by_rank}
+        levels = list(_levels(start, "channel" if per_channel else None))
         self.units = []
         for ops in _groups(first, self.model):
             starting = tuple(first[op] for op in ops)
             options = {precisions(starting): starting}
-            for level in () if fixed.intersection(op.number for op in ops) else _levels(start):
+            for level in () if fixed.intersection(op.number for op in ops) else levels:
                 option = self._option(starting, level)
                 if option and all(map(allows, precisions(starting), precisions(option))):
                     options.setdefault(precisions(option), option)
             self.units.append(Unit(list(options.values())))
 
-    def changes(self, selection: Selection) -> dict[Choice, Precision]:
-        """For the starting choice of each operator that a rule has to change, what it gets."""
+    def changes(self, selection: Selection) -> Changes:
+        """The new precision of each operator that needs a rule."""
         return {
             old: new.got
             for unit, number in zip(self.units, selection, strict=True)
             for old, new in zip(unit.options[0], unit.options[number], strict=True)
-            if new.got != old.got and self._served[old.op.number] is old.op
+            if new.got != old.got and self._main_op[old.op.number] is old.op
         }
 
     def _option(self, starting: Option, level: Precision) -> Option | None:
+        """What the unit gets when it asks for `level`, or None if that is not possible."""
         chooser, option = self.pipeline.chooser, []
         for old in starting:
             if (settings := self._settings(old.settings, level)) is None:
                 return None
             new = Choice(old.op, settings, old.weights, asked_of(old.op, settings, old.weights))
             chooser.settle(new)
-            # A rule of its own would pin an operator that left static mode for a reason.
+            # A rule would force static mode on an operator that the review took out of it.
             if old.asked.mode == "static" and not old.is_static and new.is_static:
-                if self._served[old.op.number] is old.op:
+                if self._main_op[old.op.number] is old.op:
                     return None
                 new = old
             elif (
@@ -111,14 +118,14 @@ class Space:
                 or (self.job.recipe.strict and new.got != new.asked)
             ):
                 return None
-            else:  # As the rule that will be written for it has them.
+            else:  # Take the settings of the rule that will be written for it.
                 new = replace(new, settings=self._settings(old.settings, new.got) or settings)
             option.append(new)
         store_tables_once(option, chooser)
         return tuple(option)
 
     def _after_rule(self, old: Settings, precision: Precision) -> Settings | None:
-        """None if the algorithm refuses them."""
+        """The settings after a rule for the precision, or None if the algorithm refuses them."""
         new = old.after(Rule.model_validate(self._start.rule(old, precision)), "")
         config = Config(new.mode, new.weights, new.activations if new.mode == "static" else None)
         return None if new.mode != "float" and algorithm_of(new).refusal(config) else new
@@ -126,6 +133,24 @@ class Space:
 
 def precisions(option: Option) -> tuple[Precision, ...]:
     return tuple(choice.got for choice in option)
+
+
+def weight_bits(precision: Precision) -> int:
+    return (precision.weights or DType.FLOAT32).bits
+
+
+def activation_bits(precision: Precision) -> int:
+    """A dynamic kernel counts as 9: it rounds to 8 bits, but with a fresh scale on each call."""
+    return 9 if precision.mode == "dynamic" else (precision.activations or DType.FLOAT32).bits
+
+
+def is_as_wide(new: Precision, old: Precision) -> bool:
+    """Whether neither the weights nor the activations lose bits."""
+    return weight_bits(new) >= weight_bits(old) and activation_bits(new) >= activation_bits(old)
+
+
+def has_narrow_weights(option: Sequence[Choice]) -> bool:
+    return any(weight_bits(choice.got) < 8 for choice in option)
 
 
 def activations(op: Operator) -> list[Tensor]:
@@ -144,38 +169,36 @@ def origin(tensor: Tensor) -> Tensor:
 
 
 def selected_numbers(recipe: LoadedRecipe, model: Model, since: int = 0) -> set[int]:
-    """The operators that rules with `select` cover, from the rule at `since` on."""
+    """The numbers of the operators that rules with `select` cover, from rule `since` on."""
     marks = [{"select": r.select, "mode": "float"} for r in recipe.rules[since:] if r.select]
     settings = match_rules(with_rules(recipe, marks), model).settings
     return {op.number for op in settings if settings[op].is_pinned}
 
 
-def _levels(start: Start) -> Iterator[Precision]:
-    """From narrow to wide."""
+def _levels(start: Start, granularity: Granularity | None) -> Iterator[Precision]:
+    """The precisions to ask the target for, from narrow to wide."""
     mode = start.general.mode
-    for weights in (DType.INT2, DType.INT4, DType.INT8)[start.general.weights.dtype != "int2" :]:
+    int2 = [DType.INT2] if start.general.weights.dtype == "int2" else []
+    for weights in (*int2, DType.INT4, DType.INT8):
         if mode in ("static", "float"):
-            yield Precision("static", weights, activations=DType.INT8)
-            yield Precision("static", weights, activations=DType.INT16)
+            yield Precision("static", weights, granularity, DType.INT8)
+            yield Precision("static", weights, granularity, DType.INT16)
         if mode != "weight_only":
-            yield Precision("dynamic", weights)
-        yield Precision("weight_only", weights)
+            yield Precision("dynamic", weights, granularity)
+        yield Precision("weight_only", weights, granularity)
     yield Precision("weight_only", DType.FLOAT16)
     yield FLOAT_PRECISION
 
 
 def _groups(choices: dict[Operator, Choice], model: Model) -> Sequence[list[Operator]]:
-    tied = UnionFind[Hashable]((op, op.number) for op in choices)
+    units = UnionFind[Hashable]((op, op.number) for op in choices)
     for op, choice in choices.items():
         for weights in choice.weights:
-            tied.unite(op, weights.tensor.buffer)
+            units.unite(op, weights.tensor.buffer)
     for accesses in Aliases(model).variables.values():
         for op in accesses:
-            tied.unite(accesses[0], op)
-    return tied.groups(choices)
-
-
-_BLOCK = 32
+            units.unite(accesses[0], op)
+    return units.groups(choices)
 
 
 def _float_activations(old: Precision, _role: LayerRole | None) -> Precision:
@@ -185,7 +208,9 @@ def _float_activations(old: Precision, _role: LayerRole | None) -> Precision:
 
 
 def _blocks(old: Precision, _role: LayerRole | None) -> Precision:
-    is_coarse = old.weights is DType.INT2 or (_bits(old) < 8 and isinstance(old.granularity, str))
+    is_coarse = old.weights is DType.INT2 or (
+        weight_bits(old) < 8 and isinstance(old.granularity, str)
+    )
     return Precision("dynamic", DType.INT4, _BLOCK) if is_coarse else old
 
 
@@ -194,12 +219,12 @@ def _int8_vocabulary(old: Precision, role: LayerRole | None) -> Precision:
 
 
 def _int8(old: Precision, _role: LayerRole | None) -> Precision:
-    is_coarse = _bits(old) < 8 or old.granularity == "tensor"
+    is_coarse = weight_bits(old) < 8 or old.granularity == "tensor"
     return old._replace(weights=DType.INT8, granularity="channel") if is_coarse else old
 
 
 def _float16(old: Precision, _role: LayerRole | None) -> Precision:
-    return Precision("weight_only", DType.FLOAT16) if _bits(old) < 16 else old
+    return Precision("weight_only", DType.FLOAT16) if weight_bits(old) < 16 else old
 
 
 _STEPS: dict[str, Callable[[Precision, LayerRole | None], Precision]] = {
@@ -209,17 +234,17 @@ _STEPS: dict[str, Callable[[Precision, LayerRole | None], Precision]] = {
     "its weights lose too much in fewer than 8 bits": _int8,
     "its weights, or its inputs, lose too much in 8 bits": _float16,
 }
-"""By the reason that the summary gives. Each builds on those before it."""
+"""Keyed by the reason that the summary gives. Each step builds on those before it."""
 _LAST_STEP = {"nothing narrower passes the check": lambda _old, _role: FLOAT_PRECISION}
 
 
 def widenings(
     model: Model, job: Job, choices: Collection[Choice], *, to_float: bool = False
 ) -> Iterator[tuple[Changes, list[Repair]]]:
-    """Ever wider changes to the choices, each with its records. `to_float` adds a last step."""
+    """Yields ever wider changes, each with its records. With `to_float`, the last is all float."""
     fixed = selected_numbers(job.recipe, model, job.recipe.built_in_rules)
     roles = {op.number: role for op, role in find_roles(model).items()}
-    # What a pass adds bears the number of the operator that it serves, and follows its rule.
+    # Operators that a pass adds share the number, and so the rule, of the one they come from.
     served = {c.op.number: c for c in sorted(choices, key=lambda choice: bool(choice.weights))}
     wanted = {choice: choice.asked for number, choice in served.items() if number not in fixed}
     reasons: dict[int, str] = {}
@@ -229,7 +254,3 @@ def widenings(
             wanted, reasons = wider, reasons | dict.fromkeys(changed, reason)
             changes = {choice: new for choice, new in wanted.items() if new != choice.asked}
             yield changes, [Repair.of(c, new, reasons[c.op.number]) for c, new in changes.items()]
-
-
-def _bits(precision: Precision) -> int:
-    return (precision.weights or DType.FLOAT32).bits

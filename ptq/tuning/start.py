@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from ptq.files import RECIPE_NOTICE, PathLike, relative_path
-from ptq.graph import DType, Operator
+from ptq.graph import DType
 from ptq.ops import Precision
 from ptq.planning.choose import Choice
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
@@ -22,18 +22,25 @@ DEFAULT = "int8-static-accurate"
 _LEAN = "int8-static"
 _WEIGHT_METHODS = {DType.INT4: "int4-static", DType.INT8: DEFAULT}
 _ACTIVATION_METHODS = {DType.INT8: DEFAULT, DType.INT16: "int16x8-accurate"}
-_NAMED = 6
-"""Operator types that the comment of a rule lists."""
+_NAMED_KINDS = 6
+"""How many operator types the comment above a rule lists."""
+_ANY_RESULT = "min_snr: null  # Accepts any result. Delete this line to have it repaired."
 
 Keys = dict[str, Any]
 Changes = Mapping[Choice, Precision]
+"""The new precision of each operator that changes, by its choice under the starting recipe."""
+
+
+class AddedRule(NamedTuple):
+    keys: Keys
+    comment: str
 
 
 class Start:
     def __init__(self, recipe: LoadedRecipe, *, has_methods: bool = True) -> None:
-        """Without methods of its own, each type gets those of the accurate recipe for it."""
+        """Unless it `has_methods` of its own, such as GPTQ, it gets the accurate recipes'."""
         self.recipe, self.general = recipe, _general(recipe)
-        """What operators get that no rule selects."""
+        """The settings of the operators that no rule selects."""
         self._has_methods = has_methods and self.general.mode != "float"
 
     @classmethod
@@ -46,7 +53,7 @@ class Start:
         return Start(recipe, has_methods=self._has_methods)
 
     def leaner(self) -> Start | None:
-        """The default start without its steps that add operators, and so cost RAM."""
+        """The default recipe without the passes that add operators and so cost RAM, or None."""
         steps = load_recipe(_LEAN).prepare
         if self._has_methods or self.general.mode == "float" or self.recipe.prepare == steps:
             return None
@@ -73,9 +80,25 @@ class Start:
             rule["activations"] = _differences(old.activations, activations, dtype)
         return {key: value for key, value in rule.items() if value} or {"mode": precision.mode}
 
+    def added_rules(self, changes: Changes) -> list[AddedRule]:
+        """The rules that make the changes. Operators that need the same keys share a rule."""
+        groups: dict[str, list[Choice]] = {}
+        for old, precision in changes.items():
+            groups.setdefault(repr(self.rule(old.settings, precision)), []).append(old)
+        added = []
+        for group in groups.values():
+            precision = changes[group[0]]
+            select = {"index": sorted(choice.op.number for choice in group)}
+            keys = {"select": select} | self.rule(group[0].settings, precision)
+            kinds = list(dict.fromkeys(choice.op.kind for choice in group))
+            names = ", ".join(kinds[:_NAMED_KINDS] + ["..."] * (len(kinds) > _NAMED_KINDS))
+            added.append(AddedRule(keys, f"{names}: {precision._replace(granularity=None)}"))
+        return added
+
     def tuned(self, changes: Changes) -> LoadedRecipe:
-        """Loaded from the very text that is saved, so that `ptq apply` makes the same model."""
-        recipe = load_recipe(yaml.safe_load(self.text(changes)))
+        """The recipe with the changes. It has the keys that `text` prints."""
+        rules = self._own_rules(changes) + [rule.keys for rule in self.added_rules(changes)]
+        recipe = load_recipe(self._own_keys(Path()) | self._limits() | {"rules": rules})
         return recipe.model_copy(update={"name": "tuned"})
 
     def text(
@@ -86,49 +109,33 @@ class Start:
         folder: Path = Path(),
         is_checked: bool = True,
     ) -> str:
-        """The recipe as YAML, for a file in `folder`: its paths are relative to that.
+        """The recipe with the changes as YAML, with paths that are relative to `folder`.
 
         Unless it `is_checked`, it accepts any result, so that no repair changes its bytes.
         """
         lines = [RECIPE_NOTICE, *(f"# {printable(comment)}" for comment in comments)]
-        keys, rules = self._own_keys(folder)
-        if changes:  # In sequence, each trial would round all later layers again.
-            rules = self._in_parallel(rules)
-        lines += [_yaml({key: value})[1:-1] for key, value in keys.items() if value]
-        if not is_checked:
-            lines.append(
-                "min_snr: null  # Accepts any result. Delete this line to have it repaired."
-            )
-        else:
-            stated = {"min_snr": self.recipe.states_floor, "max_kl": self.recipe.max_kl}
-            lines += [_yaml({k: getattr(self.recipe, k)})[1:-1] for k in stated if stated[k]]
-        groups: dict[str, dict[Operator, Precision]] = {}
-        for old, precision in changes.items():
-            groups.setdefault(_block(self.rule(old.settings, precision)), {})[old.op] = precision
-        lines += ["rules:"] * bool(rules or groups)
-        lines += ["  # From the starting recipe."] * bool(rules)
-        lines += [f"  - {_block(rule) or '{}'}" for rule in rules]
-        for body, ops in groups.items():
-            kinds = list(dict.fromkeys(op.kind for op in ops))
-            names = ", ".join(kinds[:_NAMED] + ["..."] * (len(kinds) > _NAMED))
-            select = {"index": sorted(op.number for op in ops)}
-            lines.append(f"  # {names}: {next(iter(ops.values()))._replace(granularity=None)}")
-            lines.append(f"  - select: {_yaml(select)}\n    {body}")
+        lines += _yaml_lines(self._own_keys(folder))
+        lines += _yaml_lines(self._limits()) if is_checked else [_ANY_RESULT]
+        own, added = self._own_rules(changes), self.added_rules(changes)
+        if own or added:
+            lines.append("rules:")
+        if own:
+            lines += ["  # From the starting recipe.", *map(_yaml_item, own)]
+        if added:
+            lines.append(rules_text(added))
         return "\n".join([*lines, ""])
 
-    def _in_parallel(self, rules: list[Keys]) -> list[Keys]:
-        for rule in rules:
-            (rule.get("weights") or {}).pop("sequential", None)
-        is_inherited = not rules and self.general.weights.sequential
-        return [{"weights": {"sequential": False}}] if is_inherited else rules
+    @property
+    def _is_built_in(self) -> bool:
+        """A built-in recipe is extended. Any other is copied, so that the result stands alone."""
+        return self.recipe.files[:1] == (built_in("recipe").get(self.recipe.name),)
 
-    def _own_keys(self, folder: Path) -> tuple[Keys, list[Keys]]:
-        """A file or a dict is spelled out, so that the saved recipe stands alone."""
+    def _own_keys(self, folder: Path) -> Keys:
+        """The starting recipe's keys, without its rules and limits."""
         recipe = self.recipe
         target = recipe.target or "litert"
-        is_built_in = recipe.files[:1] == (built_in("recipe").get(recipe.name),)
         keys: Keys = {
-            "extends": recipe.name if is_built_in else None,
+            "extends": recipe.name if self._is_built_in else None,
             "target": target if target in built_in("target") else self._path(target, folder),
             "io": recipe.io.model_dump(exclude_none=True),
             "state": recipe.state,
@@ -136,11 +143,26 @@ class Start:
             "strict": recipe.strict,
             "data": self._data(folder),
         }
-        if is_built_in:
-            return keys, []
-        keys["prepare"] = list(map(spelled_out, recipe.prepare))
-        keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
-        return keys, [rule.model_dump(mode="json", exclude_unset=True) for rule in recipe.rules]
+        if not self._is_built_in:
+            keys["prepare"] = list(map(spelled_out, recipe.prepare))
+            keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
+        return {key: value for key, value in keys.items() if value}
+
+    def _limits(self) -> Keys:
+        stated = {"min_snr": self.recipe.states_floor, "max_kl": self.recipe.max_kl}
+        return {key: getattr(self.recipe, key) for key in stated if stated[key]}
+
+    def _own_rules(self, changes: Changes) -> list[Keys]:
+        copied = () if self._is_built_in else self.recipe.rules
+        rules = [rule.model_dump(mode="json", exclude_unset=True) for rule in copied]
+        if not changes:
+            return rules
+        # With `sequential`, each trial would round all later layers again.
+        if not rules and self.general.weights.sequential:
+            return [{"weights": {"sequential": False}}]
+        for rule in rules:
+            (rule.get("weights") or {}).pop("sequential", None)
+        return rules
 
     def _data(self, folder: Path) -> object:
         data = self.recipe.data
@@ -149,11 +171,17 @@ class Start:
         return data and self._path(data, folder)
 
     def _path(self, path: str, folder: Path) -> str:
-        way = relative_path(self.recipe.cwd / path, folder)
-        return f"./{way}" if way in built_in("target") else way
+        relative = relative_path(self.recipe.cwd / path, folder)
+        return f"./{relative}" if relative in built_in("target") else relative
+
+
+def rules_text(rules: Iterable[AddedRule]) -> str:
+    """The rules as YAML, indented to stand under `rules:`."""
+    return "\n".join(f"  # {rule.comment}\n{_yaml_item(rule.keys)}" for rule in rules)
 
 
 def with_rules(recipe: LoadedRecipe, rules: Iterable[Rule | Keys]) -> LoadedRecipe:
+    """The recipe with these rules in place of its own."""
     checked = tuple(map(Rule.model_validate, rules))
     return recipe.model_copy(update={"rules": checked, "rule_labels": ("tuning",) * len(checked)})
 
@@ -173,9 +201,14 @@ def _differences(old: KeyGroup, new: KeyGroup, dtype: DType) -> Keys:
     return {key: value for key, value in wanted.items() if value != old.model_dump()[key]}
 
 
-def _yaml(keys: Keys) -> str:
-    return yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=1 << 30).strip()
+def _yaml_lines(keys: Keys) -> list[str]:
+    """One line for each key."""
+    flows = (
+        yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=1 << 30)
+        for key, value in keys.items()
+    )
+    return [flow.strip()[1:-1] for flow in flows]
 
 
-def _block(rule: Keys) -> str:
-    return "\n    ".join(_yaml({key: value})[1:-1] for key, value in rule.items())
+def _yaml_item(rule: Keys) -> str:
+    return "  - " + ("\n    ".join(_yaml_lines(rule)) or "{}")

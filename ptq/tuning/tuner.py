@@ -35,7 +35,7 @@ from ptq.tuning.start import Changes, Start
 
 FEW_SAMPLES = 64
 HEAVY_WORK = 5e10
-"""Multiplications over all samples. Beyond this, only one fold is judged."""
+"""Multiplications over all samples. Beyond this, only one fold is evaluated."""
 _EFFORT = Effort(work=4e9, samples=(8, 64), negligible=0)
 _SAFE_DB = 3
 """With this margin, the check of `apply` passes too, though it holds out fewer samples."""
@@ -109,7 +109,7 @@ def tune(
     )
     report.timing = timed(original(), draft.path(), samples, space.job.target)
     held_back = best.verdict.comparison.samples
-    report.warnings += _doubts(goal, held_back, has_labels=labels is not None)
+    report.warnings += _sample_warnings(goal, held_back, has_labels=labels is not None)
     points = [
         Point(
             bytes=trial.nbytes,
@@ -139,7 +139,7 @@ def tune(
 
 
 def _gate(goal: Goal, start: Start) -> Gate:
-    """A goal for accuracy is the user's own limit. Any other has that of the starting recipe."""
+    """The starting recipe's gate, unless an accuracy goal replaces its limit."""
     gate = Gate.of(start.recipe)
     if goal.min_snr_db is not None:
         gate = Gate(goal.min_snr_db, gate.max_kl)
@@ -161,7 +161,7 @@ def _held_out(model: Model, dealer: Dealer, evaluator: Evaluator, gate: Gate) ->
 
 
 def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
-    """Runs the model that is to be written, and refuses it if the goal left too little of it."""
+    """Runs the model that is to be written, and raises if it fails the gate."""
     own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
     if not all(output.is_finite for output in own.comparison.outputs):
         verdict = own
@@ -185,7 +185,7 @@ def _search(
 
 
 def input_files(start: Start, data: Data, labels: PathLike | Array | None) -> list[PathLike | None]:
-    """Beside the model, what no output may replace."""
+    """The input files other than the model, which no output may overwrite."""
     return [*start.recipe.files, start.recipe.target, *data_files(data), *data_files(labels)]
 
 
@@ -196,7 +196,7 @@ def _check_measure(goal: Goal, labels: PathLike | Array | None, metric: Metric |
         raise Error("--max-drop needs --labels (in Python, labels or a metric); or use --min-snr")
 
 
-def _doubts(goal: Goal, held_back: int, *, has_labels: bool) -> list[str]:
+def _sample_warnings(goal: Goal, held_back: int, *, has_labels: bool) -> list[str]:
     only = f"only {counted(held_back, 'sample')} could be held back"
     if goal.max_drop is not None and has_labels and held_back * goal.max_drop < 300:
         return [
