@@ -12,11 +12,12 @@ from ptq.calibration import (
     Request,
 )
 from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Options, Subgraph, Tensor
+from ptq.graph.editing import ModelEditor, OpBuilder
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
 from ptq.ops.geometry import Side, reduced_axes, sides_of, sliced_ranges
 from ptq.ops.limits import Status
 from ptq.ops.weights import Patches
-from ptq.passes import Pass, PassContext, Preparation, Rewrite
+from ptq.passes import Pass, PassContext, Rewrite
 from ptq.planning.algorithm import (
     Algorithm,
     Config,
@@ -45,7 +46,9 @@ __all__ = [
     "Measurements",
     "Methods",
     "Model",
+    "ModelEditor",
     "Moments",
+    "OpBuilder",
     "Operand",
     "Operator",
     "Options",
@@ -54,7 +57,6 @@ __all__ = [
     "Patches",
     "Peaks",
     "Precision",
-    "Preparation",
     "Products",
     "Range",
     "Request",

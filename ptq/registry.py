@@ -6,7 +6,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pkgutil import iter_modules, resolve_name
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ PASSES = PluginGroup("ptq.prepare", "prepare step")
 WEIGHT_RANGES = PluginGroup("ptq.weight_ranges", "value")
 ACTIVATION_RANGES = PluginGroup("ptq.activation_ranges", "value")
 ROUNDINGS = PluginGroup("ptq.roundings", "value")
+
+_points = cache(entry_points)
 
 
 class PluginName(str):
@@ -54,19 +56,24 @@ def load(group: PluginGroup, name: str) -> Any:
 
 @cache
 def installed(group: PluginGroup) -> dict[str, str]:
-    """By name, where each class is."""
+    """Returns the "module:Class" of each plug-in of the group, by name."""
     return dict(item for point in _points().select(group=group.name) for item in _classes(point))
 
 
-_points = cache(entry_points)
+def _classes(point: EntryPoint) -> Iterator[tuple[str, str]]:
+    """Yields the name and "module:Class" of each plug-in that an entry point provides.
 
-
-def _classes(point: Any) -> Iterator[tuple[str, str]]:
-    """An entry point names a class, or a package with a module for each."""
+    It names a class, a module with a `PLUGINS` table, or a package with a module for each plug-in.
+    The table's values are relative to its module: ":Class" or ".submodule:Class".
+    """
     if point.attr:
         yield point.name, f"{point.module}:{point.attr}"
         return
-    for _, name, _ in iter_modules(resolve_name(point.module).__path__):
+    module = resolve_name(point.module)
+    if hasattr(module, "PLUGINS"):
+        yield from ((name, point.module + place) for name, place in module.PLUGINS.items())
+        return
+    for _, name, _ in iter_modules(module.__path__):
         if not name.startswith("_"):
             yield name, f"{point.module}.{name}:{name.title().replace('_', '')}"
 

@@ -1,1 +1,32 @@
-"""Rewrites of the float model. Each module is a plug-in of its name."""
+"""The built-in rewrites of the float model. A module is imported when one of its passes is used."""
+
+PLUGINS = {
+    "balance": ".scaling:Balance",
+    "equalize": ".scaling:Equalize",
+    "flatten_dense": ".layers:FlattenDense",
+    "flatten_gather": ".lookups:FlattenGather",
+    "fold_scalings": ".speed:FoldScalings",
+    "fuse_activations": ".speed:FuseActivations",
+    "gather_as_lookup": ".lookups:GatherAsLookup",
+    "group_depthwise": ".layers:GroupDepthwise",
+    "lower_arithmetic": ".arithmetic:LowerArithmetic",
+    "lower_masks": ".masks:LowerMasks",
+    "lower_moves": ".shapes:LowerMoves",
+    "lower_reductions": ".shapes:LowerReductions",
+    "lower_resizes": ".windows:LowerResizes",
+    "lower_transposed_convolutions": ".windows:LowerTransposedConvolutions",
+    "lower_windows": ".windows:LowerWindows",
+    "pointwise_as_matmul": ".speed:PointwiseAsMatmul",
+    "pool_as_mean": ".speed:PoolAsMean",
+    "rescale_normalizations": ".normalizations:RescaleNormalizations",
+    "rotate": ".rotate:Rotate",
+    "scaling_as_convolution": ".speed:ScalingAsConvolution",
+    "slow_pool_as_mean": ".speed:SlowPoolAsMean",
+    "smooth": ".scaling:Smooth",
+    "split_depthwise": ".speed:SplitDepthwise",
+    "squeeze_as_reshape": ".shapes:SqueezeAsReshape",
+    "unfuse_activations": ".layers:UnfuseActivations",
+    "unfuse_bias": ".layers:UnfuseBias",
+    "ungroup_convolutions": ".layers:UngroupConvolutions",
+    "unstride_pointwise": ".layers:UnstridePointwise",
+}

@@ -8,13 +8,34 @@ Hadamard transform in blocks at run time. That leaves KV caches as they were.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
+from typing import Literal
 
-from ptq.plugin import Array, Model, Operator, Pass, PassContext, Rewrite, Tensor, Weights, spec_of
+import numpy as np
 
-from ._foldable import Way, gain_ways, refusal
-from ._residual import Norm, Stream, gain_of, residual_streams, stream_of
-from ._rotations import Rotations, hadamard, rotation
+from ptq.plugin import (
+    Array,
+    Model,
+    ModelEditor,
+    OpBuilder,
+    Operator,
+    Options,
+    Pass,
+    PassContext,
+    Rewrite,
+    Tensor,
+    Weights,
+    spec_of,
+)
+
+from .residual import Norm, Stream, gain_of, residual_streams, stream_of, value_of
+
+_Way = Literal["fold", "bridge", "leave"]
+"""Where a norm's gain goes: into the next layers' weights (fold), or into a new matrix product
+whose output is rotated (bridge) or not rotated (leave)."""
+_WITHOUT_BIAS = 6
+"""The first version of FULLY_CONNECTED in which the bias is optional."""
 
 
 @dataclass(frozen=True)
@@ -31,34 +52,39 @@ class Rotate(Pass):
     def run(self, model: Model, context: PassContext) -> Rewrite | str:
         if not (streams := residual_streams(model)):
             return "rotate: did nothing, since no residual stream is read through norms."
-        edits, blocks = Rotations(model), hadamard(self.block)
+        editor, blocks = ModelEditor(model), _hadamard(self.block)
+        original = set(model.operators)
         found = {
             w.op: w for s in streams for w in _writers(model, s) if self._fits(w.op.operands[0])
         }
-        writers = [w for w in found.values() if all(op in found for op in edits.readers(w.tensor))]
-        ways = gain_ways(streams, edits)
-        if why := refusal(streams, ways, edits, context.pinned):
+        writers = [w for w in found.values() if all(op in found for op in editor.readers(w.tensor))]
+        ways = _gain_ways(streams, editor)
+        if why := _refusal(streams, ways, editor, context.pinned):
             if not writers:
                 return f"rotate: did nothing, since {why}."
         else:
-            matrices = {width: rotation(width) for width in {stream.width for stream in streams}}
+            matrices = {width: _rotation(width) for width in {stream.width for stream in streams}}
             for stream in streams:
-                _rotate(stream, ways, matrices[stream.width], edits)
+                _rotate(stream, ways, matrices[stream.width], editor)
         for weights in writers:
-            edits.multiply_before([weights.op], weights.op.operands[0], blocks)
-            edits.change_matrix(weights, "blocks", lambda w: w.reshape(-1, self.block) @ blocks)
+            _multiply_before(editor, [weights.op], weights.op.operands[0], blocks)
+            _change_matrix(editor, weights, "blocks", lambda w: w.reshape(-1, self.block) @ blocks)
         count = len({weights.tensor.buffer for weights in writers})
         done = f"the inputs of {count} layers in blocks of {self.block}"
         done = f"only {done}, since {why}" if why else f"the residual stream, and {done}"
-        in_float = [op for op in edits.products if context.target.check(op).runs]
+        added = (op for op in model.operators if op not in original)
+        in_float = [
+            op for op in added if op.kind == "FULLY_CONNECTED" and context.target.check(op).runs
+        ]
         return Rewrite(f"rotate: rotated {done}.", in_float)
 
     def _fits(self, tensor: Tensor) -> bool:
+        """Whether the last axis can be cut into blocks for the Hadamard transform."""
         return tensor.shape[-1] % self.block == 0 and tensor.open_shape.count(-1) < 2
 
 
 def _writers(model: Model, stream: Stream) -> list[Weights]:
-    """With those that have a norm between them and the stream."""
+    """Returns the layers that write the stream, directly or through a norm."""
     found = stream.writers[:]
     for source in stream.sources:
         if source.producer and (gain := gain_of(model, source.producer)):
@@ -66,37 +92,166 @@ def _writers(model: Model, stream: Stream) -> list[Weights]:
     return found
 
 
-def _rotate(stream: Stream, ways: dict[Operator, Way], q: Array, edits: Rotations) -> None:
+def _rotate(stream: Stream, ways: dict[Operator, _Way], q: Array, editor: ModelEditor) -> None:
     for weights in stream.tables + stream.readers:
-        edits.change_matrix(weights, "reads", lambda w: w @ q)
+        _change_matrix(editor, weights, "reads", lambda w: w @ q)
     for norm in stream.norms:
-        _move_gain(norm, ways[norm.gain.op], q, edits)
+        _move_gain(norm, ways[norm.gain.op], q, editor)
     for weights in stream.writers:
-        edits.change_matrix(weights, "writes", lambda w: q.T @ w)
-        edits.rotate_constant(weights.op, spec_of(weights.op).bias, q)
+        _change_matrix(editor, weights, "writes", lambda w: q.T @ w)
+        _rotate_constant(editor, weights.op, spec_of(weights.op).bias, q)
     for op, position in stream.constants:
-        edits.rotate_constant(op, position, q)
+        _rotate_constant(editor, op, position, q)
     for source in stream.sources:
-        edits.multiply_before(source.readers[:], source, q)
+        _multiply_before(editor, source.readers[:], source, q)
 
 
-def _move_gain(norm: Norm, way: Way, q: Array, edits: Rotations) -> None:
+def _move_gain(norm: Norm, way: _Way, q: Array, editor: ModelEditor) -> None:
     gain, shift = norm.gain, norm.shift
-    edits.set(gain.op, gain.position, gain.neutral)
+    editor.set(gain.op, gain.position, gain.neutral)
     scaled = gain.values[:, None] * q
     if way == "leave":
-        edits.multiply_after(gain.op, scaled.T)
+        _multiply_after(editor, gain.op, scaled.T)
     elif way == "bridge":
-        edits.multiply_after(gain.op, q.T @ scaled)
+        _multiply_after(editor, gain.op, q.T @ scaled)
         if shift:
-            edits.rotate_constant(shift.op, shift.position, q)
+            _rotate_constant(editor, shift.op, shift.position, q)
         for weights in norm.layers:
-            edits.change_matrix(weights, "reads", lambda w: w @ q)
+            _change_matrix(editor, weights, "reads", lambda w: w @ q)
     else:
         for weights in norm.layers:
             if shift:
                 matrix = weights.matrix(weights.tensor.stored())[0]
-                edits.add_to_bias(weights.op, matrix @ shift.values)
-            edits.change_matrix(weights, gain.values.tobytes(), lambda w: w @ scaled)
+                _add_to_bias(editor, weights.op, matrix @ shift.values)
+            _change_matrix(editor, weights, gain.values.tobytes(), lambda w: w @ scaled)
         if shift:
-            edits.set(shift.op, shift.position, shift.neutral)
+            editor.set(shift.op, shift.position, shift.neutral)
+
+
+def _gain_ways(streams: list[Stream], editor: ModelEditor) -> dict[Operator, _Way]:
+    """Chooses how to remove each gain. Shared weights, such as a tied table, must stay equal."""
+    gains = {w.op: b"" for stream in streams for w in stream.tables + stream.readers}
+    norms = [norm for stream in streams for norm in stream.norms]
+    gains |= {w.op: norm.gain.values.tobytes() for norm in norms for w in norm.layers}
+    ways: dict[Operator, _Way] = {}
+    for norm in norms:
+        found = {gains.get(op) for weights in norm.layers for op in editor.readers(weights.tensor)}
+        lacks_bias = norm.shift and any(spec_of(w.op).bias is None for w in norm.layers)
+        way: _Way = "fold" if len(found) == 1 and not lacks_bias else "bridge"
+        ways[norm.gain.op] = "leave" if None in found or not found else way
+    return ways
+
+
+def _refusal(
+    streams: list[Stream],
+    ways: dict[Operator, _Way],
+    editor: ModelEditor,
+    pinned: Collection[Tensor],
+) -> str | None:
+    """Returns why the streams cannot be rotated without slow operators or copies, or None."""
+    roles: dict[Operator, object] = {}
+    for stream in streams:
+        if stream.obstacles:
+            return f"{stream.obstacles[0]} reads the residual stream channel by channel"
+        if len(stream.sources) > 1:
+            return f"the residual stream takes {stream.sources[-1]}, which no layer writes"
+        if sum(ways[norm.gain.op] != "fold" for norm in stream.norms) > 1:
+            return "the gains of several norms cannot move into the layers after them"
+        if any(tensor in stream.graph.outputs for tensor in stream.tensors):
+            return "the residual stream is an output"
+        changed = stream.tensors + [tensor for norm in stream.norms for tensor in norm.tensors]
+        if any(tensor in pinned for tensor in changed):
+            return "the recipe states a range in the residual stream"
+        roles |= {w.op: b"" for w in stream.tables + stream.readers}
+        for norm in stream.norms:
+            if (way := ways[norm.gain.op]) != "leave":
+                gain = norm.gain.values.tobytes() if way == "fold" else b""
+                roles |= {w.op: gain for w in norm.layers}
+        roles |= {w.op: ("writes", roles.get(w.op)) for w in stream.writers}
+    for weights in (weights for stream in streams for weights in stream.weights):
+        if len({roles.get(op) for op in editor.readers(weights.tensor)}) > 1:
+            return f"{weights.tensor} is shared by layers that would need different rotations"
+    return None
+
+
+def _rotation(width: int) -> Array:
+    """Returns an orthogonal matrix that mixes all channels, and maps the row of ones to itself."""
+    angles = 2 * np.pi / width * (np.outer(np.arange(width), np.arange(width)) % width)
+    hartley = _signs(width) * (np.cos(angles) + np.sin(angles)) / np.sqrt(width)
+    mirror = hartley.sum(0) - 1
+    reflected = hartley - np.outer(hartley @ mirror, mirror * (2 / (mirror @ mirror)))
+    return np.asarray(reflected, np.float32)
+
+
+def _hadamard(size: int) -> Array:
+    from scipy.linalg import hadamard as sylvester
+
+    return np.asarray(_signs(size) * sylvester(size) / np.sqrt(size), np.float32)
+
+
+def _signs(count: int) -> Array:
+    return np.where(np.random.default_rng(0).random((count, 1)) < 0.5, -1, 1)
+
+
+def _change_matrix(
+    editor: ModelEditor, weights: Weights, key: Hashable, how: Callable[[Array], Array]
+) -> None:
+    """Replaces weights by `how(matrix)`, where both matrices are [outputs, inputs]."""
+
+    def changed(values: Array) -> Array:
+        return weights.from_matrix(how(weights.matrix(values)[0])[None])
+
+    editor.change(weights.op, weights.position, (weights.axis, key), changed)
+
+
+def _rotate_constant(
+    editor: ModelEditor, op: Operator, position: int | None, matrix: Array
+) -> None:
+    if position is not None and (tensor := op.input(position)):
+        values = value_of(tensor)
+        assert values is not None
+        editor.set(op, position, values @ matrix)
+
+
+def _add_to_bias(editor: ModelEditor, op: Operator, values: Array) -> None:
+    position = spec_of(op).bias
+    assert position is not None
+    editor.set(op, position, values + (old.stored() if (old := op.input(position)) else 0))
+
+
+def _multiply_after(editor: ModelEditor, op: Operator, matrix: Array) -> None:
+    """Inserts a product of the operator's output with the matrix."""
+    result = op.outputs[0]
+    source = result.like(f"{result.name}_rotated", result.form)
+    new = OpBuilder(op)
+    _product(editor, new, source, result, matrix)
+    editor.insert_after(op, new.ops[0])
+
+
+def _multiply_before(
+    editor: ModelEditor, readers: list[Operator], source: Tensor, matrix: Array
+) -> None:
+    """Makes the readers read `source` times the matrix. A small matrix acts on blocks."""
+    result, size = source.like(f"{source.name}_rotated", source.form), len(matrix)
+    new = OpBuilder(readers[0])
+    if size == source.shape[-1]:
+        _product(editor, new, source, result, matrix)
+    else:
+        signature = (-1, size) if -1 in source.open_shape else None
+        rows = Tensor(
+            f"{source.name}_blocks", (source.size // size, size), shape_signature=signature
+        )
+        mixed = rows.like(f"{result.name}_blocks", rows.form)
+        _product(editor, new, new.reshape_into(source, rows), mixed, matrix)
+        new.reshape_into(mixed, result)
+    editor.insert_before(readers, *new.ops)
+
+
+def _product(
+    editor: ModelEditor, new: OpBuilder, source: Tensor, result: Tensor, matrix: Array
+) -> Tensor:
+    weights = editor.constant(f"{result.name}_matrix", matrix.tobytes(), lambda: matrix.T)
+    options = Options("FullyConnectedOptions", keep_num_dims=len(source.shape) != 2)
+    new.add("FULLY_CONNECTED", source, weights, None, options=options, result=result)
+    new.ops[-1].version = _WITHOUT_BIAS
+    return result

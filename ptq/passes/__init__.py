@@ -1,6 +1,6 @@
 """Rewrites of the float model that keep its function. They all run before planning."""
 
-from ptq.passes.base import Pass, PassContext, Preparation, Rewrite
+from ptq.passes.base import Pass, PassContext, Rewrite
 from ptq.passes.manager import PassManager, Prepared
 from ptq.passes.standard import FoldConstants
 
@@ -9,7 +9,6 @@ __all__ = [
     "Pass",
     "PassContext",
     "PassManager",
-    "Preparation",
     "Prepared",
     "Rewrite",
 ]

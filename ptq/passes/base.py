@@ -1,20 +1,22 @@
-"""What a pass is, and what it may ask."""
+"""The base class of passes, and the context that tells a pass about the recipe and the target."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 from ptq.analysis.prequantized import untouchable
 from ptq.calibration import Measure, Measurements, Request
-from ptq.graph import Buffer, Model, Operator, Tensor
+from ptq.graph import Buffer, Editor, Model, Operator, Tensor
+from ptq.graph.editing import OpBuilder, pruning
 from ptq.ops import Precision
 from ptq.ops.limits import Status
 from ptq.targets import Target
+from ptq.text import listed
 
 Answer = TypeVar("Answer")
 
@@ -72,6 +74,16 @@ class PassContext:
         """What the rules ask of an operator, or of a new one that has its `number`."""
         return self._ask(lambda rules: rules.asked(op))
 
+    def needs_integers(self, op: Operator) -> bool:
+        """Whether the operator is asked to be static, in a model that should hold no float."""
+        return self.wants_integers and self.asked(op).mode == "static"
+
+    def rules_out_float(self, op: Operator) -> bool:
+        """Whether the operator has float tensors, but the recipe or the target allows it none."""
+        if not any(tensor.is_float for tensor in op.operands + op.outputs):
+            return False
+        return self.needs_integers(op) or not self.target.check(op, Precision("float")).runs
+
     def is_named(self, op: Operator) -> bool:
         """Whether a rule singles it out to say how it computes. Speed is no reason to differ."""
         return self._ask(lambda rules: rules.is_named(op))
@@ -113,45 +125,66 @@ class PassContext:
         return cast(Answer, self._answers[-1][1])
 
 
-class Pass(ABC):
-    """A plug-in of the group `ptq.prepare`. If it is a dataclass, its fields are its options."""
+class Pass:
+    """A rewrite of the float model that keeps its function: a plug-in of the group `ptq.prepare`.
+
+    A pass over the whole graph overrides `run`. A pass over single operators sets `replaces`, and
+    either offers `alternatives`, among which the target's limits decide, or overrides
+    `replacement`. If the class is a dataclass, its fields are its options.
+    """
 
     keeps_activations: ClassVar[bool] = False
-    """Every activation keeps its values, so that statistics from before the pass still hold."""
+    """Whether every activation keeps its values, so that earlier statistics still hold."""
     is_optional: ClassVar[bool] = False
-    """It is left out if saved statistics were made without it."""
+    """Whether to skip the pass if saved statistics were made without it."""
+    replaces: ClassVar[Collection[str]] = ()
+    """The kinds of operators that `replacement` is called for."""
+    replaces_if: ClassVar[Collection[Status]] = (Status.SLOW, Status.RISKY, Status.REFUSED)
+    """The statuses of an operator at which `alternatives` is called."""
+    prunes: ClassVar[bool] = False
+    """Whether to erase the operators whose outputs the replacements leave unread."""
+    note: ClassVar[str] = "Rewrote {}."
+    """A sentence for the report. `{}` stands for the replaced operators."""
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        """False saves copying the graph, where a look at it shows that nothing would change."""
-        return True
+        """Whether the pass may change the model. False saves copying the graph."""
+        if not self.replaces:
+            return True
+        ops = (op for op in model.operators if op.kind in self.replaces)
+        return any(self.replacement(op, context) for op in ops)
 
     def requests(self, model: Model, context: PassContext) -> Iterable[Request[Measure]]:
+        """Returns the statistics that `run` reads from `context.measurements`."""
         return ()
 
-    @abstractmethod
     def run(self, model: Model, context: PassContext) -> Rewrite | str | None:
-        """Changes the model in place. If nothing changed: None, or a sentence that says why."""
+        """Changes the model in place. If nothing changed, returns None or a sentence on why."""
+        if not self.replaces:
+            raise NotImplementedError(f"{type(self).__name__} must define `run` or `replaces`")
+        replaced = []
+        with pruning(model) if self.prunes else nullcontext():
+            for editor in map(Editor, model.subgraphs):
+                for op in list(editor.graph.operators):
+                    if op.kind in self.replaces and (new := self.replacement(op, context)):
+                        new.apply(editor)
+                        replaced.append(f"#{op.number} {op.kind}")
+        return Rewrite(self.note.format(listed(replaced))) if replaced else None
 
+    def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
+        """Returns the first of the alternatives that run best, if that is better than `op` runs."""
+        best, best_status = None, self.status(op, context)
+        if best_status not in self.replaces_if:
+            return None
+        for new in self.alternatives(op, context):
+            status = max(self.status(each, context) for each in new.ops)
+            if status < best_status:
+                best, best_status = new, status
+        return best
 
-class Preparation(Pass):
-    """A pass that needs neither the target nor the rules."""
-
-    def applies_to(self, model: Model, keep: Collection[Tensor]) -> bool:
-        return True
-
-    def calibrate(self, model: Model, keep: Collection[Tensor]) -> Iterable[Request[Measure]]:
+    def alternatives(self, op: Operator, context: PassContext) -> Iterable[OpBuilder]:
+        """Returns other ways to compute the operator, the preferred first."""
         return ()
 
-    @abstractmethod
-    def apply(
-        self, model: Model, measurements: Measurements, keep: Collection[Tensor]
-    ) -> Rewrite | None: ...
-
-    def matches(self, model: Model, context: PassContext) -> bool:
-        return self.applies_to(model, context.keep)
-
-    def requests(self, model: Model, context: PassContext) -> Iterable[Request[Measure]]:
-        return self.calibrate(model, context.keep)
-
-    def run(self, model: Model, context: PassContext) -> Rewrite | None:
-        return self.apply(model, context.measurements, context.keep)
+    def status(self, op: Operator, context: PassContext) -> Status:
+        """Rates an old or a new operator. An alternative rates as its worst operator."""
+        return context.status(op)

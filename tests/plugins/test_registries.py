@@ -14,7 +14,7 @@ from tests.shortcuts import extended, kinds, operators, quantized
 from tests.transform.test_graph_shapes import built
 
 POINTS = {
-    "ptq.prepare": "first_style = tests.plugins.third_party:FirstStyle",
+    "ptq.prepare": "by_hand = tests.plugins.third_party:ByHand",
     "ptq.algorithms": "coarse = tests.plugins.third_party:Coarse\nlost = no_such_module:Lost",
     "ptq.activation_ranges": "fixed = tests.plugins.third_party:Fixed",
     "ptq.weight_ranges": "unit = tests.plugins.third_party:Unit",
@@ -35,9 +35,9 @@ def installed(tmp_path, monkeypatch):
     registry._points.cache_clear()
 
 
-def test_a_preparation_of_the_first_release_still_runs():
+def test_a_pass_gets_its_statistics_and_may_edit_by_hand():
     model, data = small_cnn()
-    result = quantized(model, extended("int8-static", prepare="first_style"), data)
+    result = quantized(model, extended("int8-static", prepare="by_hand"), data)
     assert result.report.notes[0] == "copied up to 3"
     assert kinds(result)[:2] == ["QUANTIZE", "RESHAPE"]
 

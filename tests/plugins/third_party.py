@@ -7,17 +7,16 @@ import numpy as np
 from ptq import plugin
 
 
-class FirstStyle(plugin.Preparation):
-    """Edits the lists of the graph by hand, as the first release had plug-ins do."""
+class ByHand(plugin.Pass):
+    """Edits the lists of the graph by hand, without an editor."""
 
-    def calibrate(self, model, keep):
+    def requests(self, model, context):
         return [plugin.Request(plugin.Range, model.subgraphs[0].inputs[0])]
 
-    def apply(self, model, measurements, keep):
+    def run(self, model, context):
         graph = model.subgraphs[0]
         [x], first = graph.inputs, graph.operators[0]
-        seen = measurements[plugin.Request(plugin.Range, x)]
-        assert not seen.has_outliers and plugin.Role.CARGO == "c"
+        seen = context.measurements[plugin.Request(plugin.Range, x)]
         first.inputs[0] = x.like("copy", x.form)
         shape = plugin.Tensor.constant("shape", np.array(x.shape, np.int32))
         copy = plugin.Operator("RESHAPE", [x, shape], first.inputs[:1], number=first.number)

@@ -16,36 +16,35 @@ import numpy as np
 
 from ptq.plugin import (
     DType,
-    Editor,
     Measure,
     Model,
+    OpBuilder,
     Operator,
     Options,
     Pass,
     PassContext,
     Range,
     Request,
-    Rewrite,
     Status,
     Tensor,
     reduced_axes,
 )
 
-from ._integers import needs_integers, pruning
-from ._lowering import Replacement
-from ._probing import REDUCTIONS, probed, scalar
+from .probing import REDUCTIONS, probed, scalar
 
-_STEPS = 2**15
 _SPREAD, _TABLE_SPREAD = 256, 32
-"""The greatest variance over the least, up to which one root will do."""
+"""The ratio of the greatest to the least variance up to which one root is enough."""
 _SQUARE_STEPS = 4
-"""What the least mean square needs, in steps of the squares."""
+"""How many quantization steps of the squares the least mean square must span."""
 _INT8_SLACK = 4
-"""Among int8 operators, less will do."""
+"""The factor by which those limits are relaxed among int8 operators."""
 _ROUGH_SPREAD = 64
 _WIDEST_SPREAD = 2**22
 """Beyond this, int16 holds neither the tokens nor their factors."""
 _ROUNDS = 4
+
+
+_STEPS = 2**15
 
 
 class _Variance(NamedTuple):
@@ -68,6 +67,9 @@ class _Variance(NamedTuple):
 class RescaleNormalizations(Pass):
     keeps_activations = True
     is_optional = True
+    prunes = True
+    replaces = ("RSQRT",)
+    note = "rescale_normalizations: brought the tokens to a similar size before {}."
 
     def matches(self, model: Model, context: PassContext) -> bool:
         return any(_variances(model.operators, context))
@@ -76,33 +78,24 @@ class RescaleNormalizations(Pass):
         for variance in _variances(model.operators, context):
             yield from variance.requests
 
-    def run(self, model: Model, context: PassContext) -> Rewrite | None:
-        numbers = []
-        with pruning(model):
-            for editor in map(Editor, model.subgraphs):
-                for variance in list(_variances(editor.graph.operators, context)):
-                    if not (floors := list(_floors(variance, context))):
-                        continue
-                    way = _in_rounds(variance, floors)
-                    if max(map(context.status, way.ops)) is not Status.REFUSED:
-                        way.apply(editor)
-                        numbers.append(f"#{variance.root.number}")
-        note = (
-            f"rescale_normalizations: evens out the tokens before the roots {', '.join(numbers)}."
-        )
-        return Rewrite(note) if numbers else None
+    def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
+        variance = next(_variances([op], context), None)
+        if variance is None or not (floors := list(_floors(variance, context))):
+            return None
+        new = _in_rounds(variance, floors)
+        return None if max(map(context.status, new.ops)) is Status.REFUSED else new
 
 
 def _variances(ops: list[Operator], context: PassContext) -> Iterator[_Variance]:
     for root in ops:
-        if root.kind == "RSQRT" and needs_integers(root, context):
+        if root.kind == "RSQRT" and context.needs_integers(root):
             found = (_variance(root, each) for each in _reductions(root.operands[0]))
             if variance := next(filter(None, found), None):
                 yield variance
 
 
 def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
-    """Those that serve nothing else, for which the variance would stay as coarse as it is."""
+    """Yields the reductions behind a tensor whose results nothing else reads."""
     if (op := tensor.producer) is None or len(tensor.readers) > 1:
         return
     if op.kind in REDUCTIONS:
@@ -137,7 +130,7 @@ def _is_square(op: Operator) -> bool:
 
 
 def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
-    """The large epsilon of each rough root."""
+    """Yields the large epsilon of each rough root. Yields none if one root is enough."""
     seen, squares = map(context.measurements.get, variance.requests)
     if not (seen and squares and 0 < seen.high / _WIDEST_SPREAD < seen.low):
         return
@@ -158,8 +151,9 @@ def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
         )
 
 
-def _in_rounds(variance: _Variance, floors: list[float]) -> Replacement:
-    way, values, result = Replacement(variance.root), variance.values, variance.root.outputs[0]
+def _in_rounds(variance: _Variance, floors: list[float]) -> OpBuilder:
+    """Builds a rough root for each floor, and then the exact one."""
+    new, values, result = OpBuilder(variance.root), variance.values, variance.root.outputs[0]
     shape, open_shape = (
         tuple(1 if axis in variance.axes else size for axis, size in enumerate(sizes))
         for sizes in (values.shape, values.open_shape)
@@ -168,26 +162,26 @@ def _in_rounds(variance: _Variance, floors: list[float]) -> Replacement:
     options = Options("ReducerOptions", keep_dims=True)
 
     def mean(tensor: Tensor) -> Tensor:
-        return way.add(
-            "MEAN", tensor, way.constant(variance.axes, np.int32), options=options, like=tokens
+        return new.add(
+            "MEAN", tensor, new.constant(variance.axes, np.int32), options=options, like=tokens
         )
 
     if variance.needs_centring:
-        values = way.binary("SUB", values, mean(values))
+        values = new.binary("SUB", values, mean(values))
     total = None
     for floor in (*floors, 0):
-        power = mean(way.binary("MUL", values, values))
+        power = mean(new.binary("MUL", values, values))
         if total and variance.epsilon:
-            epsilon = way.binary("MUL", way.binary("MUL", total, variance.epsilon), total)
-            power = way.binary("ADD", power, epsilon)
+            epsilon = new.binary("MUL", new.binary("MUL", total, variance.epsilon), total)
+            power = new.binary("ADD", power, epsilon)
         if floor:
-            power = way.binary("ADD", power, floor + (0 if total else variance.epsilon))
-        root = way.add("RSQRT", power, like=tokens)
-        total = way.binary("MUL", total, root) if total else root
-        values = way.binary("MUL", values, root) if floor else values
+            power = new.binary("ADD", power, floor + (0 if total else variance.epsilon))
+        root = new.add("RSQRT", power, like=tokens)
+        total = new.binary("MUL", total, root) if total else root
+        values = new.binary("MUL", values, root) if floor else values
     assert total is not None
     if abs(variance.gain - 1) > 1e-6:
-        total = way.binary("MUL", total, variance.gain**-0.5)
+        total = new.binary("MUL", total, variance.gain**-0.5)
     if total.shape != result.shape:
-        way.reshape(total, result.open_shape)
-    return way
+        new.reshape(total, result.open_shape)
+    return new

@@ -1,43 +1,51 @@
-"""Finds residual streams, with the layers that write them and the norms that read them."""
+"""Finds residual streams, with the layers that write them and the norms that read them.
+
+A stream extends through every operator that commutes with a rotation of the last axis. The rotation
+keeps the length of each row and, since it maps the row of ones to itself, its mean.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from ptq.plugin import Array, Model, Operator, Subgraph, Tensor, Weights
+from ptq.plugin import Array, Model, Operator, Subgraph, Tensor, Weights, weights_of
 
-from ._equivariant import carried, is_invariant, is_plain, matrix_of, moves_rows, table_of, value_of
+from .channels import layer_weights
 
 _LEAST_WIDTH = 16
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
 class Vector(NamedTuple):
-    """A norm's gain or shift: an operand of a MUL, of an ADD, or of a whole norm as a composite."""
+    """A norm's gain or shift: the constant operand of a MUL, an ADD or a composite norm."""
 
     op: Operator
     position: int
-    """Among the two inputs."""
+    """Which of the operator's two inputs it is."""
     values: Array
     """What each channel is multiplied by, or what is added to it."""
     neutral: Array
-    """The operand with which it has no effect."""
+    """The value of the operand with which the operator changes nothing."""
 
 
 class Norm(NamedTuple):
+    """The gain and shift of a normalization, and the layers that read its output."""
+
     gain: Vector
     shift: Vector | None
     tensors: list[Tensor]
-    """From the gain to the layers."""
+    """The tensors between the gain and the layers."""
     layers: list[Weights]
     """Empty if something else reads the result too."""
 
 
 @dataclass(eq=False)
 class Stream:
-    """Tensors that can only be rotated together, and all that touches them."""
+    """Tensors that can only be rotated together, and the operators that write and read them."""
 
     graph: Subgraph
     tensors: list[Tensor]
@@ -47,7 +55,7 @@ class Stream:
     constants: list[tuple[Operator, int]] = field(default_factory=list)
     """Where constants are added, such as the embeddings of positions."""
     sources: list[Tensor] = field(default_factory=list)
-    """Those that anything else gives, the caller too."""
+    """Model inputs, and tensors that any other kind of operator writes."""
     readers: list[Weights] = field(default_factory=list)
     norms: list[Norm] = field(default_factory=list)
     obstacles: list[Operator] = field(default_factory=list)
@@ -64,7 +72,7 @@ class Stream:
 
 
 def residual_streams(model: Model) -> list[Stream]:
-    """Those that several blocks add to and read through norms, and those with their weights."""
+    """Returns the streams with several sums and norms, and those that share their weights."""
     found, seen = [], set()
     for graph in dict.fromkeys(entry.subgraph for entry in model.entries):
         for gain in filter(None, (gain_of(model, op) for op in graph.operators)):
@@ -77,6 +85,7 @@ def residual_streams(model: Model) -> list[Stream]:
 
 
 def stream_of(model: Model, graph: Subgraph, start: Tensor) -> Stream:
+    """Returns the stream that holds `start`."""
     stream, seen, width = Stream(graph, [start]), {start}, start.shape[-1]
 
     def take(tensor: Tensor) -> None:
@@ -112,6 +121,7 @@ def stream_of(model: Model, graph: Subgraph, start: Tensor) -> Stream:
 
 
 def gain_of(model: Model, op: Operator) -> Vector | None:
+    """Returns the gain that an operator multiplies each channel by, or None."""
     if op.kind not in ("MUL", "STABLEHLO_COMPOSITE") or (len(op.inputs), len(op.outputs)) != (2, 1):
         return None
     if op.kind != "MUL":
@@ -122,7 +132,7 @@ def gain_of(model: Model, op: Operator) -> Vector | None:
 
 
 def _vector(op: Operator, given: dict[Tensor, Array] | None = None) -> tuple[int, Array] | None:
-    """The operand that has one value for each channel of the other."""
+    """Returns the position and values of a constant operand with one value for each channel."""
     for position, tensor in enumerate(op.operands):
         other, value = op.operands[1 - position], value_of(tensor, given or {})
         if value is not None and other.shape[-1:] == value.shape[-1:] == (value.size,):
@@ -132,7 +142,7 @@ def _vector(op: Operator, given: dict[Tensor, Array] | None = None) -> tuple[int
 
 
 def _composite_gain(model: Model, op: Operator) -> Vector | None:
-    """Goes by the decomposition: it must let a rotation through, up to a last MUL by the gain."""
+    """Returns the gain of a composite that commutes with rotations, but for a last MUL by it."""
     body = model.subgraphs[op.option("decomposition_subgraph_index")]
     if (len(body.inputs), len(body.outputs)) != (2, 1):
         return None
@@ -170,3 +180,94 @@ def _norm(graph: Subgraph, gain: Vector) -> Norm:
     if any(tensor in graph.outputs for tensor in (*tensors, *after)):
         return Norm(gain, None, tensors[:1], [])
     return Norm(gain, shift, tensors + after[1:], layers)
+
+
+def matrix_of(op: Operator) -> Weights | None:
+    """Returns the weights of a matrix product; None for a convolution or any other operator."""
+    return layer_weights(op) if op.option("stride_w") is None else None
+
+
+def table_of(op: Operator) -> Weights | None:
+    """Returns the table whose rows an operator looks up, or None."""
+    for table in weights_of(op):
+        if table.is_lookup and table.tensor.is_float and len(table.tensor.shape) == 2:
+            is_rows = table.axis == 0 and op.kind in ("EMBEDDING_LOOKUP", "GATHER")
+            is_rows |= op.kind == "GATHER_ND" and op.operands[1].shape[-1:] == (1,)
+            return table if is_rows and not op.option("batch_dims") else None
+    return None
+
+
+def is_plain(op: Operator) -> bool:
+    """Whether the operator has no fused activation."""
+    return bool(op.option("fused_activation_function", "NONE") == "NONE")
+
+
+def value_of(tensor: Tensor, given: Mapping[Tensor, Array] = {}) -> Array | None:
+    """Returns the values of a constant, or of a sum of constants such as 1 + gain, or None."""
+    if tensor in given or (tensor.is_constant and tensor.is_float and not tensor.sparsity):
+        return given[tensor] if tensor in given else tensor.stored()
+    op = tensor.producer
+    if op is None or op.kind not in ("ADD", *_RESHAPES) or tensor.shape[-1:] != (tensor.size,):
+        return None
+    terms = op.operands if op.kind == "ADD" else op.operands[:1]
+    # A stream of one token is a long chain of sums of this shape, and none has a constant term.
+    if len(terms) > 1 and not any(term.is_constant for term in terms):
+        return None
+    total = np.zeros((), np.float32)
+    for term in terms:
+        if (value := value_of(term, given)) is None or not is_plain(op):
+            return None
+        total = total + value.ravel()
+    return total.reshape(tensor.shape)
+
+
+def carried(op: Operator, width: int) -> list[Tensor]:
+    """Returns the operands whose rotation rotates the output; none if the operator blocks it."""
+    if not is_plain(op) or [t.shape[-1:] for t in op.outputs] != [(width,)]:
+        return []
+    wide = [t for t in op.operands if t.is_float and t.shape[-1:] == (width,)]
+    if op.kind in ("ADD", "SUB"):
+        return wide
+    if op.kind == "MUL":
+        return wide if len(wide) == 1 else []
+    return wide if wide == op.operands[:1] and (op.kind == "DIV" or moves_rows(op)) else []
+
+
+def moves_rows(op: Operator) -> bool:
+    """Whether the operator only selects or rearranges whole rows."""
+    if op.kind not in (*_RESHAPES, "SLICE", "STRIDED_SLICE", "GATHER", "TRANSPOSE"):
+        return False
+    source, last, rank = op.operands[0], op.operands[-1], len(op.operands[0].shape)
+    if not rank or source.shape[-1:] != op.outputs[0].shape[-1:]:
+        return False
+    if op.kind == "GATHER":
+        return bool(op.option("axis", 0) % rank < rank - 1)
+    if op.kind == "TRANSPOSE":
+        return last.is_constant and last.stored()[-1] % rank == rank - 1
+    if op.kind == "STRIDED_SLICE":
+        is_odd = op.option("ellipsis_mask") or op.option("new_axis_mask")
+        is_shrunk = op.option("shrink_axis_mask", 0) >> rank - 1
+        return last.is_constant and bool((last.stored() > 0).all()) and not (is_odd or is_shrunk)
+    return True
+
+
+def is_invariant(op: Operator) -> bool:
+    """Whether a rotation leaves the result unchanged: a shape, or a row's mean or mean square."""
+    if op.kind == "SHAPE" or _sums_rows(op):
+        return True
+    first, last = op.operands[0], op.operands[-1]
+    is_square = {
+        "SQUARE": True,
+        "MUL": first is last and is_plain(op),
+        "POW": last.is_constant and last.size == 1 and bool(last.stored().item() == 2),
+        "SQUARED_DIFFERENCE": any(t.shape[-1:] in ((), (1,)) for t in (first, last)),
+    }.get(op.kind, False)
+    readers = op.outputs[0].readers if is_square else []
+    return bool(readers) and all(map(_sums_rows, readers))
+
+
+def _sums_rows(op: Operator) -> bool:
+    if op.kind not in ("MEAN", "SUM") or not op.operands[1].is_constant:
+        return False
+    rank = len(op.operands[0].shape)
+    return rank - 1 in op.operands[1].stored().ravel() % rank

@@ -1,4 +1,4 @@
-"""Tells what a stretch of operators computes by trying it, so that all spellings are alike."""
+"""Recognizes a formula by evaluating its operators on test values, however it is spelled."""
 
 from __future__ import annotations
 
@@ -38,13 +38,13 @@ _FUSED = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU_N1_TO_1": (-1, 1
 
 
 class _Unknown(Exception):
-    pass
+    """The result depends on something that cannot be evaluated."""
 
 
 def probed(result: Tensor, source: Tensor, values: Array) -> Array | None:
-    """The result for these values of the source. None if it depends on more than single numbers.
+    """Evaluates `result` for these values of `source`; None if it needs another non-scalar.
 
-    Values of another shape than the source's pass only through operators that work one by one.
+    Values of another shape than the source pass only through elementwise operators.
     """
     known, is_whole = {source: values}, values.shape == source.shape
 
@@ -78,5 +78,5 @@ def probed(result: Tensor, source: Tensor, values: Array) -> Array | None:
 
 
 def scalar(tensor: Tensor) -> float | None:
-    """The value of a constant that holds only one."""
+    """Returns the value of a constant with one element, or None."""
     return float(tensor.real().item()) if tensor.is_constant and tensor.size == 1 else None
