@@ -39,7 +39,7 @@ class Axis(NamedTuple):
 def write_page(
     template: str, path: PathLike, inputs: Iterable[PathLike | None], **context: object
 ) -> None:
-    """Where a message on the page has the absolute path of an input, it gets the relative one."""
+    """Renders a template into a file. Absolute paths of the inputs become relative on the page."""
     environment = Environment(
         loader=PackageLoader("ptq.reports"),
         autoescape=True,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from pydantic import Field
+
 from ptq.errors import CheckError
 from ptq.evaluation.evaluator import Comparison
 from ptq.evaluation.gate import Gate
@@ -12,11 +14,11 @@ from ptq.evaluation.metrics import MAX_DB
 from ptq.record import Record
 from ptq.text import byte_size, counted, printable, shortened, table
 
-LISTED = 10
+_LISTED = 10
 
 
 class LayerError(Record):
-    """SNRs are None where there is nothing to measure."""
+    """The error of one operator. An SNR is None where there is nothing to measure."""
 
     index: int
     """The operator's number in the float model."""
@@ -24,7 +26,7 @@ class LayerError(Record):
     name: str
     precision: str
     own_snr_db: float | None
-    """Fed exact inputs. It is the sum of the errors of the weights and of the activations."""
+    """With the float model's inputs. It sums the errors of the weights and of the activations."""
     weights_snr_db: float | None
     activations_snr_db: float | None
     accumulated_snr_db: float
@@ -33,7 +35,7 @@ class LayerError(Record):
     range_used: float | None
     """Percent of the output's integer range."""
     rescaled: bool
-    """The output's channels have another size than in the float model, which is taken out."""
+    """A pass rescaled the output's channels. They are compared in the float model's units."""
     float_bytes: int
     bytes: int
 
@@ -56,10 +58,12 @@ class Layers(Record):
     unmatched: list[int]
     """The numbers, in the quantized model, of operators that the float model lacks."""
     worst: list[int]
-    """The operators that are worth mending."""
-    advice: list[str]
-    rules: list[dict[str, Any]]
-    rules_yaml: str
+    """The operators with a large error of their own."""
+    advice: list[str] = Field(default_factory=list)
+    """The causes of those errors."""
+    rules: list[dict[str, Any]] = Field(default_factory=list)
+    """Recipe rules that would lower them on the target."""
+    rules_yaml: str = ""
     histograms: list[TensorHistogram]
 
     def warnings(self) -> list[str]:
@@ -70,7 +74,9 @@ class Layers(Record):
         }
         return [
             f"no own error is known for {counted(len(numbers), 'operator')} {why}: "
-            + ", ".join([*(f"#{n}" for n in numbers[:LISTED]), *["..."] * (len(numbers) > LISTED)])
+            + ", ".join(
+                [*(f"#{n}" for n in numbers[:_LISTED]), *["..."] * (len(numbers) > _LISTED)]
+            )
             for why, numbers in gaps.items()
             if numbers
         ]
@@ -84,11 +90,11 @@ class Layers(Record):
                 *(decibel_text(op.activations_snr_db), decibel_text(op.accumulated_snr_db)),
                 *(percent_text(op.clipped), percent_text(op.range_used), shortened(op.name)),
             )
-            for op in self.operators[:LISTED]
+            for op in self.operators[:_LISTED]
         ]
         which = counted(len(self.operators), "operator")
-        if len(self.operators) > LISTED:
-            which = f"The worst {LISTED} of {which}"
+        if len(self.operators) > _LISTED:
+            which = f"The worst {_LISTED} of {which}"
         title = f"{which}, as SNR in dB on {counted(self.samples, 'sample')}:"
         parts = [f"{title}\n{table(headings, rows)}", "\n".join(self.advice)]
         if self.rules:
@@ -119,7 +125,7 @@ class Validation(Comparison):
             raise CheckError(worst.loss + self._hint())
 
     def figures(self) -> Iterator[tuple[str, str, str]]:
-        """A label, and its figure for the float and the quantized model."""
+        """Yields rows of a label, the float model's figure, and the quantized model's."""
         yield "size", byte_size(self.float_bytes), byte_size(self.quantized_bytes)
         latency = self.latency_ms
         yield "latency", f"{latency.original:,.2f} ms", f"{latency.quantized:,.2f} ms"

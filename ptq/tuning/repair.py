@@ -26,7 +26,7 @@ from ptq.reports.quantization import Repair, Report
 from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
-from ptq.tuning.sensitivity import Effort, Sensitivity
+from ptq.tuning.sensitivity import ORDINARY, Effort, Sensitivity
 from ptq.tuning.space import (
     Selection,
     Space,
@@ -46,8 +46,6 @@ _OVERFITTED_DB = 3
 _CLOSE_DB = 2
 _WORTH_DB = 1
 """Where the limits are out of reach, a wider model has to gain this much."""
-_ORDINARY = 10**-3.5
-"""The sensitivity of an 8-bit operator that works well."""
 _SLIGHT = 10**-3
 """An operator with a lower sensitivity never counts as an outlier."""
 _STANDS_OUT = 10
@@ -195,7 +193,7 @@ def _forbid_outliers(search: Search, space: Space) -> None:
     typical = median(
         filter(None, [sensitivity.of(*each) for each in starts] + [_SLIGHT / _STANDS_OUT])
     )
-    most = max(_SLIGHT, _STANDS_OUT * min(typical, _ORDINARY))
+    most = max(_SLIGHT, _STANDS_OUT * min(typical, ORDINARY))
     most_of_weights = max(most, _STANDS_OUT * median(narrow or [0]))
     for place, unit in enumerate(space.units):
         excesses = [

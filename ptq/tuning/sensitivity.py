@@ -22,6 +22,8 @@ from ptq.planning.choose import Choice
 from ptq.tuning.probes import Probe, Prober
 from ptq.tuning.space import Option, Space, Unit, activations, has_narrow_weights, origin
 
+ORDINARY = 10**-3.5
+"""The noise of an 8-bit operator that works well: 35 dB."""
 _INT16_SHARE = 2.0**-14
 """int16's noise over int8's: its steps are 256 times finer, over twice the range."""
 _FLOAT16_SHARE = 2.0**-10

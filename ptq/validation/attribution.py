@@ -26,8 +26,8 @@ Fetch = Callable[[Tensor], Array]
 
 
 @dataclass
-class Usage:
-    """How the float model's values meet a quantized tensor's range."""
+class RangeUsage:
+    """How the float model's values fill a quantized tensor's range, or exceed it."""
 
     form: Form
     least: float = inf
@@ -49,7 +49,7 @@ class Usage:
 
     @property
     def share(self) -> float:
-        """Of the integer range, between the least and the greatest value."""
+        """The share of the integer range between the least and the greatest value."""
         low, high = self.form.span
         return max(0, min(self.greatest, high) - max(self.least, low)) / ((high - low) or 1)
 
@@ -59,7 +59,7 @@ class Usage:
 
 
 @dataclass
-class Tally:
+class _Sums:
     """Sums of squares at one operator's outputs, in the float model's units."""
 
     signal: float = 0
@@ -73,7 +73,32 @@ class Tally:
     """False if the numpy reference cannot run it."""
 
 
+@dataclass
+class OperatorError:
+    """The errors of one quantized operator, as noise over signal."""
+
+    op: Operator
+    original: Operator
+    accumulated: float
+    is_measured: bool
+    constants: float | None
+    activations: float | None
+    tensor: Tensor
+    """The activation whose rounding causes the most error."""
+    usage: RangeUsage | None
+
+    @property
+    def own(self) -> float:
+        return (self.constants or 0) + (self.activations or 0)
+
+    @property
+    def blames_constants(self) -> bool:
+        return (self.constants or 0) > (self.activations or 0)
+
+
 class Attribution:
+    """Collects the errors of the operators of one quantized subgraph, run by run."""
+
     def __init__(
         self,
         model: Model,
@@ -84,23 +109,23 @@ class Attribution:
     ) -> None:
         self._model, self._rounding, self._prequantized = model, rounding, prequantized
         self.graph, self.match, self.gains = graph, match, find_gains(graph, match)
-        self.tallies = {
-            op: Tally() for op in match.operators if data_outputs(op) and op.kind != "READ_VARIABLE"
+        self.sums = {
+            op: _Sums() for op in match.operators if data_outputs(op) and op.kind != "READ_VARIABLE"
         }
         self.runs = 0
         self.usages = {
-            tensor: Usage(tensor.form)
-            for op in self.tallies
+            tensor: RangeUsage(tensor.form)
+            for op in self.sums
             for tensor in activations(op) + op.outputs
             if tensor.form.scale.size == 1
         }
         self._masked = masks.before_softmax(graph.operators)
         self._results = {unconverted(tensor) for tensor in graph.outputs}
-        inner = (t for op in self.tallies for t in op.outputs if t not in self._results)
+        inner = (t for op in self.sums for t in op.outputs if t not in self._results)
         self._domains = {tensor: domain for tensor in inner if (domain := _domain(tensor))}
 
     def add(self, exact: Fetch, computed: Fetch) -> None:
-        """Takes real values: of the float model's tensors, and of the quantized model's."""
+        """Adds one run, from the real values of the float model and of the quantized one."""
 
         def ideal(tensor: Tensor) -> Array:
             if is_stored(tensor):
@@ -114,9 +139,9 @@ class Attribution:
 
         @cache
         def of_part(op: Operator) -> Values:
-            """Its error is that of the operator which it helps to replace."""
+            """Runs one step of a lowered operator, whose error counts as that operator's."""
             read = (tensor for tensor in op.operands if not tensor.is_constant)
-            return self._as_it_is(
+            return self._as_quantized(
                 op, {tensor: tensor.form.encode(ideal(tensor)) for tensor in read}
             )
 
@@ -124,21 +149,22 @@ class Attribution:
         with np.errstate(all="ignore"):
             for tensor, usage in self.usages.items():
                 usage.add(self.meaningful(tensor, ideal(tensor)))
-            for op, tally in self.tallies.items():
-                self._add(op, tally, ideal, computed)
+            for op, own in self.sums.items():
+                self._add(op, own, ideal, computed)
 
     def rescaled(self, tensor: Tensor, exact: Array) -> Array:
-        """The float model's values as the quantized one should have them."""
+        """The float model's values, in the shape and the units of the quantized model."""
         if exact.size == tensor.size:
             exact = exact.reshape(tensor.shape) if exact.ndim != len(tensor.shape) else exact
         gain, exact = self.gains.get(unconverted(tensor)), self._as_prequantized(tensor, exact)
         return exact if gain is None else exact * gain
 
     def meaningful(self, tensor: Tensor, values: Array) -> Array:
+        """The values that can affect the outputs."""
         return self._as_read(tensor, np.asarray(values[self._counts(tensor, values)]))
 
     def _as_read(self, tensor: Tensor, values: Array) -> Array:
-        """Without what every reader discards, such as the negative values before a RELU."""
+        """The values, clipped where every reader clips them, as a RELU does."""
         domain, values = (
             self._domains.get(unconverted(tensor)),
             self._as_prequantized(tensor, values),
@@ -146,7 +172,7 @@ class Attribution:
         return values if domain is None else values.clip(*domain)
 
     def _as_prequantized(self, tensor: Tensor, values: Array) -> Array:
-        """The original's own rounding is no error."""
+        """The values, rounded if the original model rounds them too: that is no error."""
         original = self.match.original(tensor)
         form = original and self._prequantized.rounding_of(original)
         return form.decode(form.encode(values)) if form else values
@@ -157,7 +183,7 @@ class Attribution:
         counts = np.asarray((values > floor) & (values < inf))
         return ... if counts.all() else counts
 
-    def _add(self, op: Operator, tally: Tally, ideal: Fetch, computed: Fetch) -> None:
+    def _add(self, op: Operator, own: _Sums, ideal: Fetch, computed: Fetch) -> None:
         want = {tensor: ideal(tensor) for tensor in data_outputs(op)}
         counts = {tensor: self._counts(tensor, values) for tensor, values in want.items()}
 
@@ -167,18 +193,18 @@ class Attribution:
             errors = {t: self._as_read(t, a[t]) - self._as_read(t, b[t]) for t in want}
             return sum(_energy((errors[t] / self.gains.get(t, 1))[counts[t]]) for t in want)
 
-        tally.signal += noise(want, {t: np.zeros_like(values) for t, values in want.items()})
-        tally.accumulated += noise(want, {tensor: computed(tensor) for tensor in want})
-        if tally.is_measured:
-            tally.is_measured = False
+        own.signal += noise(want, {t: np.zeros_like(values) for t, values in want.items()})
+        own.accumulated += noise(want, {tensor: computed(tensor) for tensor in want})
+        if own.is_measured:
+            own.is_measured = False
             with suppress(ModelError):
-                self._add_own(op, tally, {t: ideal(t) for t in op.operands}, want, noise)
-                tally.is_measured = True
+                self._add_own(op, own, {t: ideal(t) for t in op.operands}, want, noise)
+                own.is_measured = True
 
     def _add_own(
         self,
         op: Operator,
-        tally: Tally,
+        own: _Sums,
         inputs: Values,
         want: Values,
         noise: Callable[[Values, Values], float],
@@ -187,7 +213,7 @@ class Attribution:
         base = want
         if _has_narrow_constants(op):
             base = self._in_float(op, inputs)
-            tally.weights = (tally.weights or 0) + noise(want, base)
+            own.weights = (own.weights or 0) + noise(want, base)
         if not any(tensor.form.is_quantized for tensor in op.operands + op.outputs):
             return
         stored = {t: t.form.encode(inputs[t]) for t in op.operands if not t.is_constant}
@@ -195,22 +221,22 @@ class Attribution:
         fed = base
         for tensor, values in rounded.items():
             fed = self._in_float(op, {**inputs, tensor: values})
-            tally.inputs[tensor] += noise(base, fed)
+            own.inputs[tensor] += noise(base, fed)
         if len(rounded) > 1:
             fed = self._in_float(op, {**inputs, **rounded})
-        found = self._as_it_is(op, stored)
+        found = self._as_quantized(op, stored)
         # Clipping may be harmless, so its effect on the readers is what counts.
         fed = {t: y.clip(*t.form.span) if self._is_passed_on(t) else y for t, y in fed.items()}
-        tally.output = (tally.output or 0) + noise(fed, found)
+        own.output = (own.output or 0) + noise(fed, found)
 
     def _is_passed_on(self, tensor: Tensor) -> bool:
         return (
             tensor in self.usages
             and tensor not in self._results
-            and all(op in self.tallies for op in tensor.readers)
+            and all(op in self.sums for op in tensor.readers)
         )
 
-    def _as_it_is(self, op: Operator, stored: Values) -> Values:
+    def _as_quantized(self, op: Operator, stored: Values) -> Values:
         results = run_operator(self._model, op, stored, self._rounding)
         return {t: t.form.decode(y) for t, y in zip(op.outputs, results, strict=True)}
 
@@ -225,8 +251,53 @@ class Attribution:
         return dict(zip(op.outputs, results, strict=True))
 
 
+def findings(attribution: Attribution) -> list[OperatorError]:
+    """The error of each operator.
+
+    A tensor's rounding counts against its writer, with its effect on the worst-hit reader.
+    Otherwise one bad range would show as a fault of every operator that reads the tensor.
+    """
+    sums = attribution.sums
+    errors = {op: {op.outputs[0]: _share(t.output, t.signal)} for op, t in sums.items()}
+    for op, own in sums.items():
+        for tensor, noise in own.inputs.items():
+            writer, source = _writer(tensor, attribution)
+            known = errors[writer or op]
+            known[source] = max(known.get(source, 0), _share(noise, own.signal))
+    found = []
+    for op, own in sums.items():
+        tensor = max(errors[op], key=errors[op].__getitem__)
+        found.append(
+            OperatorError(
+                op,
+                attribution.match.operators[op],
+                _share(own.accumulated, own.signal),
+                own.is_measured,
+                None if own.weights is None else _share(own.weights, own.signal),
+                None if own.output is None else sum(errors[op].values()),
+                tensor,
+                attribution.usages.get(tensor),
+            )
+        )
+    return found
+
+
+def _writer(tensor: Tensor, attribution: Attribution) -> tuple[Operator | None, Tensor]:
+    """The operator that chose a tensor's stored values; None for inputs and conversions."""
+    while (op := tensor.producer) and op in attribution.sums:
+        source = next((t for t in op.operands if t.form == tensor.form), None)
+        if not passes_values_on(op) or source is None:
+            return op, op.outputs[0]
+        tensor = source
+    return None, tensor
+
+
+def _share(noise: float | None, signal: float) -> float:
+    return 0 if not noise else noise / signal if 0 < signal < inf else inf
+
+
 def passes_values_on(op: Operator) -> bool:
-    """Whether the operator only moves the stored values of one input, so their scale is not its."""
+    """Whether the operator only moves the stored values of one input, and keeps their scale."""
     data = [tensor for tensor in op.operands if tensor.form.is_quantized]
     return spec_of(op).scale is Scale.SAME and len(data) == 1 and not is_stored(data[0])
 
@@ -249,79 +320,16 @@ def _has_narrow_constants(op: Operator) -> bool:
 
 
 def _domain(tensor: Tensor) -> tuple[float, float] | None:
-    ends = [
-        end for op in readers(tensor) for end in spec_of(op).domain_in(precision_of(op).activations)
+    limits = [
+        limit
+        for op in readers(tensor)
+        for limit in spec_of(op).domain_in(precision_of(op).activations)
     ]
-    return (min(ends), max(ends)) if ends and (min(ends), max(ends)) != (-inf, inf) else None
+    return (
+        (min(limits), max(limits)) if limits and (min(limits), max(limits)) != (-inf, inf) else None
+    )
 
 
 def _energy(values: Array) -> float:
     energy = float(np.square(values, dtype=np.float64).sum())
     return energy if np.isfinite(energy) else inf
-
-
-@dataclass
-class OperatorError:
-    """Errors are noise over signal."""
-
-    op: Operator
-    original: Operator
-    accumulated: float
-    is_measured: bool
-    constants: float | None
-    activations: float | None
-    tensor: Tensor
-    """The activation whose rounding does the most harm."""
-    usage: Usage | None
-
-    @property
-    def own(self) -> float:
-        return (self.constants or 0) + (self.activations or 0)
-
-    @property
-    def blames_constants(self) -> bool:
-        return (self.constants or 0) > (self.activations or 0)
-
-
-def findings(attribution: Attribution) -> list[OperatorError]:
-    """A tensor's rounding is its maker's error: at its own output, and at its worst-hit reader.
-
-    Otherwise one bad range would show as a fault of every operator that reads the tensor.
-    """
-    tallies = attribution.tallies
-    harm = {op: {op.outputs[0]: _share(t.output, t.signal)} for op, t in tallies.items()}
-    for op, tally in tallies.items():
-        for tensor, noise in tally.inputs.items():
-            maker, source = _maker(tensor, attribution)
-            known = harm[maker or op]
-            known[source] = max(known.get(source, 0), _share(noise, tally.signal))
-    found = []
-    for op, tally in tallies.items():
-        tensor = max(harm[op], key=harm[op].__getitem__)
-        found.append(
-            OperatorError(
-                op,
-                attribution.match.operators[op],
-                _share(tally.accumulated, tally.signal),
-                tally.is_measured,
-                None if tally.weights is None else _share(tally.weights, tally.signal),
-                None if tally.output is None else sum(harm[op].values()),
-                tensor,
-                attribution.usages.get(tensor),
-            )
-        )
-    return found
-
-
-def _maker(tensor: Tensor, attribution: Attribution) -> tuple[Operator | None, Tensor]:
-    """The operator that chose a tensor's stored values; None for inputs and conversions."""
-    while (op := tensor.producer) and op in attribution.tallies:
-        source = next((t for t in op.operands if t.form == tensor.form), None)
-        if not passes_values_on(op) or source is None:
-            return op, op.outputs[0]
-        tensor = source
-    return None, tensor
-
-
-def _share(noise: float | None, signal: float) -> float:
-    return 0 if not noise else noise / signal if 0 < signal < inf else inf

@@ -17,6 +17,7 @@ from ptq.data import Sample, Samples
 from ptq.errors import CheckError
 from ptq.evaluation.evaluator import Pairing, pair_entry
 from ptq.evaluation.metrics import decibels
+from ptq.files import PathLike
 from ptq.formats import read_model
 from ptq.graph import Array, Form, Model, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS, called_by, inline_composites, traceable
@@ -28,110 +29,47 @@ from ptq.reference import LITERT, MICRO
 from ptq.reports.inspection import operator_bytes
 from ptq.reports.validation import LayerError, Layers, TensorHistogram
 from ptq.runtime import Feedback, Probe
+from ptq.tuning.start import rules_text
+from ptq.validation.advice import Diagnosis, advise, diagnose
 from ptq.validation.attribution import Attribution, Fetch, OperatorError, findings
 from ptq.validation.matching import Match, activations, match_graphs, match_inputs, real_values
-from ptq.validation.remedies import advise
 
-BINS = 64
-OPERATORS = 9
-
-
-class Histograms:
-    """One for each of the worst operators: of its weights or an activation, whichever is worse."""
-
-    def __init__(self, ranked: Iterable[tuple[OperatorError, Attribution]]) -> None:
-        self._all: list[TensorHistogram] = []
-        self._open: list[tuple[TensorHistogram, Attribution, Tensor, Tensor]] = []
-        for finding, graph in islice(ranked, OPERATORS):
-            usage, tensor = finding.usage, finding.tensor
-            if finding.blames_constants or not usage:
-                self._all += _of_weights(finding, graph)
-            elif usage.count and (original := graph.match.original(tensor)):
-                side: Literal["input", "output"] = (
-                    "output" if tensor in finding.op.outputs else "input"
-                )
-                self._all.append(_empty(finding, side, tensor.form, usage.least, usage.greatest))
-                self._open.append((self._all[-1], graph, tensor, original))
-
-    def add(self, graph: Attribution, exact: Fetch) -> None:
-        for histogram, owner, tensor, original in self._open:
-            if owner is graph:
-                _count(histogram, graph.meaningful(tensor, graph.rescaled(tensor, exact(original))))
-
-    def finished(self) -> list[TensorHistogram]:
-        return self._all
-
-
-def _of_weights(finding: OperatorError, graph: Attribution) -> list[TensorHistogram]:
-    op = finding.op
-    ours, theirs = (
-        max(map(unconverted, filter(is_stored, o.operands)), key=lambda t: t.size, default=None)
-        for o in (finding.original, op)
-    )
-    if not ours or not theirs or not theirs.form.is_quantized:
-        return []
-    # The file does not hold the float weights as they were after rescaling.
-    is_rescaled = any(unconverted(t) in graph.gains for t in activations(op) + op.outputs)
-    values = real_values(theirs if is_rescaled else ours)
-    if not (values := values[np.isfinite(values)]).size:
-        return []
-    histogram = _empty(finding, "weights", theirs.form, float(values.min()), float(values.max()))
-    _count(histogram, values)
-    return [histogram]
-
-
-def _empty(
-    finding: OperatorError,
-    of: Literal["input", "output", "weights"],
-    form: Form,
-    least: float,
-    greatest: float,
-) -> TensorHistogram:
-    """With several scales, the range is the widest of them."""
-    ends = (np.array(form.dtype.limits)[:, None] - form.zero_point) * form.scale
-    low, high = float(ends.min()), float(ends.max())
-    return TensorHistogram(
-        index=finding.original.number,
-        of=of,
-        dtype=form.dtype.value,
-        extent=(min(least, low), max(greatest, high)),
-        range=(low, high),
-        counts=[0] * BINS,
-    )
-
-
-def _count(histogram: TensorHistogram, values: Array) -> None:
-    counts, _ = np.histogram(values, np.linspace(*histogram.extent, BINS + 1))
-    histogram.counts = (counts + histogram.counts).tolist()
-
-
-VALUE_BUDGET = 30_000_000
+_VALUE_BUDGET = 30_000_000
 """Samples are taken until their activations hold about this many values, within these bounds."""
-FEWEST_SAMPLES, MOST_SAMPLES = 4, 256
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 256
 _STAGE = "Measuring operators"
+_HISTOGRAMS = 9
+_BINS = 64
 
 
 def analyze_layers(
-    float_path: Path, quantized_path: Path, samples: Samples, backend: str
+    float_path: Path,
+    quantized_path: Path,
+    samples: Samples,
+    backend: str,
+    target: PathLike | None = None,
 ) -> Layers:
-    samples = _affordable(samples, read_model(float_path))
+    """The error of each operator, with recipe rules that would lower it on the target."""
+    samples = _affordable(samples, model := read_model(float_path))
     announce(_STAGE, 0, len(samples) + 1)
     try:
-        for done, item in enumerate(
-            isolated(_work, float_path, quantized_path, samples, backend), 1
-        ):
+        steps = isolated(_measure, float_path, quantized_path, samples, backend)
+        for done, step in enumerate(steps, 1):
             announce(_STAGE, done, len(samples) + 1)
-            result = item
+            result = step
     except RuntimeFailure as reason:
         raise CheckError(f"the operators cannot be measured on {backend}: {reason}") from None
     assert result is not None
-    return result
+    layers, diagnosis = result
+    layers.advice, rules = advise(diagnosis, model, target)
+    layers.rules, layers.rules_yaml = [rule.keys for rule in rules], rules_text(rules)
+    return layers
 
 
 def _affordable(samples: Samples, model: Model) -> Samples:
     """Some samples of each entry: the first of a stream, else at random, as data may be sorted."""
     values = sum(t.size for op in model.operators for t in op.outputs if not is_stored(t))
-    count = int(np.clip(VALUE_BUDGET // (values + 1), FEWEST_SAMPLES, MOST_SAMPLES))
+    count = int(np.clip(_VALUE_BUDGET // (values + 1), _FEWEST_SAMPLES, _MOST_SAMPLES))
     numbers: dict[int, list[int]] = {entry: [] for entry in samples.entries}
     for sample in samples:
         numbers[sample.entry].append(sample.number)
@@ -139,6 +77,49 @@ def _affordable(samples: Samples, model: Model) -> Samples:
     return samples.numbered(
         int(number) for own in numbers.values() for number in order(own)[:count]
     )
+
+
+def _measure(
+    float_path: Path, quantized_path: Path, samples: Samples, backend: str
+) -> Iterator[tuple[Layers, Diagnosis] | None]:
+    """Yields None after each sample, and then the figures, which have no advice yet."""
+    original, quantized = _inlined(float_path), _inlined(quantized_path)
+    pairings = {entry: pair_entry(original, quantized, entry) for entry in sorted(samples.entries)}
+    unchanged = {entry: pair_entry(original, original, entry) for entry in pairings}
+    rounding = MICRO if backend.endswith("micro") else LITERT
+    prequantized = PrequantizedActivations.of(original)
+    graphs = {
+        ours: Attribution(quantized, theirs, match, rounding, prequantized)
+        for ours, theirs, match in _matches(original, quantized, pairings)
+    }
+    exact = _Stream(original, "litert", samples, unchanged)
+    computed = _Stream(quantized, backend, samples, pairings)
+    for sample in samples:
+        wanted, found = exact.run(sample), computed.run(sample)
+        for ours, graph in graphs.items():
+            # The two may take different branches, or loop more or less often.
+            for pair in zip(wanted.get(ours, ()), found.get(graph.graph, ()), strict=False):
+                graph.add(*pair)
+        yield None
+
+    owners = {f.op: (f, graph) for graph in graphs.values() if graph.runs for f in findings(graph)}
+    ranked = sorted((f for f, _ in owners.values()), key=lambda finding: -finding.own)
+    histograms = _Histograms(owners[finding.op] for finding in ranked)
+    exact = _Stream(original, "litert", samples, unchanged)
+    for wanted in map(exact.run, samples):
+        for ours, graph in graphs.items():
+            for fetch in wanted.get(ours, ()):
+                histograms.add(graph, fetch)
+    diagnosis = diagnose(ranked, [graph.match for graph in graphs.values()], original, quantized)
+    sizes = operator_bytes(original) | operator_bytes(quantized)
+    layers = Layers(
+        samples=len(samples.numbers),
+        operators=[_layer(*owners[finding.op], sizes) for finding in ranked],
+        unmatched=_unmatched(graphs.values()),
+        worst=[fault.number for fault in diagnosis.faults],
+        histograms=histograms.all,
+    )
+    yield layers, diagnosis
 
 
 class _Stream:
@@ -170,7 +151,7 @@ class _Stream:
 
 
 def _real(values: Mapping[Tensor, Array], states: Mapping[Tensor, Array], tensor: Tensor) -> Array:
-    """A state tensor has the values that it had before the run."""
+    """A tensor's real values. Those of a state tensor are from before the run."""
     found = (states if tensor.is_variable else values).get(tensor)
     return np.zeros(tensor.shape, "f") if found is None else tensor.form.decode(np.asarray(found))
 
@@ -180,7 +161,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _inlined(path: Path) -> Model:
-    """Quantization may have done so with any of its composites."""
+    """The model with all composites inlined, since quantization may have inlined any of them."""
     model = without_fake_quant(read_model(path))
     return replace(model, path=None) if inline_composites(model, lambda _: True) else model
 
@@ -188,7 +169,7 @@ def _inlined(path: Path) -> Model:
 def _matches(
     original: Model, quantized: Model, pairings: Mapping[int, Pairing]
 ) -> Iterator[tuple[Subgraph, Subgraph, Match]]:
-    """Of the entries, and of the subgraphs that their matched operators call."""
+    """Yields the matched subgraphs: those of the entries, and those that their operators call."""
     waiting = []
     for entry, pairing in pairings.items():
         old, new = original.entries[entry], quantized.entries[pairing.entry]
@@ -206,53 +187,8 @@ def _matches(
                 waiting += [(a, b, match_inputs(a, b)) for a, b in callees]
                 left.difference_update(a for a, _ in callees)
             if op.kind in CALLS and is_traced:
-                del match.operators[op]  # The operators inside answer for it.
+                del match.operators[op]  # The operators inside it are measured instead.
         yield ours, theirs, match
-
-
-def _work(
-    float_path: Path, quantized_path: Path, samples: Samples, backend: str
-) -> Iterator[Layers | None]:
-    """Yields None after each sample, and then the result."""
-    original, quantized = _inlined(float_path), _inlined(quantized_path)
-    pairings = {entry: pair_entry(original, quantized, entry) for entry in sorted(samples.entries)}
-    unchanged = {entry: pair_entry(original, original, entry) for entry in pairings}
-    rounding = MICRO if backend.endswith("micro") else LITERT
-    prequantized = PrequantizedActivations.of(original)
-    graphs = {
-        ours: Attribution(quantized, theirs, match, rounding, prequantized)
-        for ours, theirs, match in _matches(original, quantized, pairings)
-    }
-    exact = _Stream(original, "litert", samples, unchanged)
-    computed = _Stream(quantized, backend, samples, pairings)
-    for sample in samples:
-        wanted, found = exact.run(sample), computed.run(sample)
-        for ours, graph in graphs.items():
-            # The two may take different branches, or loop more or less often.
-            for pair in zip(wanted.get(ours, ()), found.get(graph.graph, ()), strict=False):
-                graph.add(*pair)
-        yield None
-
-    owners = {f.op: (f, graph) for graph in graphs.values() if graph.runs for f in findings(graph)}
-    ranked = sorted((f for f, _ in owners.values()), key=lambda finding: -finding.own)
-    histograms = Histograms(owners[finding.op] for finding in ranked)
-    exact = _Stream(original, "litert", samples, unchanged)
-    for wanted in map(exact.run, samples):
-        for ours, graph in graphs.items():
-            for fetch in wanted.get(ours, ()):
-                histograms.add(graph, fetch)
-    advice = advise(ranked, [graph.match for graph in graphs.values()], original)
-    sizes = operator_bytes(original) | operator_bytes(quantized)
-    yield Layers(
-        samples=len(samples.numbers),
-        operators=[_layer(*owners[finding.op], sizes) for finding in ranked],
-        unmatched=_unmatched(graphs.values()),
-        worst=advice.worst,
-        advice=advice.reasons,
-        rules=advice.rules,
-        rules_yaml=advice.yaml(),
-        histograms=histograms.finished(),
-    )
 
 
 def _unmatched(graphs: Iterable[Attribution]) -> list[int]:
@@ -287,3 +223,69 @@ def _layer(finding: OperatorError, graph: Attribution, sizes: Mapping[Operator, 
         float_bytes=sizes[original],
         bytes=sizes[op],
     )
+
+
+class _Histograms:
+    """A histogram for each of the worst operators: of its weights or of its worst activation."""
+
+    def __init__(self, ranked: Iterable[tuple[OperatorError, Attribution]]) -> None:
+        self.all: list[TensorHistogram] = []
+        self._open: list[tuple[TensorHistogram, Attribution, Tensor, Tensor]] = []
+        for finding, graph in islice(ranked, _HISTOGRAMS):
+            usage, tensor = finding.usage, finding.tensor
+            if finding.blames_constants or not usage:
+                self.all += _of_weights(finding, graph)
+            elif usage.count and (original := graph.match.original(tensor)):
+                side: Literal["input", "output"] = (
+                    "output" if tensor in finding.op.outputs else "input"
+                )
+                self.all.append(_empty(finding, side, tensor.form, usage.least, usage.greatest))
+                self._open.append((self.all[-1], graph, tensor, original))
+
+    def add(self, graph: Attribution, exact: Fetch) -> None:
+        for histogram, owner, tensor, original in self._open:
+            if owner is graph:
+                _count(histogram, graph.meaningful(tensor, graph.rescaled(tensor, exact(original))))
+
+
+def _of_weights(finding: OperatorError, graph: Attribution) -> list[TensorHistogram]:
+    op = finding.op
+    ours, theirs = (
+        max(map(unconverted, filter(is_stored, o.operands)), key=lambda t: t.size, default=None)
+        for o in (finding.original, op)
+    )
+    if not ours or not theirs or not theirs.form.is_quantized:
+        return []
+    # The file does not hold the float weights as they were after rescaling.
+    is_rescaled = any(unconverted(t) in graph.gains for t in activations(op) + op.outputs)
+    values = real_values(theirs if is_rescaled else ours)
+    if not (values := values[np.isfinite(values)]).size:
+        return []
+    histogram = _empty(finding, "weights", theirs.form, float(values.min()), float(values.max()))
+    _count(histogram, values)
+    return [histogram]
+
+
+def _empty(
+    finding: OperatorError,
+    of: Literal["input", "output", "weights"],
+    form: Form,
+    least: float,
+    greatest: float,
+) -> TensorHistogram:
+    """A histogram without counts. With several scales, its range is the widest of theirs."""
+    limits = (np.array(form.dtype.limits)[:, None] - form.zero_point) * form.scale
+    low, high = float(limits.min()), float(limits.max())
+    return TensorHistogram(
+        index=finding.original.number,
+        of=of,
+        dtype=form.dtype.value,
+        extent=(min(least, low), max(greatest, high)),
+        range=(low, high),
+        counts=[0] * _BINS,
+    )
+
+
+def _count(histogram: TensorHistogram, values: Array) -> None:
+    counts, _ = np.histogram(values, np.linspace(*histogram.extent, _BINS + 1))
+    histogram.counts = (counts + histogram.counts).tolist()

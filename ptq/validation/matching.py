@@ -1,7 +1,7 @@
 """Finds the float operator behind each quantized one, and the channels that a pass rescaled.
 
-A gain is read off the constants of the operator that makes the tensor. Damaged constants can look
-the same, so it counts only if the constants of the operators that read the tensor take it out.
+A gain is the factor by which a channel was rescaled. It is fitted to the constants of the operator
+that writes the tensor. Damaged constants look the same, so it counts only if the readers undo it.
 """
 
 from __future__ import annotations
@@ -21,20 +21,26 @@ from ptq.graph.calls import CALLS
 from ptq.ops import CONVERSIONS, Role, Weights, bias_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
 
-LOOKAHEAD = 16
-"""How many of the next operators of its kind are tried for one whose inputs lead nowhere."""
-GLIMPSE = 4096
+_LOOKAHEAD = 16
+"""How many candidates are tried for an operator whose inputs have no counterparts."""
+_SAMPLED_VALUES = 4096
 """About this many values of a constant tell it from others of its shape."""
+_LEAST_GAIN = 0.01
+_MARGIN = 0.8
+"""An error must shrink to this share to count as smaller."""
+
+Gains = dict[Tensor, Array]
+"""For tensors of the quantized graph: its values over the float graph's, along the last axis."""
 
 
 @dataclass
 class Match:
-    """Both map from the quantized graph to the float one."""
+    """For operators and tensors of the quantized graph, their counterparts in the float one."""
 
     operators: dict[Operator, Operator]
     tensors: dict[Tensor, Tensor]
     parts: set[Operator] = field(default_factory=set)
-    """Steps of an operator that was replaced by several. The last of those is its match."""
+    """The steps of lowered operators, except the last step, which is the match."""
 
     def original(self, tensor: Tensor) -> Tensor | None:
         return self.tensors.get(unconverted(tensor))
@@ -47,14 +53,14 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
             continue
         if unmatched.has_part(op):
             match.parts.add(op)
-        elif twin := _twin(op, match, unmatched):
-            unmatched.take(twin)
-            match.operators[op] = twin
+        elif original_op := _counterpart(op, match, unmatched):
+            unmatched.take(original_op)
+            match.operators[op] = original_op
             if op.kind in CALLS:
-                match.tensors |= _same_io(twin.outputs, op.outputs)
+                match.tensors |= _same_io(original_op.outputs, op.outputs)
             else:
-                match.tensors.update(zip(op.outputs, _after_fusion(op, twin), strict=True))
-            pairs = zip(op.inputs, twin.inputs, strict=False)
+                match.tensors.update(zip(op.outputs, _after_fusion(op, original_op), strict=True))
+            pairs = zip(op.inputs, original_op.inputs, strict=False)
             match.tensors.update((a, b) for a, b in pairs if a and b and a.is_variable)
         elif _is_rescaling(op) and (source := match.original(activations(op)[0])):
             match.tensors[op.outputs[0]] = source
@@ -62,20 +68,20 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
 
 
 def match_inputs(original: Subgraph, quantized: Subgraph) -> dict[Tensor, Tensor]:
-    """Of two subgraphs that are called."""
+    """For each input of a called quantized subgraph, that of the float one."""
     return _same_io(original.inputs, quantized.inputs)
 
 
 def _same_io(original: list[Tensor], quantized: list[Tensor]) -> dict[Tensor, Tensor]:
-    """By position, unless constants have moved into the subgraph and left some out."""
+    """Pairs tensors by position, or by name if some became constants of the subgraph."""
     if len(original) == len(quantized):
         return dict(zip(quantized, original, strict=True))
     rest = iter(original)
-    twins = (
+    found = (
         next((a for a in rest if b.name.startswith(a.name) and a.shape == b.shape), None)
         for b in quantized
     )
-    return {b: a for b, a in zip(quantized, twins, strict=True) if a}
+    return {b: a for b, a in zip(quantized, found, strict=True) if a}
 
 
 def activations(op: Operator) -> list[Tensor]:
@@ -109,10 +115,10 @@ class _Unmatched:
         del self._by_kind[_kind(op)][op]
 
     def next_like(self, op: Operator) -> list[Operator]:
-        return list(islice(self._by_kind[_kind(op)], LOOKAHEAD))
+        return list(islice(self._by_kind[_kind(op)], _LOOKAHEAD))
 
     def has_part(self, op: Operator) -> bool:
-        """By the name that a lowering gives to its steps."""
+        """Whether the operator is named like a step of a lowered float operator."""
         whole = re.fullmatch(rf"(.*)_\d+_{op.kind.lower()}", op.name, re.DOTALL)
         return bool(whole and self._by_name.get(whole[1]) and not self._by_name.get(op.name))
 
@@ -122,7 +128,7 @@ class _Unmatched:
         return named[0] if fits else None
 
 
-def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
+def _counterpart(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
     sources = [match.original(tensor) for tensor in activations(op)]
 
     def shared_inputs(other: Operator) -> int:
@@ -152,13 +158,13 @@ def _twin(op: Operator, match: Match, unmatched: _Unmatched) -> Operator | None:
 
 
 def _likeness(op: Operator, other: Operator) -> float:
-    """Of the largest constants: 1 if they are alike or neither has one, about 0 if unrelated."""
+    """Compares the largest constants: 1 if they are alike or absent, about 0 if unrelated."""
     ours, theirs = (
         sorted(filter(is_stored, o.operands), key=lambda t: -t.size) for o in (op, other)
     )
     if not ours or not theirs or ours[0].size != theirs[0].size:
         return float(not ours and not theirs)
-    a, b = _glimpse(ours[0]), _glimpse(theirs[0])
+    a, b = _first_values(ours[0]), _first_values(theirs[0])
     if a.dtype.kind != "f" or a.size != b.size:
         return float(np.array_equal(a, b))
     # Signs survive both rounding and the rescaling of channels.
@@ -166,22 +172,24 @@ def _likeness(op: Operator, other: Operator) -> float:
     return float(votes.sum() / np.abs(votes).sum()) if votes.any() else 1
 
 
-def _glimpse(constant: Tensor) -> Array:
+def _first_values(constant: Tensor) -> Array:
     source = unconverted(constant)
-    if source.sparsity or source.size <= GLIMPSE:
-        return real_values(source).ravel()[:GLIMPSE]
-    rows = slice(0, -(-GLIMPSE * source.shape[0] // source.size))
-    return source.form.rows(rows, source.shape).decode(source.stored()[rows]).ravel()[:GLIMPSE]
+    if source.sparsity or source.size <= _SAMPLED_VALUES:
+        return real_values(source).ravel()[:_SAMPLED_VALUES]
+    rows = slice(0, -(-_SAMPLED_VALUES * source.shape[0] // source.size))
+    return (
+        source.form.rows(rows, source.shape).decode(source.stored()[rows]).ravel()[:_SAMPLED_VALUES]
+    )
 
 
-def _after_fusion(op: Operator, twin: Operator) -> list[Tensor]:
+def _after_fusion(op: Operator, original_op: Operator) -> list[Tensor]:
     """Where the converter fused an activation in, that activation's result is the output."""
     fused = op.option("fused_activation_function")
-    if fused != twin.option("fused_activation_function"):
-        for reader in readers(twin.outputs[0]):
+    if fused != original_op.option("fused_activation_function"):
+        for reader in readers(original_op.outputs[0]):
             if reader.kind == fused:
                 return reader.outputs
-    return twin.outputs
+    return original_op.outputs
 
 
 def _is_rescaling(op: Operator) -> bool:
@@ -197,23 +205,16 @@ def _sizes(op: Operator) -> tuple[int, ...]:
     return tuple(tensor.size for tensor in op.outputs)
 
 
-LEAST_GAIN = 0.01
-MARGIN = 0.8
-"""An error must shrink to this share to count as smaller."""
-
-Gains = dict[Tensor, Array]
-"""For tensors of the quantized graph: its values over the float graph's, along the last axis."""
-
-
 class _Fit(NamedTuple):
     gain: Array
     error: float
-    """Between the constants of the two operators, as a share of their energy."""
+    """The difference of the two operators' constants, as a share of their energy."""
     residue: float
     """What is left of the error once the gain is taken out."""
 
 
 def find_gains(graph: Subgraph, match: Match) -> Gains:
+    """The gains of the tensors that a pass rescaled, and that all their readers expect."""
     suspects = _followed(graph, match, set(graph.tensors))
     outputs = {unconverted(tensor) for tensor in graph.outputs}
     confirmed: set[Tensor] = set()
@@ -232,7 +233,7 @@ def _followed(graph: Subgraph, match: Match, allowed: Container[Tensor]) -> Gain
         output, sources = op.outputs[0], map(unconverted, activations(op))
         gain = next((gains[tensor] for tensor in sources if tensor in gains), None)
         if fit := _fit(op, match, gain):
-            if fit.residue < fit.error / 2 and np.abs(fit.gain - 1).max() > LEAST_GAIN:
+            if fit.residue < fit.error / 2 and np.abs(fit.gain - 1).max() > _LEAST_GAIN:
                 gains[output] = fit.gain
         elif gain is not None and output.shape and output.shape[-1] % gain.size == 0:
             gains[output] = np.resize(gain, output.shape[-1])
@@ -245,8 +246,8 @@ def _expects(op: Operator, match: Match, gain: Array, confirmed: Container[Tenso
     if not (given := _fit(op, match, gain)) or not (plain := _fit(op, match, None)):
         return passes_it_on or op.kind == "SHAPE"
     if passes_it_on:
-        return MARGIN * given.residue <= plain.residue + 1e-9
-    return given.error < MARGIN * plain.error
+        return _MARGIN * given.residue <= plain.residue + 1e-9
+    return given.error < _MARGIN * plain.error
 
 
 def _fit(op: Operator, match: Match, input_gain: Array | None) -> _Fit | None:
@@ -285,11 +286,11 @@ def _bias(op: Operator) -> Array:
 
 
 def _matrices(op: Operator, match: Match) -> tuple[Array, Array] | None:
-    """Of a linear map in both models: its factors as [groups, outputs, taps, input channels]."""
-    twin = match.operators.get(op)
+    """A linear operator's factors in both models, as [groups, outputs, taps, input channels]."""
+    original_op = match.operators.get(op)
     if (got := _factors(op)) is None:
         return None
-    want = _factors(twin) if twin else np.ones_like(got) if op.kind == "MUL" else None
+    want = _factors(original_op) if original_op else np.ones_like(got) if op.kind == "MUL" else None
     return (want, got) if want is not None and want.shape == got.shape else None
 
 

@@ -27,8 +27,8 @@ class Pair(NamedTuple):
         evaluator = Evaluator(self.original, self.samples(), labels=labels)
         return evaluator.compare(Candidate(self.quantized), **settings)
 
-    def layers(self):
-        return analyze_layers(self.original, self.quantized, self.samples(), "litert")
+    def layers(self, target=None):
+        return analyze_layers(self.original, self.quantized, self.samples(), "litert", target)
 
 
 def written(folder, original, quantized, data):

@@ -11,6 +11,7 @@ from tests.passes.spellings import gelu, keras_layer_norm
 from tests.shortcuts import quantized
 
 COARSE = {"select": {"index": 2}, "weights": {"dtype": "int4", "granularity": "tensor"}}
+NARROW = {"conv_2d2": [-0.3, 0.3]}
 
 
 def output_snr(model, quantized, data):
@@ -21,8 +22,8 @@ def output_snr(model, quantized, data):
     ("rules", "keys", "remedy"),
     [
         ([COARSE], {}, "weights"),
-        ([], {"ranges": {"conv_2d2": [-0.3, 0.3]}}, "mode"),
-        ([], {"ranges": {"conv_2d2": [-300, 300]}}, "activations"),
+        ([], {"ranges": NARROW}, "mode"),
+        ([], {"ranges": {"conv_2d2": [-300, 300]}}, "mode"),
         ([COARSE], {"extends": "int8-weight-only"}, "weights"),
     ],
     ids=["coarse weights", "narrow range", "wide range", "weight only"],
@@ -33,11 +34,11 @@ def test_a_spoiled_layer_ranks_first_and_the_rule_mends_it(tmp_path, rules, keys
     spoiled = quantize(model, data, *rules, **keys)
     layers = written(tmp_path, model, spoiled, data).layers()
     assert layers.worst == [layers.operators[0].index] == [2]
-    assert ((layers.operators[0].clipped or 0) > 50) == (remedy == "mode")
+    assert ((layers.operators[0].clipped or 0) > 50) == (keys.get("ranges") == NARROW)
 
-    (pasted,) = yaml.safe_load("rules:" + str(layers).rpartition("rules:")[2])["rules"]
-    assert pasted.keys() == {"select", remedy}
-    mended = quantize(model, data, *rules, pasted, **keys)
+    pasted = yaml.safe_load("rules:" + str(layers).rpartition("rules:")[2])["rules"]
+    assert {key for rule in pasted for key in rule} == {"select", remedy}
+    mended = quantize(model, data, *rules, *pasted, **keys)
     goal = output_snr(model, healthy, data)
     assert output_snr(model, spoiled, data) < goal - 6
     assert output_snr(model, mended, data) > goal - 2
