@@ -1,24 +1,37 @@
-"""The check of `apply`: judges a result, has it repaired if it falls short, or else refuses it."""
+"""The check of `apply`: evaluates a result, and repairs or refuses one that falls short."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from ptq.calibration import Calibrator
 from ptq.data import Data, Samples
 from ptq.errors import CheckError, Error
 from ptq.evaluation import made_up, plausibility
 from ptq.evaluation.evaluator import Candidate, Evaluator
-from ptq.evaluation.gate import Gate, Verdict
+from ptq.evaluation.gate import Basis, Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, Dealer, Fold, HeldOut, checked_count
 from ptq.evaluation.timing import timed
+from ptq.formats.litertlm import Bundle, read_bundle
 from ptq.graph import Array, Model
 from ptq.ops.weights import multiplications
 from ptq.pipeline import Pipeline
+from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
+from ptq.recipe import LoadedRecipe
+from ptq.reports.quantization import Report
 from ptq.result import Draft
+from ptq.text import listed
+from ptq.tuning.start import Changes
+
+if TYPE_CHECKING:
+    from ptq.evaluation.language import BundleEvaluator
+    from ptq.language.corpus import Corpus
 
 _ENOUGH_HELD_OUT = 64
 _HEAVY_WORK = 1e10
@@ -26,6 +39,38 @@ _HEAVY_WORK = 1e10
 _FITTING_WORK = 20
 """Rounding that learns from the samples costs about as much as so many runs of them."""
 _RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR")
+_IS_RANDOM = "the float model's own outputs change from run to run"
+
+
+class Check(Protocol):
+    """The parts of the check that depend on the kind of samples: tensors, or text."""
+
+    def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
+        """Compares the draft with the float model. None if there is nothing to run it on."""
+
+    def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+        """A draft that passes, with its verdict. Raises CheckError if none is found."""
+
+    def record(self, draft: Draft, verdict: Verdict) -> None:
+        """Puts the figures into the draft's report."""
+
+
+def checked(draft: Draft, recipe: LoadedRecipe, check: Check) -> Draft:
+    """The draft itself or a repaired one, with the figures in its report; or raises CheckError."""
+    gate = Gate.of(recipe)
+    try:
+        verdict = check.evaluate(draft, gate)
+    except CheckError as error:
+        raise CheckError(f"{error}; nothing was written") from None
+    if verdict is None:
+        return draft
+    gate.require_use_of_max_kl(verdict.comparison)
+    if gate.is_enforced and verdict.margin_db < 0 and (verdict.losses or not recipe.strict):
+        draft, verdict = check.repair(draft, verdict)
+    check.record(draft, verdict)
+    was_repaired = gate.is_enforced and draft.report.repairs
+    draft.needs_no_repair = verdict.margin_db >= 0 or not was_repaired
+    return draft
 
 
 class GivenSamples:
@@ -40,12 +85,12 @@ class GivenSamples:
         self.folds: list[Fold] = []
 
     def hold_out(self, calibrator: Calibrator) -> None:
-        """Deals the folds, and lets the result's calibrator share its work with the first twin."""
+        """Splits the samples into folds. `calibrator` shares its work with the first fold's."""
         self.folds = self.dealer.folds(self.evaluator.samples, FOLDS, calibrator.workers)
         calibrator.part = self.folds[0].cache.calibrator if self.folds else None
 
     def test(self, data: Data, job: Job, *, is_part: bool = False) -> None:
-        """Raises DataError if they cannot be what the model will see."""
+        """Raises DataError if the samples cannot be what the model will see."""
         is_static = any(settings.mode == "static" for settings in job.settings.values())
         plausibility.check(
             data,
@@ -57,97 +102,177 @@ class GivenSamples:
         )
 
 
-def checked(
-    draft: Draft,
-    source: Cache,
-    job: Job,
-    given: GivenSamples | None,
-    original: Path,
-    calibrated: made_up.InputRanges,
-) -> Draft:
-    """The draft itself or a repaired one, with the figures in its report; or raises CheckError."""
-    gate = Gate.of(job.recipe)
+@dataclass
+class TensorCheck:
+    """Checks a model on the user's samples, or else on made-up ones, and repairs it by a search."""
 
-    def twin(cache: Cache) -> Model:
-        return Pipeline(cache, job).quantize()[0]
+    original: Path
+    source: Cache
+    job: Job
+    given: GivenSamples | None
+    input_ranges: made_up.InputRanges
+    _held_out: HeldOut = field(init=False)
 
-    try:
-        found = (
-            _on_given(given, gate, _folds(given, source, job), twin, draft)
-            if given
-            else _on_made_up(original, source.model, calibrated, job, gate, draft)
-        )
-    except CheckError as error:
-        raise CheckError(f"{error}; nothing was written") from None
-    if isinstance(found, str):
-        draft.report.warnings.append(f"the result was not checked, since {found}")
-        return draft
-    held_out, verdict = found
-    gate.require_use_of_max_kl(verdict.comparison)
-    if gate.is_enforced and verdict.margin_db < 0 and (verdict.losses or not job.recipe.strict):
+    def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
+        if self.given:
+            return self._on_given(draft, gate, self.given, self._folds(self.given))
+        return self._on_made_up(draft, replace(gate, is_on_made_up_samples=True))
+
+    def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         from ptq.tuning.repair import repaired
 
-        draft, verdict = repaired(draft, source, job, held_out, verdict)
-    draft.report.record(verdict)
-    draft.needs_no_repair = verdict.margin_db >= 0 or not (
-        gate.is_enforced and draft.report.repairs
-    )
-    if given:
-        draft.report.timing = timed(original, draft.path(), given.evaluator.samples, job.target)
-    return draft
+        return repaired(draft, self.source, self.job, self._held_out, verdict)
 
+    def record(self, draft: Draft, verdict: Verdict) -> None:
+        draft.report.record(verdict)
+        if self.given:
+            samples = self.given.evaluator.samples
+            draft.report.timing = timed(self.original, draft.path(), samples, self.job.target)
 
-def _on_given(
-    given: GivenSamples, gate: Gate, folds: list[Fold], twin: Callable[[Cache], Model], draft: Draft
-) -> tuple[HeldOut, Verdict] | str:
-    evaluator = given.evaluator
-    evaluator.record()
-    if _is_random(evaluator, gate):
-        return "the float model's own outputs change from run to run"
-    held_out = HeldOut(evaluator, gate, folds)
-    try:
-        return held_out, held_out.verdict(twin, draft.path, may_stop_early=evaluator.labels is None)
-    except Error as error:
-        if isinstance(error, CheckError) or not folds:
-            raise
-    # The recipe needs a sample that a fold holds, such as the only one that takes a branch.
-    draft.report.notes.append("No sample could be held out, so the error may be larger on others.")
-    return _on_given(given, gate, [], twin, draft)
+    def _on_given(
+        self, draft: Draft, gate: Gate, given: GivenSamples, folds: list[Fold]
+    ) -> Verdict | None:
+        def build(cache: Cache) -> Model:
+            return Pipeline(cache, self.job).quantize()[0]
 
-
-def _on_made_up(
-    original: Path,
-    model: Model,
-    calibrated: made_up.InputRanges,
-    job: Job,
-    gate: Gate,
-    draft: Draft,
-) -> tuple[HeldOut, Verdict] | str:
-    gate, tried = replace(gate, is_on_made_up_samples=True), []
-    for evaluator in made_up.evaluators(original, model, calibrated, job.recipe.state):
+        evaluator = given.evaluator
+        evaluator.record()
         if _is_random(evaluator, gate):
-            return "the float model's own outputs change from run to run"
-        verdict = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
-        tried.append((HeldOut(evaluator, gate, []), verdict))
-        if verdict.margin_db >= 0:
-            break
-    if not tried:
-        return "the float model does not run on made-up samples; give real ones with --data"
-    return max(tried, key=lambda each: each[1].margin_db)
+            _warn_unchecked(draft, _IS_RANDOM)
+            return None
+        self._held_out = HeldOut(evaluator, gate, folds)
+        try:
+            return self._held_out.verdict(
+                build, draft.path, may_stop_early=evaluator.labels is None
+            )
+        except Error as error:
+            if isinstance(error, CheckError) or not folds:
+                raise
+        # The recipe needs a sample that a fold holds, such as the only one that takes a branch.
+        note = "No sample could be held out, so the error may be larger on others."
+        draft.report.notes.append(note)
+        return self._on_given(draft, gate, given, [])
+
+    def _on_made_up(self, draft: Draft, gate: Gate) -> Verdict | None:
+        """The best verdict over several sets of samples, since one that passes is enough."""
+        model, state, best = self.source.model, self.job.recipe.state, None
+        for evaluator in made_up.evaluators(self.original, model, self.input_ranges, state):
+            if _is_random(evaluator, gate):
+                _warn_unchecked(draft, _IS_RANDOM)
+                return None
+            verdict = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
+            if best is None or verdict.margin_db > best.margin_db:
+                best, self._held_out = verdict, HeldOut(evaluator, gate, [])
+            if verdict.margin_db >= 0:
+                break
+        if best is None:
+            why = "the float model does not run on made-up samples; give real ones with --data"
+            _warn_unchecked(draft, why)
+        return best
+
+    def _folds(self, given: GivenSamples) -> list[Fold]:
+        """The folds to hold out: none if nothing learns from samples, one if a run is costly."""
+        calibrator, settings = self.source.calibrator, self.job.settings.values()
+        weights = [each.weights for each in settings if each.mode != "float"]
+        is_fitted = calibrator.store or any(each.sequential for each in weights)
+        if calibrator.samples is None or not is_fitted:
+            return []
+        per_sample = sum(map(multiplications, self.source.model.operators))
+        work = per_sample * len(calibrator.samples.numbers)
+        if any(each.rounding != "nearest" for each in weights):
+            work *= _FITTING_WORK
+        if work > _HEAVY_WORK:
+            return given.folds[:1]
+        if given.evaluator.labels is not None:
+            return given.folds[:FOLDS]
+        return given.folds[: ceil(_ENOUGH_HELD_OUT * FOLDS / len(given.evaluator.samples.numbers))]
 
 
-def _folds(given: GivenSamples, source: Cache, job: Job) -> list[Fold]:
-    """None if nothing learns from the samples. A costly recipe gets one, since each is a run."""
-    calibrator, judged = source.calibrator, given.evaluator.samples
-    weights = [settings.weights for settings in job.settings.values() if settings.mode != "float"]
-    if calibrator.samples is None or not (calibrator.store or any(w.sequential for w in weights)):
-        return []
-    work = sum(map(multiplications, source.model.operators)) * len(calibrator.samples.numbers)
-    if any(each.rounding != "nearest" for each in weights):
-        work *= _FITTING_WORK
-    enough = -(-_ENOUGH_HELD_OUT * FOLDS // len(judged.numbers))
-    count = 1 if work > _HEAVY_WORK else FOLDS if given.evaluator.labels is not None else enough
-    return given.folds[:count]
+@dataclass
+class TextCheck:
+    """Checks a bundle on text, and repairs it in coarse steps, since each trial takes long."""
+
+    bundle: Bundle
+    source: Cache
+    job: Job
+    given: Corpus | None
+    built_in: Corpus | None
+    choices: Collection[Choice]
+    rebuild: Callable[[Changes], Draft]
+    """Makes the bundle again, with these changes to the main model's choices."""
+    _gate: Gate = field(init=False)
+    _evaluator: BundleEvaluator = field(init=False)
+    _basis: Basis = field(init=False)
+
+    def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
+        from ptq.evaluation.language import text_evaluator
+
+        is_sequential = any(
+            rule.weights and rule.weights.sequential for rule in self.job.recipe.rules
+        )
+        is_fitted = len(self.source.calibrator.store) > 0 or is_sequential
+        found, verdict = text_evaluator(self.given, self.built_in, is_fitted=is_fitted), None
+        if found:
+            self._gate, (self._evaluator, self._basis) = gate, found
+            verdict = self._verdict(draft)
+        self._run_other_models(draft, has_text=found is not None)
+        return verdict
+
+    def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+        from ptq.tuning.repair import widen_in_steps
+
+        if not verdict.losses:
+            return draft, verdict
+        wider, step = draft, None
+
+        def evaluate(changes: Changes) -> Verdict:
+            nonlocal wider
+            wider = self.rebuild(changes)
+            return self._verdict(wider)
+
+        if not self.job.recipe.strict:
+            step = widen_in_steps(self.source.model, self.job, self.choices, evaluate)
+        if step is None or step.verdict.losses:
+            raise (step.verdict if step else verdict).refusal(self._obstacles(draft.report))
+        wider.report.follow_repair(draft.report, verdict, step.repairs)
+        return wider, step.verdict
+
+    def record(self, draft: Draft, verdict: Verdict) -> None:
+        draft.report.record_text(verdict, self._evaluator.passages)
+
+    def _verdict(self, draft: Draft) -> Verdict:
+        comparison = self._evaluator.compare(Candidate(draft.path()), stage="Checking")
+        return self._gate.verdict(comparison)._replace(basis=self._basis)
+
+    def _run_other_models(self, draft: Draft, *, has_text: bool) -> None:
+        from ptq.evaluation.language import snrs_without_text
+
+        report, quantized = draft.report, read_bundle(draft.path())
+        for name, snr_db in snrs_without_text(self.bundle, quantized, has_text=has_text):
+            if snr_db is None:
+                warning = f"{name} was not checked, since LiteRT cannot run its float model"
+                report.warnings.append(warning)
+            else:
+                report.notes.append(
+                    f"{name}: no text reaches it. It runs on made-up samples, with an SNR of "
+                    f"{snr_db:.1f} dB in its worst output."
+                )
+
+    def _obstacles(self, report: Report) -> Iterator[str]:
+        """What may have kept the repair from succeeding."""
+        recipe = self.job.recipe
+        if recipe.strict:
+            counts = Counter(op.got for op in report.operators if op.is_quantized)
+            yield f"its operators are {listed(f'{got} ({n})' for got, n in counts.most_common())}"
+            yield "`strict` allows no repair; drop it, or widen them with rules"
+            return
+        yield "a repair widens only the main model, and leaves alone what your rules select"
+        if recipe.kv_cache != "float32":
+            yield f"its {recipe.kv_cache} caches may be too coarse; try a wider `kv_cache`"
+
+
+def _warn_unchecked(draft: Draft, why: str) -> None:
+    draft.report.warnings.append(f"the result was not checked, since {why}")
 
 
 def _is_random(evaluator: Evaluator, gate: Gate) -> bool:

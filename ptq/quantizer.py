@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
-from ptq.checking import GivenSamples, checked
+from ptq.checking import Check, GivenSamples, TensorCheck, TextCheck, checked
 from ptq.data import Data, ImageFolder, Samples, data_files, load_labels
 from ptq.errors import DataError, ModelError
 from ptq.evaluation import plausibility
-from ptq.files import PathLike, Scratch, using_temporary_room
-from ptq.formats import ModelFile, read_model
-from ptq.formats.litertlm import is_bundle
-from ptq.passes import FoldConstants
+from ptq.files import PathLike
+from ptq.formats.litertlm import Bundle, read_bundle
+from ptq.formats.opening import open_container
+from ptq.models import FloatModels
 from ptq.pipeline import Pipeline
-from ptq.planning.job import Cache, Job
+from ptq.planning.job import Cache
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.reports.quantization import Report
 from ptq.result import Draft, Result
 from ptq.runtime import load_stream
-from ptq.tuning.start import Start
+from ptq.text import counted
+from ptq.tuning.start import Changes, Start
 
 if TYPE_CHECKING:
     from ptq.evaluation.labels import Metric
     from ptq.graph import Array
-    from ptq.sections.quantizer import BundleQuantizer
+    from ptq.language.corpus import Corpus
     from ptq.tuning.tuner import Tuned
 
 SavedStatistics = Statistics | PathLike
+Outcome = TypeVar("Outcome")
+
+_BUNDLE_TARGET = "litert-lm"
 
 
 class Quantizer:
@@ -46,20 +50,11 @@ class Quantizer:
     """
 
     def __init__(self, model: PathLike | bytes) -> None:
-        if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
-            raise ModelError(f"the model should be a path or bytes, not {type(model).__name__}")
-        source = model if isinstance(model, str | os.PathLike) else bytes(model)
-        self._bundle: BundleQuantizer | None = None
-        self._scratch: Scratch | None = None
-        if is_bundle(source):
-            from ptq.sections import quantizer
-
-            self._bundle = quantizer.BundleQuantizer(source)
-            self._model = self._bundle.main
-            return
-        self._model = read_model(source)
-        FoldConstants().run(self._model)
-        require_float_model(self._model, partly=True)
+        self.file = open_container(model)
+        self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        self._bundle = self.file if isinstance(self.file, Bundle) else None
+        self._models = FloatModels(self.file)
+        self._main = self._models.main
 
     def quantize(
         self,
@@ -83,7 +78,7 @@ class Quantizer:
         The check runs on `data`, or else on made-up samples; `labels` add the accuracy. A result
         that fails it is repaired. If that fails too, this raises CheckError.
         """
-        loaded = load_recipe(
+        loaded = self._load(
             recipe, target=target, io=io, strict=strict, min_snr=min_snr, max_kl=max_kl
         )
         data = _data_of(loaded) if data is None else data
@@ -92,30 +87,20 @@ class Quantizer:
                 "labels serve the check of a .tflite on its samples; give them with --data, "
                 "and without --no-check"
             )
-        calibrator: Callable[[Samples | None], Calibrator]
-        calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         parts = (
             [statistics] if isinstance(statistics, Statistics | str | os.PathLike) else statistics
         )
-        if saved := list(parts or ()):
-            first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
-            merged = first.merge(*others) if others else first
-            calibrator = partial(saved_calibrator, merged, self._model)
-            if (
-                check
-                and not (trust_data or self._bundle)
-                and merged.samples < plausibility.LEAST_DISTINCT
-            ):
-                raise plausibility.too_few(merged.samples, merged.samples)
-        inputs = [*self._files(loaded, data), *data_files(labels)]
-        inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        if self._bundle:
-            draft = self._bundle.quantize(loaded, data, calibrator, check=check)
-        else:
-            draft = self._draft(loaded, data, calibrator, labels, check, trust_data)
+        saved = list(parts or ())
+        calibrator: Callable[[Samples | None], Calibrator]
+        calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
+        if saved:
+            calibrator = self._saved_calibrator(saved, tests_data=check and not trust_data)
+        draft = self._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
-        return Result(self._path, draft, inputs, loaded)
+        inputs = [*self._inputs(loaded, data), *data_files(labels)]
+        inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
+        return Result(self._original, draft, inputs, loaded)
 
     def calibrate(
         self,
@@ -130,26 +115,31 @@ class Quantizer:
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
-        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
+        loaded = self._load(recipe, target=target, io=io, strict=strict)
         data = _data_of(loaded) if data is None else data
-        make = partial(Calibrator, is_partial=True, workers=Workers(jobs, scheduler))
-        if self._bundle:
-            samples, calibrator = self._bundle.calibrate(loaded, data, make)
-        else:
-            job = self._job(loaded)
-            if data is None:
-                raise DataError(
-                    "calibration needs samples; give them with --data (in Python, data=...)"
-                )
-            calibrator = make(samples := load_stream(data, self._model, loaded.state))
-            if not trust_data:
-                GivenSamples(self._path(), self._model, samples).test(data, job, is_part=True)
-            pipeline = Pipeline(Cache(self._model, calibrator), job).prepare()
+        job = self._models.jobs(loaded)[self.file.main]
+        if data is None and not self._bundle:
+            raise DataError(
+                "calibration needs samples; give them with --data (in Python, data=...)"
+            )
+        samples, _ = self._samples(data, loaded)
+        if data is not None and samples is not None and not (trust_data or self._bundle):
+            GivenSamples(self._original(), self._main, samples).test(data, job, is_part=True)
+        calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
+        source = Cache(self._main, calibrator)
+
+        def measure() -> None:
+            pipeline = Pipeline(source, job).prepare()
             pipeline.calibrate()
-            pipeline.calibrate_alternatives()
-        assert self._model.source is not None
-        model, inputs = fingerprint(self._model.source), self._files(loaded, data)
-        return Statistics(model, len(samples.numbers), calibrator.store, inputs)
+            if not self._bundle:
+                pipeline.calibrate_alternatives()
+
+        self._writing_text_if_needed(measure, calibrator)
+        if calibrator.samples is None:
+            raise DataError("calibration needs text; give it with --data (in Python, data=...)")
+        assert self._main.source is not None
+        model, count = fingerprint(self._main.source), len(calibrator.samples.numbers)
+        return Statistics(model, count, calibrator.store, self._inputs(loaded, data))
 
     def plan(
         self,
@@ -160,10 +150,7 @@ class Quantizer:
         strict: bool | None = None,
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
-        loaded = load_recipe(recipe, target=target, io=io, strict=strict)
-        if self._bundle:
-            return self._bundle.plan(loaded)
-        return self._planned(Job.checked(loaded, self._model))
+        return self._models.plan(self._load(recipe, target=target, io=io, strict=strict))
 
     def tune(
         self,
@@ -193,70 +180,126 @@ class Quantizer:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         first = Start.of(start, target, io)
-        return tune(self._path, self._model, data, goal, first, labels, metric, trust_data)
+        return tune(self._original, self._main, data, goal, first, labels, metric, trust_data)
 
     def _draft(
         self,
         recipe: LoadedRecipe,
         data: Data | None,
         calibrator: Callable[[Samples | None], Calibrator],
-        labels: PathLike | Array | None,
+        labels: PathLike | Array | None = None,
+        *,
         check: bool,
-        trust_data: bool,
+        trust_data: bool = False,
     ) -> Draft:
-        job, samples, given = self._job(recipe), None, None
-        if data is not None:
-            samples = load_stream(data, self._model, recipe.state)
-            if check:
-                classes = None if labels is None else load_labels(labels, samples)
-                given = GivenSamples(self._path(), self._model, samples, classes)
-                if not trust_data:
-                    given.test(data, job)
-        source = Cache(self._model, calibrator(samples))
+        """Quantizes every model of the file, the main one with the data, and checks the result."""
+        models, start = self._models, Start(recipe)
+        jobs = models.jobs(recipe)
+        job = jobs.pop(self.file.main)
+        # The other models and the data come first, so that a fault shows before the long work.
+        others = [models.quantize_without_data(*each) for each in jobs.items()]
+        samples, text = self._samples(data, recipe)
+        given, built_in = None, None
+        if check and self._bundle:
+            from ptq.evaluation.language import built_in_text
+
+            built_in = built_in_text(self._bundle, self._main)
+        elif check and data is not None and samples is not None:
+            classes = None if labels is None else load_labels(labels, samples)
+            given = GivenSamples(self._original(), self._main, samples, classes)
+            if not trust_data:
+                given.test(data, job)
+        source = Cache(self._main, calibrator(samples))
         if given:
             given.hold_out(source.calibrator)
-        pipeline = Pipeline(source, job)
-        quantized, report = pipeline.quantize()
-        self._require_change(report)
-        draft = Draft(ModelFile(quantized), report, partial(Start(recipe).text, {}))
+
+        quantize = partial(models.quantize, self.file.main, source, job)
+        main, written_tokens = self._writing_text_if_needed(quantize, source.calibrator)
+        draft = models.draft(main, others, partial(start.text, {}))
+        if written_tokens:
+            draft.report.notes.append(
+                f"Calibrated on {counted(written_tokens, 'token')} that the model wrote itself; "
+                "to use your own text, give --data."
+            )
         if not check:
             return draft
-        return checked(draft, source, job, given, self._path(), pipeline.input_ranges())
 
-    def _path(self) -> Path:
-        """The float model's file, for child processes; a temporary one if it came as bytes."""
-        if path := self._bundle.bundle.path if self._bundle else self._model.path:
-            return path
-        if self._scratch is None:
-            assert self._model.source is not None
-            scratch = Scratch()
-            with using_temporary_room():
-                (scratch.path / "model.tflite").write_bytes(self._model.source.read().data)
-            self._scratch = scratch
-        return self._scratch.path / "model.tflite"
+        def rebuild(changes: Changes) -> Draft:
+            wider_job = models.jobs(start.tuned(changes))[self.file.main]
+            wider = models.quantize(self.file.main, source, wider_job)
+            comment = f"{recipe.name}, widened to pass the check."
+            return models.draft(wider, others, partial(start.text, changes, [comment]))
 
-    def _job(self, recipe: LoadedRecipe) -> Job:
-        job = Job.checked(recipe, self._model)
-        if already_quantized(self._model):  # Before it asks for data, which may be of no use.
-            self._planned(job)
-        return job
+        method: Check
+        if self._bundle:
+            method = TextCheck(self._bundle, source, job, text, built_in, main.choices, rebuild)
+        else:
+            method = TensorCheck(self._original(), source, job, given, main.input_ranges)
+        return checked(draft, recipe, method)
 
-    def _planned(self, job: Job) -> Report:
-        pipeline = Pipeline(Cache(self._model, Calibrator(), is_dry=True), job)
-        self._require_change(report := pipeline.plan())
-        return report
+    def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
+        recipe = load_recipe(source, **overrides)
+        if self._bundle and not recipe.target:
+            return recipe.model_copy(update={"target": _BUNDLE_TARGET})
+        return recipe
 
-    def _require_change(self, report: Report) -> None:
-        got = ((op.index, op.precision) for op in report.operators if op.precision)
-        require_change(self._model, report.recipe, got)
+    def _samples(
+        self, data: Data | None, recipe: LoadedRecipe
+    ) -> tuple[Samples | None, Corpus | None]:
+        """The samples for the main model, and for a bundle also the text that they come from."""
+        if data is None:
+            return None, None
+        if self._bundle is None:
+            return load_stream(data, self._main, recipe.state), None
+        from ptq.language.corpus import Corpus
 
-    def _files(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
-        """The inputs, which no output may replace."""
-        model = self._bundle.bundle.path if self._bundle else self._model.path
-        return [model, *recipe.files, recipe.target, *data_files(data)]
+        corpus = Corpus.read(self._bundle, self._main, data)
+        return corpus.samples(), corpus
+
+    def _writing_text_if_needed(
+        self, work: Callable[[], Outcome], calibrator: Calibrator
+    ) -> tuple[Outcome, int]:
+        """Does the work. If it needs data and a bundle got none, the bundle writes its own text.
+
+        Also returns the number of tokens that were written.
+        """
+        try:
+            return work(), 0
+        except DataError:
+            if not self._bundle or calibrator.samples is not None or calibrator.is_saved:
+                raise
+        from ptq.language.corpus import Corpus
+
+        # With int8 weights, the model writes as well, in a fraction of the time and memory.
+        int8 = cache(lambda: self._draft(self._load("int8-dynamic"), None, Calibrator, check=False))
+
+        def writer() -> Bundle:
+            return replace(read_bundle(int8().path()), label="the quantized bundle")
+
+        corpus = Corpus.write(self._bundle, self._main, writer)
+        calibrator.samples = corpus.samples()
+        return work(), sum(map(len, corpus.written or ()))
+
+    def _saved_calibrator(
+        self, saved: list[SavedStatistics], *, tests_data: bool
+    ) -> Callable[[Samples | None], Calibrator]:
+        first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
+        merged = first.merge(*others) if others else first
+        if tests_data and not self._bundle and merged.samples < plausibility.LEAST_DISTINCT:
+            raise plausibility.too_few(merged.samples, merged.samples)
+        return partial(saved_calibrator, merged, self._main)
+
+    def _original(self) -> Path:
+        """The float file's path. Asking for it writes a temporary file if it came as bytes."""
+        return self.file.path
+
+    def _inputs(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
+        """The files that no output may replace."""
+        return [self._path, *recipe.files, recipe.target, *data_files(data)]
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:
+    """The data that the recipe itself names."""
     if isinstance(recipe.data, Images):
         return ImageFolder(recipe.data.images, **recipe.data.model_dump(exclude={"images"}))
     # As a Path, it can never name code to run.

@@ -11,35 +11,32 @@ from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 from ptq.data import Data
 from ptq.files import (
-    BUNDLE_FILE,
-    MODEL_FILE,
     RECIPE_FILE,
     PathLike,
     Scratch,
     atomic_output,
     using_temporary_room,
 )
-from ptq.formats import ModelFile
+from ptq.formats.container import OutputFile
 from ptq.graph import Array
 from ptq.recipe import LoadedRecipe, built_in
 from ptq.reports.quantization import Report
 
 if TYPE_CHECKING:
     from ptq.export.firmware.files import Exported
-    from ptq.formats.litertlm import BundleFile
     from ptq.reports.validation import Validation
 
 
 class RecipeText(Protocol):
     def __call__(self, *, folder: Path, is_checked: bool) -> str:
-        """The recipe as YAML, for a file in `folder`. Unless checked, it says `min_snr: null`."""
+        """The recipe as YAML, for a file in `folder`. If not `is_checked`, it lifts the check."""
 
 
 @dataclass
 class Draft:
     """A quantized model or bundle, with its report and the recipe that gives it."""
 
-    file: ModelFile | BundleFile
+    file: OutputFile
     report: Report
     recipe: RecipeText
     needs_no_repair: bool = False
@@ -47,7 +44,7 @@ class Draft:
     _scratch: Scratch | None = None
 
     def path(self) -> Path:
-        """A temporary copy, for child processes."""
+        """The path of a temporary copy, for child processes."""
         if self._scratch is None:
             scratch = Scratch()
             with using_temporary_room(), (scratch.path / "quantized").open("wb") as file:
@@ -56,7 +53,7 @@ class Draft:
         return self._scratch.path / "quantized"
 
     def write(self, file: BinaryIO) -> None:
-        """The weights are rounded as they are written, so a temporary copy saves that work."""
+        """Writes the file. Reusing the temporary copy saves rounding the weights again."""
         if self._scratch is None:
             self.file.write(file)
         else:
@@ -90,8 +87,7 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Writes the model. The file appears whole or not at all, and never replaces an input."""
-        kind = MODEL_FILE if isinstance(self._draft.file, ModelFile) else BUNDLE_FILE
-        with atomic_output(path, kind, self._inputs) as file:
+        with atomic_output(path, self._draft.file.kind, self._inputs) as file:
             self._draft.write(file)
 
     def save_recipe(self, path: PathLike) -> None:

@@ -70,17 +70,16 @@ def apply(
     elif not no_check:
         start_ahead(1, *modules)
     from ptq.data import data_files
-    from ptq.files import BUNDLE_FILE, MODEL_FILE, RECIPE_FILE, all_or_none, check_output
-    from ptq.formats.litertlm import is_bundle
+    from ptq.files import RECIPE_FILE, all_or_none, check_output
     from ptq.quantizer import Quantizer
 
     quantizer = Quantizer(model)
-    suffix, kind = (".litertlm", BUNDLE_FILE) if is_bundle(model) else (".tflite", MODEL_FILE)
-    output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{suffix}")
+    file = quantizer.file
+    output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{file.suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
         raise click.UsageError("-o and --save-recipe each need a file of their own")
     inputs = [model, Path(recipe), *data_files(settings["data"]), settings["labels"]]
-    check_output(output, kind, inputs)
+    check_output(output, file.kind, inputs)
     if save_recipe:
         check_output(save_recipe, RECIPE_FILE, inputs)
     result = quantizer.quantize(recipe, check=not no_check, **settings)

@@ -1,22 +1,30 @@
-"""Compares bundles by what they predict of a text, token by token on their own caches."""
+"""Compares bundles: by what they predict of a text, and model by model where no text applies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
-from ptq.analysis.roles import DECODE, LOGITS
+from ptq.analysis.roles import DECODE, EMBEDDERS, LOGITS
 from ptq.data import Sample, Samples
-from ptq.evaluation.evaluator import Evaluator, Run
+from ptq.errors import CheckError, DataError, ModelError
+from ptq.evaluation import made_up
+from ptq.evaluation.evaluator import Candidate, Evaluator, Run
+from ptq.evaluation.gate import Basis
 from ptq.evaluation.kinds import OutputKinds
 from ptq.files import Scratch
+from ptq.formats import read_model
+from ptq.formats.container import Section
 from ptq.formats.litertlm import Bundle, read_bundle
-from ptq.language.corpus import Passage
+from ptq.graph import Model
+from ptq.language.corpus import CHECKED_PASSAGES, MADE_UP_BYTES, PROSE, Corpus, Passage
 from ptq.language.driver import Driver
+from ptq.language.text import Tokenizer, tokenizer_of
 
 _PROMPT, _TOKEN = "prompt", "token"
 
@@ -70,3 +78,70 @@ def _runs(path: Path, backend: str | None, threads: int, samples: Samples) -> It
         start = perf_counter()
         logits = driver.decode(int(sample.inputs[_TOKEN]))
         yield Run(sample._replace(inputs={LOGITS: logits}), perf_counter() - start)
+
+
+def built_in_text(bundle: Bundle, main: Model) -> Corpus | None:
+    """ptq's own prose, or None if the bundle takes no text. Raises if its tokenizer is damaged."""
+    if tokenizer_of(bundle) is None:
+        return None
+    Tokenizer(bundle)
+    with suppress(ModelError, DataError):
+        return Corpus.read(bundle, main, PROSE)
+    return None
+
+
+def text_evaluator(
+    given: Corpus | None, built_in: Corpus | None, *, is_fitted: bool
+) -> tuple[BundleEvaluator, Basis] | None:
+    """An evaluator on the user's text, or on the built-in one if calibration used all of that.
+
+    `is_fitted` says whether the result learned from the user's text.
+    """
+    if given:
+        unused = given.unused() if is_fitted else None
+        if unused:
+            return _recorded(unused, CHECKED_PASSAGES), "held-out"
+        if not (is_fitted and built_in):
+            return _recorded(given, CHECKED_PASSAGES), "given"
+    if built_in:
+        passages = max(1, int(MADE_UP_BYTES // built_in.bundle.size))
+        with suppress(ModelError):  # LiteRT's interpreter lacks some of LiteRT-LM's operators.
+            return _recorded(built_in, passages), "made-up"
+    return None
+
+
+def _recorded(corpus: Corpus, passages: int) -> BundleEvaluator:
+    """Runs the float model, and raises ModelError if that fails."""
+    evaluator = BundleEvaluator(corpus.bundle, corpus.scored(passages, corpus.calls.context))
+    evaluator.record()
+    return evaluator
+
+
+def snrs_without_text(
+    original: Bundle, quantized: Bundle, *, has_text: bool
+) -> Iterator[tuple[str, float | None]]:
+    """The name and the SNR, on made-up samples, of each changed model that no text reaches.
+
+    The SNR is None if the float model does not run. Raises CheckError if only the quantized one
+    fails, or gives values that are not finite.
+    """
+    reached = {original.main.name, *EMBEDDERS.values()} if has_text else set()
+    for before, after in zip(original.models, quantized.models, strict=True):
+        if before.name in reached or before.nbytes == after.nbytes:
+            continue
+        scratch = Scratch()
+        path = _copy(original, before, scratch.path / "float")
+        evaluator = next(made_up.evaluators(path, read_model(path), {}, {}), None)
+        if evaluator is None:
+            yield before.name, None
+            continue
+        found = evaluator.compare(Candidate(_copy(quantized, after, scratch.path / "quantized")))
+        if not all(output.is_finite for output in found.outputs):
+            raise CheckError(f"the quantized {before.name} gives values that are not finite")
+        yield before.name, found.snr_db
+
+
+def _copy(bundle: Bundle, section: Section, path: Path) -> Path:
+    with path.open("wb") as file:
+        bundle.copy(section, file)
+    return path

@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, ClassVar, cast
 
 from ptq.errors import ModelError, extra
-from ptq.files import PathLike, Scratch
+from ptq.files import BUNDLE_FILE, FileKind, PathLike, Scratch, using_temporary_room
 from ptq.formats import ModelFile
+from ptq.formats.container import MODEL, Section
 from ptq.formats.layouts import IDENTIFIER
 from ptq.formats.reader import BUNDLE_MAGIC, parse_model
 from ptq.graph import Model
@@ -25,9 +26,11 @@ from ptq.text import printable
 
 EXTRA = "litert-lm"
 MAJOR_VERSION = 1
-MODEL, WEIGHTS = "TFLiteModel", "TFLiteWeights"
+WEIGHTS = "TFLiteWeights"
 MAIN = "prefill_decode"
 """The section that holds the language model itself."""
+ALIGNMENT = 16 << 10
+"""Of sections in the file, since the runtime maps each one separately."""
 _PREAMBLE = struct.Struct("<8sIII4xQ")
 """The magic, three parts of the version, and where the header ends."""
 _MAX_HEADER_BYTES = 1 << 26
@@ -36,38 +39,30 @@ _OFFSET_SLOTS = (6, 8)
 
 
 def short_name(model_type: str) -> str:
-    """Old bundles and the makers' tools spell one model type in several ways."""
+    """The name of a section: its model type, which bundles spell in several ways, normalized."""
     return model_type.lower().removeprefix("tf_lite_")
 
 
 @dataclass(frozen=True)
-class Section:
-    kind: str
-    """By the schema's name, such as TFLiteModel."""
-    name: str
-    """Its model type, such as `embedder`; empty if it is no part of a model."""
-    begin: int
-    end: int
-    stated_at: tuple[int, ...]
-    """Where the file states `begin` and `end`."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.end - self.begin
-
-
-@dataclass(frozen=True)
 class Bundle:
+    """A .litertlm file as a `Container`."""
+
+    kind: ClassVar[FileKind] = BUNDLE_FILE
+    suffix: ClassVar[str] = ".litertlm"
+    is_archive: ClassVar[bool] = True
+
     path: Path
     label: str
     """What messages call it."""
     size: int
     header: bytes
-    """All of it, from the start of the file."""
+    """The bytes from the start of the file to the end of the header."""
     uuid: bytes
     sections: tuple[Section, ...]
+    offset_fields: tuple[tuple[int, ...], ...]
+    """Where the header stores each section's `begin` and `end`."""
     scratch: Scratch | None
-    """Holds the file of a bundle that has none of its own."""
+    """Holds the temporary file of a bundle that was opened from bytes."""
 
     @property
     def main(self) -> Section:
@@ -78,7 +73,8 @@ class Bundle:
 
     @property
     def models(self) -> list[Section]:
-        return [section for section in self.sections if section.kind == MODEL]
+        main = self.main
+        return [main, *(s for s in self.sections if s.kind == MODEL and s != main)]
 
     def find(self, kind: str, name: str | None = None) -> Section | None:
         return next((s for s in self.sections if s.kind == kind and name in (None, s.name)), None)
@@ -109,9 +105,12 @@ class Bundle:
     def label_of(self, section: Section) -> str:
         return f"the section {section.name or section.kind} of {self.label}"
 
+    def with_models(self, replacements: Mapping[Section, ModelFile]) -> BundleFile:
+        return BundleFile(self, replacements)
+
 
 def is_bundle(source: PathLike | bytes) -> bool:
-    """By its first bytes. A file that lacks them is a damaged bundle if its name claims so."""
+    """Whether it starts like a bundle, or is named .litertlm and is no .tflite model either."""
     if isinstance(source, bytes):
         return source.startswith(BUNDLE_MAGIC)
     with suppress(OSError, ValueError), Path(source).open("rb") as file:
@@ -125,7 +124,9 @@ def is_bundle(source: PathLike | bytes) -> bool:
 def read_bundle(source: PathLike | bytes) -> Bundle:
     if isinstance(source, bytes):
         scratch = Scratch()
-        (path := scratch.path / "float.litertlm").write_bytes(source)
+        path = scratch.path / "float.litertlm"
+        with using_temporary_room():
+            path.write_bytes(source)
         return _read(path, "the bundle", scratch)
     try:
         return _read(Path(source), str(source), None)
@@ -155,14 +156,18 @@ def _read(path: Path, label: str, scratch: Scratch | None) -> Bundle:
     try:
         root = schema.LiteRTLMMetaData.GetRootAs(header, _PREAMBLE.size)
         table, system = root.SectionMetadata(), root.SystemMetadata()
-        sections = [_section(table.Objects(i), schema) for i in range(table.ObjectsLength())]
+        entries = [table.Objects(i) for i in range(table.ObjectsLength())]
+        sections = [_section(entry, schema) for entry in entries]
+        offset_fields = tuple(map(_offset_fields, entries))
         pairs = [system.Entries(i) for i in range(system.EntriesLength())] if system else []
         uuid = _text(pairs, b"uuid", schema)
     # The generated classes check nothing, and raise these on offsets that are out of bounds.
     except (struct.error, AttributeError, TypeError, ValueError, IndexError, OverflowError):
         raise _damaged(label, "its header cannot be read") from None
     _check_places(sections, end, size, label)
-    return Bundle(path.absolute(), label, size, header, uuid, tuple(sections), scratch)
+    return Bundle(
+        path.absolute(), label, size, header, uuid, tuple(sections), offset_fields, scratch
+    )
 
 
 def _section(entry: Any, schema: Any) -> Section:
@@ -170,10 +175,13 @@ def _section(entry: Any, schema: Any) -> Section:
     kind = enum_names(schema.AnySectionDataType).get(code, f"type {code}")
     model_type = _text([entry.Items(i) for i in range(entry.ItemsLength())], b"model_type", schema)
     name = printable(short_name(model_type.decode())) or MAIN * (kind in (MODEL, WEIGHTS))
+    return Section(kind, name, entry.BeginOffset(), entry.EndOffset())
+
+
+def _offset_fields(entry: Any) -> tuple[int, ...]:
     # The generated classes cannot change a field in place. This attribute is why pyproject.toml
     # has an upper bound on their package.
-    stated_at = tuple(entry._tab.Pos + entry._tab.Offset(slot) for slot in _OFFSET_SLOTS)
-    return Section(kind, name, entry.BeginOffset(), entry.EndOffset(), stated_at)
+    return tuple(entry._tab.Pos + entry._tab.Offset(slot) for slot in _OFFSET_SLOTS)
 
 
 def _text(pairs: list[Any], key: bytes, schema: Any) -> bytes:
@@ -198,29 +206,26 @@ def _damaged(label: str, cause: str) -> ModelError:
     return ModelError(f"{label} is truncated or damaged: {cause}; export or download it again")
 
 
-ALIGNMENT = 16 << 10
-"""The runtime maps each section on its own."""
-
-
 class BundleFile:
-    """A bundle as a file. Its size is known before any weight is rounded."""
+    """The `OutputFile` of a bundle in which some models are replaced."""
 
-    def __init__(self, bundle: Bundle, models: Mapping[Section, Model]) -> None:
-        self._bundle = bundle
-        self._files = {section: ModelFile(model) for section, model in models.items()}
-        self._places: dict[Section, tuple[int, int]] = {}
+    kind: ClassVar[FileKind] = BUNDLE_FILE
+
+    def __init__(self, bundle: Bundle, replacements: Mapping[Section, ModelFile]) -> None:
+        self._bundle, self._files = bundle, replacements
+        self._places: list[tuple[int, int]] = []
         self.size = len(bundle.header)
         for section in bundle.sections:
             begin = self.size + -self.size % ALIGNMENT
-            self.size = begin + self.size_of(section)
-            self._places[section] = begin, self.size
+            self.size = begin + self._size_of(section)
+            self._places.append((begin, self.size))
 
-    def size_of(self, section: Section) -> int:
+    def _size_of(self, section: Section) -> int:
         return self._files[section].size if section in self._files else section.nbytes
 
     def write(self, file: BinaryIO) -> None:
         summed = _Summed(file)
-        for section, (begin, _) in self._places.items():
+        for section, (begin, _) in zip(self._bundle.sections, self._places, strict=True):
             file.write(bytes(begin - file.tell()))
             if section in self._files:
                 self._files[section].write(cast(BinaryIO, summed))
@@ -231,10 +236,10 @@ class BundleFile:
         file.seek(self.size)
 
     def _header(self, checksum: int) -> bytes:
-        """The old one, changed in place, so that fields from a newer schema are kept."""
+        """The old header, changed in place, so that fields from a newer schema are kept."""
         header = bytearray(self._bundle.header)
-        for section, place in self._places.items():
-            for at, offset in zip(section.stated_at, place, strict=True):
+        for fields, place in zip(self._bundle.offset_fields, self._places, strict=True):
+            for at, offset in zip(fields, place, strict=True):
                 struct.pack_into("<Q", header, at, offset)
         # Other weights get another identity, and the same weights the same file.
         old = self._bundle.uuid
@@ -243,6 +248,8 @@ class BundleFile:
 
 
 class _Summed:
+    """Writes to a file, and keeps a checksum of what it wrote."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.checksum = file, 0
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-from ptq.files import MODEL_FILE, PathLike, atomic_output
+from ptq.files import MODEL_FILE, FileKind, PathLike, atomic_output
 from ptq.formats import layouts
 from ptq.formats.flat import Builder, Parser
 from ptq.formats.metadata import placed_at
@@ -28,6 +28,8 @@ _CODES = {name: code for code, name in OPERATOR_NAMES.items()}
 
 class ModelFile:
     """A model as a file. Its size is known before any buffer is made."""
+
+    kind: ClassVar[FileKind] = MODEL_FILE
 
     def __init__(self, model: Model, *, short_zero_points: bool = False) -> None:
         """Only TFLite Micro reads short zero points: one in place of several that are alike."""

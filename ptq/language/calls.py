@@ -21,7 +21,8 @@ from ptq.analysis.roles import (
     TOKENS,
 )
 from ptq.errors import ModelError, extra
-from ptq.formats.litertlm import EXTRA, MODEL, Bundle
+from ptq.formats.container import MODEL
+from ptq.formats.litertlm import EXTRA, Bundle
 from ptq.graph import Array, DType, Model, Signature, Tensor
 
 _HIDDEN = {

@@ -11,7 +11,8 @@ import numpy as np
 from ptq.analysis.roles import EMBEDDERS, LOGITS
 from ptq.errors import ModelError
 from ptq.files import using_temporary_room
-from ptq.formats.litertlm import MODEL, Bundle, Section
+from ptq.formats.container import MODEL, Section
+from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
 from ptq.language.text import Tokenizer

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from ptq.data import Data, names_code
 from ptq.data.loading import MAX_GENERATED_SAMPLES, script_function
 from ptq.errors import DataError, Error, ModelError, extra
-from ptq.formats.litertlm import EXTRA, Bundle, Section
+from ptq.formats.container import Section
+from ptq.formats.litertlm import EXTRA, Bundle
 from ptq.language.calls import llm_metadata
 
 _LENGTH_BYTES = 8

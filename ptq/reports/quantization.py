@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, SerializerFunctionWrapHandler, model_serializer
 
 from ptq.analysis.folding import is_folded
 from ptq.analysis.prequantized import is_conversion
+from ptq.analysis.roles import LayerRole, find_roles
 from ptq.analysis.structure import computes_in_integers
 from ptq.evaluation.gate import Basis, Verdict
 from ptq.evaluation.labels import Accuracy
@@ -16,7 +19,7 @@ from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.timing import Timing
 from ptq.export.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
-from ptq.ops import FLOAT_PRECISION, Precision, precision_of
+from ptq.ops import FLOAT_PRECISION, Precision, precision_of, weights_of
 from ptq.ops.limits import Status
 from ptq.planning.choose import Choice
 from ptq.record import Record
@@ -25,13 +28,18 @@ from ptq.text import byte_size, counted, listed, printable
 
 _NO_FLOATS = "no float tensors"
 _LISTED = 8
-"""Reasons for repairs that the summary gives; the JSON form has them all."""
-BASES: dict[Basis | None, str] = {
+"""How many reasons for repairs the summary gives. The JSON has them all."""
+_BASES: dict[Basis | None, str] = {
     "held-out": " held out from calibration",
     "made-up": " that ptq made up; real ones may give other figures",
 }
 _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
+_LONGEST_BLOCK = 512
+"""Operators in a repeated block that a plan shows only once."""
+_BUNDLE_KEYS = "sections", "kl", "perplexity", "float_perplexity", "checked_tokens"
+_BUNDLE_OPERATOR_KEYS = "section", "signature", "role", "weights"
+"""These keys, and those above, are left out of the JSON for a .tflite file."""
 
 
 class OperatorReport(Record):
@@ -49,13 +57,21 @@ class OperatorReport(Record):
     precision: InstanceOf[Precision] | None = Field(default=None, exclude=True, repr=False)
     """The values that `asked` and `got` spell out. None if the operator has no float tensors."""
 
+    # Only in a bundle:
+    section: str | None = None
+    signature: str | None = None
+    """None inside a subgraph that operators call."""
+    role: LayerRole | None = None
+    weights: tuple[int, ...] | None = None
+    """The shape of its weights."""
+
     @property
     def is_quantized(self) -> bool:
         return self.precision not in (None, FLOAT_PRECISION)
 
     @property
     def key(self) -> tuple[int, str, str]:
-        """Tells it from what a pass added for it, which has its index."""
+        """Identifies it. The index alone does not: operators that a pass adds share theirs."""
         return self.index, self.type, self.name
 
 
@@ -82,7 +98,16 @@ class Repair(Record):
         )
 
 
+class SectionReport(Record):
+    type: str
+    name: str | None
+    bytes_before: int
+    bytes_after: int | None = None
+
+
 class Report(Record):
+    """What a recipe did to a model or a bundle, or in a plan, what it would do."""
+
     recipe: str
     target: str
     inputs: str
@@ -91,14 +116,14 @@ class Report(Record):
     bytes_after: int | None = None
     """None in a plan."""
     needs_runtime: str | None = None
-    """The oldest TensorFlow Lite that computes the result rightly. None in a plan."""
+    """The oldest TensorFlow Lite that computes the result correctly. None in a plan."""
     path: str | None = None
     """Where `ptq apply` wrote the model."""
     footprint: Footprint | None = None
     """Flash, arena and multiplications, if the target is a microcontroller."""
     operators: list[OperatorReport]
     repairs: list[Repair] = Field(default_factory=list)
-    """The most harmful first."""
+    """The most sensitive operator first."""
     repaired_from_db: float | None = None
     repaired_because: str | None = None
     notes: list[str] = Field(default_factory=list)
@@ -112,12 +137,53 @@ class Report(Record):
     timing: Timing | None = None
     """Of a checked result, if its target is LiteRT on a CPU."""
 
+    # Only for a bundle:
+    sections: list[SectionReport] = Field(default_factory=list)
+    kl: float | None = None
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    checked_tokens: int = 0
+
+    @model_serializer(mode="wrap")
+    def _serialized(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        fields = serialize(self)
+        if not self.sections:
+            for key in _BUNDLE_KEYS:
+                fields.pop(key, None)
+            for op in fields.get("operators", ()):
+                for key in _BUNDLE_OPERATOR_KEYS:
+                    op.pop(key, None)
+        return fields
+
+    def add_section(self, name: str, other: Report) -> None:
+        """Adds the report on another model of the same bundle."""
+
+        def prefixed(lines: list[str]) -> list[str]:
+            return [f"{name}: {line}" for line in lines]
+
+        self.operators += [
+            op.model_copy(update={"reasons": prefixed(op.reasons)}) for op in other.operators
+        ]
+        self.notes += prefixed(other.notes)
+        self.warnings += prefixed(other.warnings)
+        runtimes = filter(None, (self.needs_runtime, other.needs_runtime))
+        self.needs_runtime = max(runtimes, key=lambda v: [*map(int, v.split("."))], default=None)
+
     def record(self, verdict: Verdict) -> None:
         """Takes the figures of the check. Losses that the user has accepted become warnings."""
         found = verdict.comparison
         self.checked_samples, self.checked_on = found.samples, verdict.basis
         self.error, self.accuracy = found.outputs, found.accuracy
         self.warnings += [*found.warnings, *verdict.losses]
+
+    def record_text(self, verdict: Verdict, passages: int) -> None:
+        """Takes the figures of a check on text, in which each token was a sample."""
+        self.record(verdict)
+        assert self.accuracy and self.accuracy.perplexity
+        perplexity = self.accuracy.perplexity
+        self.checked_tokens, self.checked_samples = self.checked_samples, passages
+        self.kl, self.accuracy = self.error[0].kl, None
+        self.float_perplexity, self.perplexity = perplexity.original, perplexity.quantized
 
     def follow_repair(self, before: Report, verdict: Verdict, repairs: list[Repair]) -> None:
         """Relates this report, on a repaired model, to the one that failed with `verdict`."""
@@ -141,36 +207,45 @@ class Report(Record):
             yield f"Wrote      {self.path}"
         yield f"Recipe     {self.recipe}, for {self.target}; {self.inputs} in, {self.outputs} out"
         if self.bytes_after is None:
-            yield from self._table()
+            yield from self._folded_table() if self.sections else self._table()
         else:
-            yield from _section("Size", list(self._sizes()))
+            yield from _titled("Size", list(self._sizes()))
             yield from self.footprint.lines(self.bytes_after) if self.footprint else ()
         if self.needs_runtime:
             yield f"Runtime    TensorFlow Lite {self.needs_runtime} or later"
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
-        yield from _section("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
-        yield from _section("Fallbacks", list(self._fallbacks(for_speed=False)))
-        yield from _section("For speed", list(self._fallbacks(for_speed=True)))
-        yield from _section("Repairs", list(self._repairs()))
-        yield from _section("Notes", self.notes)
-        yield from _section("Time", self.timing.lines() if self.timing else [])
+        yield from _titled("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
+        yield from _titled("Fallbacks", list(self._fallbacks(for_speed=False)))
+        yield from _titled("For speed", list(self._fallbacks(for_speed=True)))
+        yield from _titled("Repairs", list(self._repairs()))
+        yield from _titled("Notes", self.notes)
+        yield from _titled("Time", self.timing.lines() if self.timing else [])
 
     def _error_lines(self) -> Iterator[str]:
         if self.error:
-            yield from _section("Error", self._errors())
+            yield from _titled("Error", self._errors())
         elif self.bytes_after is not None:
             yield "Error      not measured; `ptq validate` compares the result with the float model"
 
     def _sizes(self) -> Iterator[str]:
         before, after = self.bytes_before, self.bytes_after or 0
         yield f"{byte_size(before)} -> {byte_size(after)} ({after / before:.0%})"
+        models = [each for each in self.sections if each.name]
+        for each in models if len(models) > 1 else ():
+            old, new = byte_size(each.bytes_before), byte_size(each.bytes_after or 0)
+            yield f"{each.name}: {old} -> {new}"
 
     def _errors(self) -> list[str]:
-        heading = f"against the float model, on {counted(self.checked_samples, 'sample')}"
-        lines = [heading + BASES.get(self.checked_on, ""), *map(str, self.error)]
+        extent = counted(self.checked_samples, "passage" if self.checked_tokens else "sample")
+        if self.checked_tokens:
+            extent = f"{counted(self.checked_tokens, 'token')} in {extent}"
+        heading = f"against the float model, on {extent}{_BASES.get(self.checked_on, '')}"
+        lines = [heading, *map(str, self.error)]
         if found := self.accuracy:
             lines.append(f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%")
+        if self.perplexity is not None:
+            lines.append(f"perplexity {self.float_perplexity:.2f} -> {self.perplexity:.2f}")
         return lines
 
     def _table(self) -> Iterator[str]:
@@ -180,6 +255,23 @@ class Report(Record):
         for index, kind, got, name in rows:
             short = name if len(name) <= 40 else f"...{name[-37:]}"
             yield f"{index:>{widths[0]}}  {kind:<{widths[1]}}  {got:<{widths[2]}}  {short}"
+        yield ""
+
+    def _folded_table(self) -> Iterator[str]:
+        """A table for each signature of a bundle, in which repeated blocks appear once."""
+        shown = [op for op in self.operators if op.weights or op.reasons or op.is_quantized]
+        widths = [max(map(len, column)) for column in zip(*map(_cells, shown), strict=True)]
+        for (section, signature), group in groupby(shown, lambda op: (op.section, op.signature)):
+            yield ""
+            yield f"{section}, {f'signature {signature}' if signature else 'called subgraphs'}"
+            ops = list(group)
+            for start, length, times in _repeats([_cells(op) for op in ops]):
+                for op in ops[start : start + length]:
+                    cells = "  ".join(map(str.ljust, _cells(op), widths)).rstrip()
+                    yield f"{f'#{op.index}':>7} {'|' if times > 1 else ' '} {cells}"
+                if times > 1:
+                    last = ops[start + length * times - 1].index
+                    yield f"{'':>7} + {counted(times - 1, 'more time')}, up to #{last}"
         yield ""
 
     def _fallbacks(self, *, for_speed: bool) -> Iterator[str]:
@@ -203,14 +295,33 @@ class Report(Record):
             yield f"{_listed(ops)}: {got}"
             yield f"  {reason}"
         if rest := [op for ops in list(groups.values())[_LISTED:] for op in ops]:
-            yield f"{_listed(rest)} did less harm; --json has their reasons"
+            yield f"{_listed(rest)} were less sensitive; --json has their reasons"
+
+
+def _cells(op: OperatorReport) -> tuple[str, ...]:
+    return op.type, op.role or "", "x".join(map(str, op.weights or ())), op.got
+
+
+def _repeats(rows: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
+    """Splits rows into blocks: where each starts, its length, and how often it occurs in a row."""
+    start = 0
+    while start < len(rows):
+        best = 1, 1
+        for length in range(2, min(_LONGEST_BLOCK, (len(rows) - start) // 2) + 1):
+            end = start + length
+            while end < len(rows) and rows[end] == rows[end - length]:
+                end += 1
+            if (times := (end - start) // length) > 1 and times * length > best[0] * best[1]:
+                best = length, times
+        yield start, *best
+        start += best[0] * best[1]
 
 
 def _listed(ops: Sequence[OperatorReport | Repair]) -> str:
     return listed(f"#{op.index} {op.type}" for op in ops)
 
 
-def _section(title: str, lines: list[str]) -> Iterator[str]:
+def _titled(title: str, lines: list[str]) -> Iterator[str]:
     return (f"{'' if number else title:<11}{line}" for number, line in enumerate(lines))
 
 
@@ -231,7 +342,21 @@ def operator_reports(model: Model, choices: dict[Operator, Choice]) -> list[Oper
             for_speed=bool(choice and choice.is_for_speed),
         )
 
-    return [described(op) for op in model.operators if not (is_folded(op) or is_conversion(op))]
+    return list(map(described, _reported(model)))
+
+
+def locate_operators(report: Report, section: str, original: Model, prepared: Model) -> None:
+    """Fills in the fields that operators have only in a bundle. `prepared` is after the passes."""
+    # An operator that a pass adds has the number, and so the role, of the one that it serves.
+    roles = {op.number: role for op, role in find_roles(original).items()}
+    keys = {op: e.key or "main" for e in prepared.entries for op in e.subgraph.operators}
+    for op, record in zip(_reported(prepared), report.operators, strict=True):
+        record.section, record.signature, record.role = section, keys.get(op), roles.get(op.number)
+        record.weights = next((weights.tensor.shape for weights in weights_of(op)), None)
+
+
+def _reported(model: Model) -> list[Operator]:
+    return [op for op in model.operators if not (is_folded(op) or is_conversion(op))]
 
 
 def slow_operators(choices: dict[Operator, Choice], target: Target) -> list[str]:
@@ -247,7 +372,8 @@ def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> lis
     stored = {t.buffer: t for graph in result.subgraphs for t in graph.tensors if t.buffer}
     least = max(_LARGE_BYTES, _LARGE_SHARE * sum(buffer.nbytes for buffer in stored))
     return [
-        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: to {reader} it is no weight."
+        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: {reader} reads it, and that is not "
+        "a layer with weights."
         for buffer, tensor in stored.items()
         if tensor.is_float and buffer.nbytes >= least
         for reader in tensor.readers[:1]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,6 +73,30 @@ def repaired(
         raise verdict.refusal([f"it could not be repaired: {error}"]) from None
 
 
+class Widening(NamedTuple):
+    changes: Changes
+    repairs: list[Repair]
+    verdict: Verdict
+
+
+def widen_in_steps(
+    model: Model,
+    job: Job,
+    choices: Collection[Choice],
+    evaluate: Callable[[Changes], Verdict],
+    *,
+    to_float: bool = False,
+) -> Widening | None:
+    """The first coarse step that passes, or else the last one that could be built and run."""
+    last = None
+    for changes, records in widenings(model, job, choices, to_float=to_float):
+        with suppress(CheckError, DataError, RecipeError):
+            last = Widening(changes, records, evaluate(changes))
+            if not last.verdict.losses:
+                break
+    return last
+
+
 class _Repair:
     def __init__(
         self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
@@ -108,14 +133,16 @@ class _Repair:
         return self._drafted(space.changes(best.selection), records), best.verdict
 
     def by_steps(self) -> tuple[Draft, Verdict] | None:
-        """The last resort, which model_io with all in float that the user's rules leave open."""
+        """The last resort, which ends with all in float that the user's rules leave open."""
         choices = Pipeline(self._source, self._job).prepare().choices.values()
-        for changes, records in widenings(self._source.model, self._job, choices, to_float=True):
-            with suppress(CheckError, DataError, RecipeError):
-                verdict = self._held_out.verdict(partial(self._model, changes), self._source)
-                if not verdict.losses:
-                    return self._drafted(changes, records), verdict
-        return None
+
+        def evaluate(changes: Changes) -> Verdict:
+            return self._held_out.verdict(partial(self._model, changes), self._source)
+
+        step = widen_in_steps(self._source.model, self._job, choices, evaluate, to_float=True)
+        if step is None or step.verdict.losses:
+            return None
+        return self._drafted(step.changes, step.repairs), step.verdict
 
     def _overfitted_fold(self) -> Fold | None:
         """The worst fold, if the result is good on its calibration samples but not on others."""

@@ -10,7 +10,8 @@ from litert_lm_builder import litertlm_peek
 from ptq import Error, Quantizer
 from ptq.errors import ModelError
 from ptq.formats import writer
-from ptq.formats.litertlm import MODEL, read_bundle
+from ptq.formats.container import MODEL
+from ptq.formats.litertlm import read_bundle
 from tests.builder import small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import TEXT, Tiny
@@ -64,8 +65,8 @@ def test_sections_that_keep_their_buffers_outside_the_flatbuffer_run(tmp_path, m
 
 
 def patched(at, form, value):
-    def change(content, main):
-        struct.pack_into(form, content, at(main), value)
+    def change(content, bundle):
+        struct.pack_into(form, content, at(bundle), value)
         return content
 
     return change
@@ -80,13 +81,13 @@ def patched(at, form, value):
         (lambda content, _: content[1:], "not a LiteRT-LM bundle"),
         (patched(lambda _: 8, "<I", 2), "format version 2"),
         (patched(lambda _: 32, "<I", 1 << 30), "header cannot be read"),
-        (patched(lambda main: main.stated_at[0], "<Q", 16384), "overlap"),
-        (patched(lambda main: main.begin, "<I", 1 << 30), "section prefill_decode .* damaged"),
+        (patched(lambda b: b.offset_fields[b.sections.index(b.main)][0], "<Q", 16384), "overlap"),
+        (patched(lambda b: b.main.begin, "<I", 1 << 30), "section prefill_decode .* damaged"),
     ],
 )
 def test_damage_is_named(bundle, tmp_path, damage, message):
     path = tmp_path / "broken.litertlm"
-    path.write_bytes(damage(bytearray(bundle.read_bytes()), read_bundle(bundle).main))
+    path.write_bytes(damage(bytearray(bundle.read_bytes()), read_bundle(bundle)))
     with pytest.raises(ModelError, match=message):
         Quantizer(path)
 

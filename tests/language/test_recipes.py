@@ -8,7 +8,8 @@ import pytest
 from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.formats.litertlm import read_bundle
-from tests.builder import small_cnn
+from ptq.graph import DType, Form
+from tests.builder import Net, small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import BLOCKS, TEXT, Tiny
 from tests.shortcuts import extended, quantized
@@ -57,6 +58,30 @@ def test_a_cache_that_another_section_reads_stays_float(tmp_path):
     path = Tiny().save(tmp_path, mtp_drafter=Tiny().main())
     with pytest.raises(RecipeError, match="mtp_drafter reads the cache"):
         quantized(path, extended("int8-dynamic", kv_cache="float16"))
+
+
+def test_a_section_with_a_qdq_pair_is_quantized(tmp_path):
+    net = Net()
+    x = net.input(1, 64)
+    rounded = net.op("QUANTIZE", [x])
+    rounded.form = Form.per_tensor(DType.INT8, 0.05)
+    y = net.dense(net.op("DEQUANTIZE", [rounded], dtype="float32"), 32)
+    path = Tiny().save(tmp_path, vision_encoder=net.bytes(y=y))
+    result = Quantizer(path).quantize("int8-dynamic", TEXT[:2])
+    for report in (result.report, Quantizer(path).plan("int8-dynamic")):
+        [op] = [op for op in report.operators if op.section == "vision_encoder"]
+        assert (op.type, op.weights) == ("FULLY_CONNECTED", (32, 64)) and "int8 weights" in op.got
+    assert any("vision_encoder: no text reaches it" in note for note in result.report.notes)
+
+
+def test_only_a_bundle_has_the_keys_of_sections(bundle):
+    single, several = (
+        Quantizer(model).plan("int8-dynamic").model_dump() for model in (small_cnn()[0], bundle)
+    )
+    figures = {"kl", "perplexity", "float_perplexity", "checked_tokens"}
+    assert several.keys() - single.keys() == {"sections", *figures}
+    added = several["operators"][0].keys() - single["operators"][0].keys()
+    assert added == {"section", "signature", "role", "weights"}
 
 
 def test_roles_come_from_the_graph(bundle):

@@ -1,4 +1,4 @@
-"""Divides a recipe among the models of a bundle."""
+"""Divides a recipe among the models of a bundle, and checks that they agree on the KV caches."""
 
 from __future__ import annotations
 
@@ -8,18 +8,25 @@ from functools import cache
 
 from ptq.analysis.roles import position_lookups
 from ptq.errors import RecipeError, suggestion
-from ptq.formats.litertlm import Section, short_name
+from ptq.formats.container import Section
+from ptq.formats.litertlm import Bundle, short_name
 from ptq.graph import Model
+from ptq.language.calls import executor_metadata
 from ptq.planning.job import Job
 from ptq.recipe import LoadedRecipe, Settings, WeightSettings
 from ptq.recipe.matching import can_match
 from ptq.recipe.schema import Rule, Select
 
-DEFAULT_TARGET = "litert-lm"
+_CACHE_NAMES = (
+    "prefill_input_name",
+    "prefill_output_name",
+    "decode_input_name",
+    "decode_output_name",
+)
 
 
 def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[Section, Job]:
-    """The main model comes first. `ranges` and `kv_cache` speak of it alone."""
+    """A job for each model. `ranges` and `kv_cache` apply only to the first, the main one."""
     problems, warnings = list(recipe.problems), list(recipe.warnings)
     if wrong := {recipe.io.inputs, recipe.io.outputs} - {None, "float32"}:
         problems.append(
@@ -41,7 +48,7 @@ def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[
         select = rule.select and Select.model_construct(**given)
         for section in _covered(select or Select(), named, models):
             rules[section].append((label, rule.model_copy(update={"select": select})))
-    shared = {"target": recipe.target or DEFAULT_TARGET, "problems": tuple(problems)}
+    shared = {"problems": tuple(problems)}
     jobs: dict[Section, Job] = {}
     for section, model in models.items():
         own: dict[str, object] = {"ranges": {}, "kv_cache": "float32"} if jobs else {}
@@ -56,7 +63,7 @@ def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[
 
 
 def _covered(select: Select, named: list[str], models: Mapping[Section, Model]) -> list[Section]:
-    """A rule that matches nowhere goes to the first section that it might mean, to fail there."""
+    """The sections that a rule applies to. If none, the first candidate, to report the error."""
     sections = [section for section in models if not named or section.name in named]
     if not named and (select.index or select.layer):
         return sections[:1]  # Each model numbers its operators anew.
@@ -64,7 +71,7 @@ def _covered(select: Select, named: list[str], models: Mapping[Section, Model]) 
 
 
 def without_data(job: Job, name: str) -> Job:
-    """The nearest job that needs no samples."""
+    """The nearest job that needs no samples, for the section `name`."""
 
     @cache
     def plain(settings: Settings) -> Settings:
@@ -81,3 +88,34 @@ def without_data(job: Job, name: str) -> Job:
         )
     recipe = job.recipe.model_copy(update={"prepare": ()})
     return replace(job, recipe=recipe, settings={op: plain(s) for op, s in job.settings.items()})
+
+
+def check_caches(bundle: Bundle, original: Model, quantized: Model) -> None:
+    """Raises RecipeError unless all signatures and sections give each KV cache the same form.
+
+    LiteRT-LM hands caches on as raw bytes, between tensors that only its metadata may pair.
+    """
+    forms: dict[str, set[object]] = {}
+    narrowed = set()
+    for old, new in zip(original.entries, quantized.entries, strict=True):
+        for before, after in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
+            for name, tensor in after.items():
+                forms.setdefault(name, set()).add(tensor.form)
+                narrowed |= {name} if tensor.form != before[name].form else set()
+    if not narrowed:
+        return
+    for buffer in executor_metadata(bundle).state_buffers:
+        names = [getattr(buffer, field) for field in _CACHE_NAMES]
+        if len({form for name in names for form in forms.get(name, ())}) > 1:
+            raise RecipeError(
+                f"kv_cache: the signatures have different names for the cache {names[0]!r}, "
+                "so it would not get one scale; use float16, or remove the key"
+            )
+    for section in bundle.models:
+        if section == bundle.main or bundle.has_outside_weights(section):
+            continue
+        for name in narrowed & {name for e in bundle.model(section).entries for name in e.inputs}:
+            raise RecipeError(
+                f"kv_cache: the section {section.name} reads the cache {name!r} too, "
+                "and expects float32; remove the key"
+            )

@@ -1,0 +1,143 @@
+"""Runs the pipeline on each float model of a file, and joins the results into one file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ptq.analysis.structure import already_quantized, require_change, require_float_model
+from ptq.calibration import Calibrator
+from ptq.errors import DataError
+from ptq.evaluation.made_up import InputRanges
+from ptq.formats import ModelFile
+from ptq.formats.container import Container, Section
+from ptq.formats.litertlm import Bundle
+from ptq.graph import Model
+from ptq.passes import FoldConstants
+from ptq.pipeline import Pipeline
+from ptq.planning.choose import Choice
+from ptq.planning.job import Cache, Job
+from ptq.recipe import LoadedRecipe
+from ptq.reports.quantization import Report, SectionReport, locate_operators
+from ptq.result import Draft, RecipeText
+
+_UNCALIBRATED = "only the main model is calibrated, so this one gets methods that need no data."
+
+
+class QuantizedModel(NamedTuple):
+    section: Section
+    model: Model
+    report: Report
+    choices: Collection[Choice]
+    input_ranges: InputRanges
+
+
+class FloatModels:
+    """The models of a file that can be quantized. Raises ModelError if the main one cannot."""
+
+    def __init__(self, file: Container) -> None:
+        self._file = file
+        self._models: dict[Section, Model] = {}
+        self._notes: list[str] = []
+        for section in file.models:
+            is_main = section == file.main
+            if not is_main and file.has_outside_weights(section):
+                self._notes.append(f"{section.name}: kept, since its weights lie outside it.")
+                continue
+            model = file.model(section)
+            FoldConstants().run(model)
+            if not is_main and already_quantized(model):
+                self._notes.append(f"{section.name}: kept, since it is already quantized.")
+                continue
+            require_float_model(model, file.label_of(section), partly=not file.is_archive)
+            self._models[section] = model
+        self.main = self._models[file.main]
+
+    def jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
+        """A job for each model, the main one first."""
+        jobs = self._jobs(recipe)
+        if already_quantized(self.main):
+            # Refuse a recipe that would change nothing before asking for its data.
+            self._plan(self._file.main, jobs[self._file.main])
+        return jobs
+
+    def plan(self, recipe: LoadedRecipe) -> Report:
+        jobs = self._jobs(recipe)
+        return self._joined({section: self._plan(section, job) for section, job in jobs.items()})
+
+    def quantize(self, section: Section, source: Cache, job: Job) -> QuantizedModel:
+        pipeline = Pipeline(source, job)
+        model, report = pipeline.quantize()
+        self._finish(section, pipeline, report)
+        choices, input_ranges = pipeline.choices.values(), pipeline.input_ranges()
+        return QuantizedModel(section, model, report, choices, input_ranges)
+
+    def quantize_without_data(self, section: Section, job: Job) -> QuantizedModel:
+        """Quantizes a model other than the main one. If the job needs data, it is simplified."""
+        from ptq.planning.sections import without_data
+
+        source = Cache(self._models[section], Calibrator())
+        try:
+            return self.quantize(section, source, job)
+        except DataError:
+            quantized = self.quantize(section, source, without_data(job, section.name))
+        quantized.report.notes.append(_UNCALIBRATED)
+        return quantized
+
+    def draft(
+        self, main: QuantizedModel, others: Sequence[QuantizedModel], recipe: RecipeText
+    ) -> Draft:
+        """The file with these models in it. Other models that did not change keep their bytes."""
+        if isinstance(self._file, Bundle):
+            from ptq.planning.sections import check_caches
+
+            check_caches(self._file, self.main, main.model)
+        changed = [each for each in others if any(op.is_quantized for op in each.report.operators)]
+        files = {each.section: ModelFile(each.model) for each in (main, *changed)}
+        report = self._joined({each.section: each.report for each in (main, *others)})
+        for record, section in zip(report.sections, self._file.sections, strict=False):
+            record.bytes_after = files[section].size if section in files else section.nbytes
+        return Draft(self._file.with_models(files), report, recipe)
+
+    def _jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
+        if not self._file.is_archive:
+            return {self._file.main: Job.checked(recipe, self.main)}
+        from ptq.planning.sections import section_jobs
+
+        return section_jobs(recipe, self._models)
+
+    def _plan(self, section: Section, job: Job) -> Report:
+        is_static = any(settings.mode == "static" for settings in job.settings.values())
+        lacks_data = is_static and section != self._file.main
+        if lacks_data:
+            from ptq.planning.sections import without_data
+
+            job = without_data(job, section.name)
+        pipeline = Pipeline(Cache(self._models[section], Calibrator(), is_dry=True), job)
+        report = pipeline.plan()
+        self._finish(section, pipeline, report)
+        if lacks_data:
+            report.notes.append(_UNCALIBRATED)
+        return report
+
+    def _finish(self, section: Section, pipeline: Pipeline, report: Report) -> None:
+        original = self._models[section]
+        precisions = ((op.index, op.precision) for op in report.operators if op.precision)
+        require_change(original, report.recipe, precisions)
+        if self._file.is_archive:
+            locate_operators(report, section.name, original, pipeline.model)
+
+    def _joined(self, reports: Mapping[Section, Report]) -> Report:
+        """The main model's report, extended to the whole file."""
+        file, report = self._file, reports[self._file.main]
+        for section, other in reports.items():
+            if section != file.main:
+                report.add_section(section.name, other)
+        report.notes += self._notes
+        report.bytes_before = file.size
+        if file.is_archive:
+            report.sections = [
+                SectionReport(type=each.kind, name=each.name or None, bytes_before=each.nbytes)
+                for each in file.sections
+            ]
+        return report
