@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
 from itertools import product
 from typing import Generic, TypeVar, cast
@@ -17,13 +17,15 @@ Some = TypeVar("Some", bound=Hashable)
 
 
 class UnionFind(Generic[Member]):
+    """Disjoint sets. A member that was never united is a set of its own."""
+
     def __init__(self, pairs: Iterable[tuple[Member, Member]] = ()) -> None:
         self._parents: dict[Member, Member] = {}
         for pair in pairs:
             self.unite(*pair)
 
     def find(self, member: Member) -> Member:
-        """The one that stands for its group."""
+        """The representative of its set."""
         while (parent := self._parents.get(member, member)) != member:
             self._parents[member] = grandparent = self._parents.get(parent, parent)
             member = grandparent
@@ -40,7 +42,7 @@ class UnionFind(Generic[Member]):
 
 
 class Aliases:
-    """Where values pass unchanged: nothing there can rescale them, or undo their rounding."""
+    """Tensors between which values pass unchanged: through moves, variables, calls and state."""
 
     def __init__(self, model: Model, feedback: Mapping[str, str] | None = None) -> None:
         """`feedback` names, for some inputs, the output that the caller hands back to them."""
@@ -48,18 +50,19 @@ class Aliases:
 
     @cached_property
     def variables(self) -> dict[object, list[Operator]]:
+        """For each resource variable, the operators that read or assign it."""
         return variables_of(self.model)
 
     @cached_property
     def slots(self) -> list[list[Slot]]:
-        """Those of floats, in groups that share a subgraph's input or output, and so a form."""
+        """The float slots of calls, grouped by the subgraph input or output that they share."""
         slots = [slot for slot in self._slots if any(tensor.is_float for tensor in slot.copies)]
-        ends = (
-            (number, end)
+        links = (
+            (number, tensor)
             for number, slot in enumerate(slots)
-            for end in (*slot.copies, *(("result", tensor) for tensor in slot.results))
+            for tensor in (*slot.copies, *(("result", each) for each in slot.results))
         )
-        groups = UnionFind[Hashable](ends).groups(range(len(slots)))
+        groups = UnionFind[Hashable](links).groups(range(len(slots)))
         return [[slots[number] for number in group] for group in groups]
 
     @cached_property
@@ -81,24 +84,24 @@ class Aliases:
         values replaced.
         """
         entries = self.model.entries
-        ends = [
+        named = [
             ((name, len(tensor.shape)), tensor)
             for entry in entries
             for name, tensor in (*entry.inputs.items(), *entry.outputs.items())
             if tensor.is_float
         ]
-        tied: UnionFind[Hashable] = UnionFind([*ends, *self.fed_back])
+        same: UnionFind[Hashable] = UnionFind([*named, *self.fed_back])
         inputs = {tensor for entry in entries for tensor in entry.inputs.values()}
         outputs = {tensor for entry in entries for tensor in entry.outputs.values()}
         for output in outputs:
             moved = [t for t in self.sources([output]) if t in inputs and t.shape == output.shape]
             if len(moved) == 1:
-                tied.unite(output, moved[0])
-        groups = tied.groups(dict.fromkeys(tensor for _, tensor in ends))
+                same.unite(output, moved[0])
+        groups = same.groups(dict.fromkeys(tensor for _, tensor in named))
         return [each for each in groups if inputs.intersection(each) and outputs.intersection(each)]
 
     def sources(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """These, and all tensors from which values are moved, stored or passed into them."""
+        """The tensors, and all others from which values are moved, stored or passed into them."""
         seen = set(found := list(dict.fromkeys(tensors)))
         for tensor in found:
             op = tensor.producer
@@ -108,6 +111,27 @@ class Aliases:
                     seen.add(source)
                     found.append(source)
         return found
+
+    def producers(
+        self,
+        tensors: Iterable[Tensor],
+        inputs: Callable[[Operator], Iterable[Tensor]],
+        counts: Callable[[Tensor], bool] = lambda tensor: not tensor.is_constant,
+    ) -> list[Operator]:
+        """The operators that compute or move the tensors, and in turn the `inputs` of those.
+
+        Only a tensor that `counts` leads to its producer.
+        """
+        found: dict[Operator, None] = {}
+        waiting = list(tensors)
+        while waiting:
+            sources = filter(counts, self.sources(waiting))
+            new = dict.fromkeys(
+                t.producer for t in sources if t.producer and t.producer not in found
+            )
+            found |= new
+            waiting = [tensor for op in new for tensor in inputs(op)]
+        return list(found)
 
     @cached_property
     def _slots(self) -> list[Slot]:

@@ -1,4 +1,4 @@
-"""What the graph alone says of values: their bounds, which matter, and if they are whole."""
+"""What the graph alone says of values: their bounds, and where operators clamp them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from ptq.ops.table import CONVERSIONS, Role, Scale, data_inputs, spec_of
 Domain = tuple[float, float]
 
 EVERYTHING = (-inf, inf)
+ROUNDERS = ("FLOOR", "CEIL", "ROUND")
 _FUSED = {"RELU": (0, inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _SINGULAR_INPUTS = {"DIV": 1, "FLOOR_DIV": 1, "LOG": 0, "RSQRT": 0, "POW": 0}
+_ARITHMETIC = {"ADD": add, "SUB": sub, "MUL": mul}
+_FUNCTIONS = {"LOGISTIC": (0, 1), "SOFTMAX": (0, 1), "TANH": (-1, 1)}
 
 
 def fused_bounds(op: Operator) -> Domain:
+    """The bounds of the operator's fused activation."""
     return _FUSED.get(op.option("fused_activation_function"), EVERYTHING)
 
 
@@ -35,6 +39,7 @@ def clamp_of(op: Operator) -> Domain:
 
 
 def cut(limits: Domain, domain: Domain) -> Domain:
+    """The limits, clamped to the domain."""
     (low, high), (least, greatest) = limits, domain
     return min(max(low, least), greatest), max(min(high, greatest), least)
 
@@ -49,49 +54,13 @@ def singular_input(op: Operator) -> Tensor | None:
     return tensor if tensor and tensor.is_float and not tensor.is_constant else None
 
 
-def is_square(op: Operator) -> bool:
-    is_product = op.kind == "MUL" and len({*op.operands}) == 1
-    return is_product or op.kind in ("SQUARED_DIFFERENCE", "SQUARE", "POW")
-
-
 def activations_of(op: Operator) -> list[Tensor]:
-    """The computed floats that it reads, whether or not it has an integer kernel."""
+    """The operator's float inputs that are not constant."""
     return [tensor for tensor in op.operands if tensor.is_float and not tensor.is_constant]
 
 
-DETECTION = "TFLite_Detection_PostProcess"
-"""It gives boxes, classes, scores and their count, all as floats."""
-
-_ROUNDERS = ("FLOOR", "CEIL", "ROUND")
-_ARITHMETIC = {"ADD": add, "SUB": sub, "MUL": mul}
-_KEEP_WHOLE = (*_ARITHMETIC, "CAST", "FLOOR_MOD", "SUM", "CUMSUM", "ADD_N", "NEG", "ABS", "RELU")
-_FUNCTIONS = {"LOGISTIC": (0, 1), "SOFTMAX": (0, 1), "TANH": (-1, 1)}
-
-
-def whole_numbers(operators: Iterable[Operator]) -> set[Tensor]:
-    """The computed floats that can only hold whole numbers."""
-    found: set[Tensor] = set()
-
-    def is_whole(tensor: Tensor) -> bool:
-        if tensor.is_constant:
-            return tensor.sparsity is None and bool((np.rint(v := tensor.real()) == v).all())
-        return tensor in found or _is_integer(tensor)
-
-    for op in operators:
-        if op.custom_code == DETECTION:
-            found.update(op.outputs[1::2])
-        elif op.kind in (*_ROUNDERS, "FLOOR_DIV"):
-            found.update(op.outputs)
-        elif found or op.kind == "CAST":
-            values = sorted(value_inputs(op), key=lambda tensor: tensor.is_constant)
-            keeps = op.kind in _KEEP_WHOLE or _only_moves(op)
-            if keeps and values and not values[0].is_constant and all(map(is_whole, values)):
-                found.update(op.outputs)
-    return {tensor for tensor in found if tensor.is_float and not tensor.is_constant}
-
-
 def bounds(operators: Iterable[Operator]) -> dict[Tensor, Domain]:
-    """For the results of operators, an interval that holds 0 and all that they can be."""
+    """For the results of operators, an interval that holds 0 and every possible value."""
     found: dict[Tensor, Domain] = {}
 
     def of(tensor: Tensor) -> Domain:
@@ -109,7 +78,7 @@ def bounds(operators: Iterable[Operator]) -> dict[Tensor, Domain]:
 
 
 def value_inputs(op: Operator) -> list[Tensor]:
-    """Those that are no indices, axes or sizes."""
+    """The operator's inputs, without indices, axes and sizes."""
     spec = spec_of(op)
     if not spec.operands:
         return op.operands
@@ -121,12 +90,12 @@ def _result(op: Operator, position: int, given: Iterable[Domain]) -> Domain:
         return 0, _last_index(op)
     if op.kind in _ARITHMETIC and len(op.operands) == 2:
         a, b = given
-        ends = [_ARITHMETIC[op.kind](x, y) for x in a for y in b]
-        return EVERYTHING if any(map(isnan, ends)) else (min(ends), max(ends))
-    if op.kind in (*_ROUNDERS, "CAST") or op.kind.startswith("RELU") or _only_moves(op):
-        ends = [end for each in given for end in each] or [*EVERYTHING]
-        low, high = cut((min(ends), max(ends)), clamp_of(op))
-        return (float(np.floor(low)), float(np.ceil(high))) if op.kind in _ROUNDERS else (low, high)
+        corners = [_ARITHMETIC[op.kind](x, y) for x in a for y in b]
+        return EVERYTHING if any(map(isnan, corners)) else (min(corners), max(corners))
+    if op.kind in (*ROUNDERS, "CAST") or op.kind.startswith("RELU") or only_moves(op):
+        corners = [end for each in given for end in each] or [*EVERYTHING]
+        low, high = cut((min(corners), max(corners)), clamp_of(op))
+        return (float(np.floor(low)), float(np.ceil(high))) if op.kind in ROUNDERS else (low, high)
     return _FUNCTIONS.get(op.kind, EVERYTHING)
 
 
@@ -139,17 +108,19 @@ def _last_index(op: Operator) -> float:
     return shape[at] - 1 if -len(shape) <= at < len(shape) and shape[at] > 0 else inf
 
 
-def _only_moves(op: Operator) -> bool:
+def only_moves(op: Operator) -> bool:
+    """Whether each value of its result is one of its inputs' values."""
     spec = spec_of(op)
     is_move = spec.scale is Scale.SAME and not spec.mixes and op.kind != "SHAPE"
     return is_move or op.kind in CONVERSIONS
 
 
-def _is_integer(tensor: Tensor) -> bool:
+def is_plain_integer(tensor: Tensor) -> bool:
+    """Whether it holds integers or booleans that have no scale."""
     return tensor.dtype.numpy.kind in "iub" and not tensor.form.is_quantized
 
 
 def _of_type(tensor: Tensor) -> Domain:
-    if not _is_integer(tensor):
+    if not is_plain_integer(tensor):
         return EVERYTHING
     return (0, 1) if tensor.dtype is DType.BOOL else tensor.dtype.limits

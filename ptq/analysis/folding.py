@@ -24,9 +24,11 @@ _FOLDED = (*CONVERSIONS, *_MOVES, "FAKE_QUANT")
 _FLOATS = (DType.FLOAT16, DType.FLOAT32)
 _OPERATOR_BYTES = 128
 """About what the tables of one more operator and tensor take in a file."""
+_SUB_BYTE = (DType.INT2, DType.INT4, DType.UINT4)
 
 
 def fold_constants(model: Model) -> None:
+    """Gives its values to the output of each operator that converts or rounds a constant."""
     shared: dict[object, Buffer] = {}
     for op in model.operators:
         if op.kind in _FOLDED and _can_fold(op):
@@ -48,7 +50,7 @@ def is_folded(op: Operator) -> bool:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """What a constant takes in the given file."""
+    """The bytes that a constant takes in the given file."""
     origin = _origin(tensor)
     assert origin.buffer is not None
     return origin.buffer.nbytes + index_bytes(origin)
@@ -96,17 +98,17 @@ def _axes(op: Operator) -> tuple[int, ...] | None:
 
 def _values(op: Operator) -> Buffer:
     output, result = op.outputs[0], partial(_result, op)
-    if output.is_float and (grid := _grid(op)):
-        return PrequantizedBuffer(output.size, result, grid)
+    if output.is_float and (rounding := _rounding(op)):
+        return PrequantizedBuffer(output.size, result, rounding)
     return Computed.whole(output.dtype.nbytes(output.size), lambda: output.dtype.pack(result()))
 
 
-def _grid(op: Operator) -> Prequantized | None:
+def _rounding(op: Operator) -> Prequantized | None:
     source = op.operands[0]
     if levels := Levels.of_fake_quant(op):
         return Prequantized.of_levels(levels, source.stored) if source.size else None
-    grid = prequantized_of(source) or Prequantized.of_integers(source)
-    return grid.transposed(source.shape, axes) if grid and (axes := _axes(op)) else grid
+    rounding = prequantized_of(source) or Prequantized.of_integers(source)
+    return rounding.transposed(source.shape, axes) if rounding and (axes := _axes(op)) else rounding
 
 
 def _result(op: Operator) -> Array:
@@ -119,10 +121,8 @@ def _result(op: Operator) -> Array:
         return output.form.encode(real.reshape(output.shape))
 
 
-_SUB_BYTE = (DType.INT2, DType.INT4, DType.UINT4)
-
-
 def round_in_pairs(model: Model) -> None:
+    """Replaces each FAKE_QUANT, and each Q/DQ pair of under 8 bits, with a Q/DQ pair that runs."""
     for editor in map(Editor, model.subgraphs):
         for op in editor.graph.operators[:]:
             if found := odd_rounding(op):
@@ -133,7 +133,7 @@ def round_in_pairs(model: Model) -> None:
 
 
 def without_fake_quant(model: Model) -> Model:
-    """The same function, in a copy if need be. No runtime takes a `narrow_range` as it is."""
+    """The model, or a copy with Q/DQ pairs for its FAKE_QUANTs: no runtime takes `narrow_range`."""
     if not any(map(Levels.of_fake_quant, model.operators)):
         return model
     fold_constants(model := replace(model.copy(), path=None))
@@ -145,7 +145,7 @@ def without_fake_quant(model: Model) -> Model:
 
 
 def odd_rounding(op: Operator) -> tuple[Tensor, Levels] | None:
-    """For the last operator of one: what it rounds, and to which levels."""
+    """The input and the levels of a FAKE_QUANT, or of a sub-byte Q/DQ pair that ends in `op`."""
     if op.kind not in ("FAKE_QUANT", "DEQUANTIZE") or not op.operands or op.operands[0].is_constant:
         return None
     source, first = op.operands[0], op.operands[0].producer
@@ -158,7 +158,7 @@ def odd_rounding(op: Operator) -> tuple[Tensor, Levels] | None:
 
 
 def _pair(source: Tensor, levels: Levels, result: Tensor) -> Iterator[Operator]:
-    """Where the integers reach more than a level too far, a clamp comes first."""
+    """A Q/DQ pair. Where its integers reach more than a level too far, a clamp comes first."""
     form = levels.form()
     bounds = levels.least * levels.step, levels.greatest * levels.step
     for kind, bound, end in zip(("MAXIMUM", "MINIMUM"), bounds, form.span, strict=True):

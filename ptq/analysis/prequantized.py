@@ -16,6 +16,8 @@ from ptq.ops.precision import Granularity, Precision
 from ptq.ops.table import Role, Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.weights import Weights, weights_of
 
+RELUS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
+
 
 class Levels(NamedTuple):
     """The multiples of a step to which an operator rounds."""
@@ -30,7 +32,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of_fake_quant(cls, op: Operator) -> Levels | None:
-        """The runtime shifts the range, in float32, until 0 is a level. None if it is no range."""
+        """The levels of a valid FAKE_QUANT, whose range the runtime shifts until 0 is a level."""
         if op.kind != "FAKE_QUANT" or [t.is_float for t in op.operands + op.outputs] != [True] * 2:
             return None
         bits, first = op.option("num_bits", 0), int(op.option("narrow_range", False))
@@ -47,7 +49,7 @@ class Levels(NamedTuple):
         return np.asarray(np.floor(real / self.step + 0.5).clip(self.least, self.greatest))
 
     def form(self) -> Form:
-        """It saturates at the least level if it can. int16 takes the finest steps that reach."""
+        """An int8 form that starts at the least level, or else the finest int16 form for them."""
         if self.greatest - self.least < 256:
             is_centred = (self.least, self.greatest) == (-127, 127)
             return Form.per_tensor(DType.INT8, self.step, 0 if is_centred else -128 - self.least)
@@ -57,7 +59,7 @@ class Levels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prequantized:
-    """Each value of a constant is a whole multiple of one of these steps."""
+    """How a constant was rounded: each value is a whole multiple of one of the `steps`."""
 
     steps: Array
     run: int
@@ -106,7 +108,7 @@ class Prequantized:
         return "tensor" if self.steps.size == 1 else "channel"
 
     def data_form(self) -> Form | None:
-        """For a kernel that reads the constant as data, which may have a zero point."""
+        """The form for a kernel that reads the constant as data, which may have a zero point."""
         if self.steps.size > 1:
             return None
         least, greatest = self.bounds()
@@ -117,56 +119,61 @@ class Prequantized:
 
 
 class PrequantizedBuffer(Computed):
-    """The floats of a folded constant. A pass that changes them makes a buffer without a grid."""
+    """The floats of a folded constant. A pass that changes them makes a buffer of another class."""
 
-    __slots__ = ("grid",)
+    __slots__ = ("rounding",)
 
-    def __init__(self, size: int, real: Callable[[], Array], grid: Prequantized) -> None:
+    def __init__(self, size: int, real: Callable[[], Array], rounding: Prequantized) -> None:
         pieces = [Piece(0, lambda: DType.FLOAT32.pack(real()))]
         super().__init__(DType.FLOAT32.nbytes(size), pieces.copy)
-        self.grid = grid
+        self.rounding = rounding
 
 
 def prequantized_of(tensor: Tensor) -> Prequantized | None:
-    return tensor.buffer.grid if isinstance(tensor.buffer, PrequantizedBuffer) else None
+    """How the given file rounded a constant, if it did."""
+    return tensor.buffer.rounding if isinstance(tensor.buffer, PrequantizedBuffer) else None
 
 
 def prequantized_form(weights: Weights, precision: Precision) -> Form | None:
     """The form of that precision in which the weights keep their integers, if there is one."""
-    grid, (_, dtype, granularity, _) = prequantized_of(weights.tensor), precision
-    if grid is None or dtype is None or granularity is None:
+    rounding, (_, dtype, granularity, _) = prequantized_of(weights.tensor), precision
+    if rounding is None or dtype is None or granularity is None:
         return None
-    own, is_int8 = grid.granularity, dtype is DType.INT8
+    own, is_int8 = rounding.granularity, dtype is DType.INT8
     if isinstance(granularity, int) or isinstance(own, int):
-        form = Form(dtype, grid.steps, block_size=grid.run) if own == granularity else None
+        form = Form(dtype, rounding.steps, block_size=rounding.run) if own == granularity else None
     elif own == "tensor" and (granularity == "tensor" or weights.channels == 1):
-        form = Form(dtype, grid.steps)
+        form = Form(dtype, rounding.steps)
     elif granularity == "channel" and (
-        own == "tensor" or grid.axis_in(weights.tensor.shape) == weights.axis
+        own == "tensor" or rounding.axis_in(weights.tensor.shape) == weights.axis
     ):
-        form = Form(dtype, np.resize(grid.steps, weights.channels), axis=weights.axis)
+        form = Form(dtype, np.resize(rounding.steps, weights.channels), axis=weights.axis)
     else:
         form = None
     # Training leaves a few weights at 128 steps, which int8 kernels cannot take. They lose one.
     least, greatest = dtype.limits
-    if form is None or not least <= grid.bounds()[0] <= grid.bounds()[1] <= greatest + is_int8:
+    if (
+        form is None
+        or not least <= rounding.bounds()[0] <= rounding.bounds()[1] <= greatest + is_int8
+    ):
         return None
     return replace(form, narrow_range=is_int8)
 
 
 def keeps_integers(weights: Sequence[Weights], precision: Precision) -> bool:
+    """Whether all the weights were rounded already, and that precision holds their integers."""
     return bool(weights) and all(prequantized_form(each, precision) for each in weights)
 
 
 def as_rounded(asked: Precision, weights: Sequence[Weights]) -> Precision:
-    """What a rule means for weights that are rounded already: their own scales, where they fit."""
-    grid = prequantized_of(weights[0].tensor) if weights and asked.granularity else None
+    """The precision that a rule means for prequantized weights: their own, where it fits."""
+    rounding = prequantized_of(weights[0].tensor) if weights and asked.granularity else None
     # Only dynamic kernels read blocks. For any other, the rule's type rounds them best.
-    if grid is None or grid.in_blocks:
+    if rounding is None or rounding.in_blocks:
         return asked
-    own = asked._replace(granularity=grid.granularity)
-    if grid.dtype:
-        return own._replace(weights=grid.dtype)
+    own = asked._replace(granularity=rounding.granularity)
+    if rounding.dtype:
+        return own._replace(weights=rounding.dtype)
     # Dynamic kernels are better with a scale for each channel, even if those are all the same.
     is_free = asked.granularity != "tensor" and not (
         asked.mode == "dynamic" and keeps_integers(weights, asked)
@@ -183,11 +190,8 @@ def _extremes(multiples: Callable[[], Array]) -> Callable[[], tuple[int, int]]:
     return found
 
 
-RELUS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
-
-
 def is_conversion(op: Operator) -> bool:
-    """A conversion of an activation, which the transformer writes only where it is still needed."""
+    """Whether it is a QUANTIZE or DEQUANTIZE of an activation, in forms that kernels take."""
     if op.kind not in ("QUANTIZE", "DEQUANTIZE") or len(op.operands) != 1 or len(op.outputs) != 1:
         return False
     source, result = op.operands[0], op.outputs[0]
@@ -199,7 +203,7 @@ def is_conversion(op: Operator) -> bool:
 
 
 def is_activation_form(form: Form) -> bool:
-    """Whether static kernels take it."""
+    """Whether static kernels take activations of this form."""
     if form.scale.size != 1 or form.dtype not in (DType.INT8, DType.UINT8, DType.INT16):
         return False
     least, greatest = (0, 0) if form.dtype is DType.INT16 else form.dtype.limits
@@ -207,7 +211,7 @@ def is_activation_form(form: Form) -> bool:
 
 
 def signed(form: Form) -> Form:
-    """The same levels, without uint8."""
+    """The form with the same levels in int8, if it is a uint8 one."""
     is_unsigned = form.dtype is DType.UINT8
     return Form.per_tensor(DType.INT8, form.step, form.zero - 128) if is_unsigned else form
 
@@ -218,7 +222,7 @@ class PrequantizedActivations:
 
     forms: dict[Tensor, Form] = field(default_factory=dict)
     exact: set[Tensor] = field(default_factory=set)
-    """Those that lose nothing in their form. For the others, it is only what a kernel gives."""
+    """The tensors that lose nothing in their form. The others only inherit it from a kernel."""
 
     @classmethod
     def of(cls, model: Model) -> PrequantizedActivations:
@@ -228,9 +232,9 @@ class PrequantizedActivations:
                 for op in graph.operators:
                     found._forwards(op)
                 written = [t for op in reversed(graph.operators) for t in op.outputs]
-                ends = set(graph.outputs)
+                outputs = set(graph.outputs)
                 for tensor in written + graph.inputs:
-                    if tensor.is_float and tensor not in ends and tensor not in found.forms:
+                    if tensor.is_float and tensor not in outputs and tensor not in found.forms:
                         found._backwards(tensor)
         return found
 
@@ -253,7 +257,7 @@ class PrequantizedActivations:
         table = op.input(spec.position(Role.TABLE)) if spec.scale is Scale.SAME else None
         inputs = [*data_inputs(op).values(), *filter(None, [table])]
         for tensor in inputs:
-            if (grid := prequantized_of(tensor)) and (form := grid.data_form()):
+            if (rounding := prequantized_of(tensor)) and (form := rounding.data_form()):
                 self._add([tensor], form, is_exact=True)
         forms = {self.forms.get(tensor) for tensor in inputs}
         if len(forms) != 1 or (form := forms.pop()) is None:
@@ -291,7 +295,7 @@ class PrequantizedActivations:
 
 
 def untouchable(model: Model, asked: Callable[[Operator], Precision]) -> set[Tensor]:
-    """What a pass must leave as it is, or the model's own scales would no longer serve."""
+    """The tensors that a pass must not change, or the model's own scales would no longer fit."""
     forms = PrequantizedActivations.of(model).forms
     found = set(forms)
     for op in model.operators:

@@ -15,18 +15,18 @@ POSITIONS = ("input_pos", "positions")
 LOCAL_MASKS = ("local_mask", "attn_mask_local", "local_attn_mask")
 MASKS = ("mask", "attn_mask", *LOCAL_MASKS)
 PARAMETERS = "param_tensor"
-"""Holds where the new tokens start, and twice where they end."""
+"""Holds the positions of the new tokens, as [start, end, end]."""
 EMBEDDERS = {"embeddings": "embedder", "per_layer_embeddings": "per_layer_embedder"}
 """Inputs that another section computes from the tokens, and that section."""
 FED = {*TOKENS, *POSITIONS, *MASKS, PARAMETERS, *EMBEDDERS}
-"""Any other input is state."""
+"""The inputs that the runtime fills. Any other input is state."""
 
 
 LayerRole = Literal["embedding", "attention", "feed_forward", "head"]
 
 
 def find_roles(model: Model) -> dict[Operator, LayerRole]:
-    """Without attention, a model has no role but `embedding`."""
+    """The role of each layer. In a model without attention, only embeddings have one."""
     weights = {op: each for op in model.operators for each in weights_of(op)[:1]}
     layers = {op: each for op, each in weights.items() if each.input is not None}
     lookups = {op for op, each in weights.items() if each.is_lookup} - {*position_lookups(model)}
@@ -61,7 +61,7 @@ def position_lookups(model: Model) -> list[Operator]:
 
 
 def _attends(op: Operator, model: Model) -> bool:
-    """It multiplies two activations as matrices, itself or in a subgraph that it calls."""
+    """Whether it multiplies two activations as matrices, itself or in a subgraph that it calls."""
     callees = op.options.callees if op.options else []
     inner = [each for index in callees for each in model.subgraphs[index].operators]
     return any(
@@ -83,10 +83,10 @@ def _nearest(
     neighbours: Callable[[Operator], Iterable[Operator]],
     layers: Iterable[Operator],
 ) -> set[Operator]:
-    """The first layer on each path."""
-    seen, waiting, ends = set(starts), list(starts), set(layers)
+    """The first of the `layers` on each path from the `starts`."""
+    seen, waiting, stops = set(starts), list(starts), set(layers)
     while waiting:
         fresh = set(neighbours(waiting.pop())) - seen
         seen |= fresh
-        waiting += fresh - ends
-    return seen & ends
+        waiting += fresh - stops
+    return seen & stops

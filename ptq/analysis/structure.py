@@ -16,7 +16,7 @@ _COMPRESSED = "COMPRESSION_METADATA"
 
 
 def require_float_model(model: Model, label: object = None, *, partly: bool = False) -> None:
-    """With `partly`, one operator that could still be quantized is enough."""
+    """Raises if the model is damaged or quantized. `partly` accepts one with some floats left."""
     label = label or model.path or "the model"
     for graph in model.subgraphs:
         for fault in faults(graph):
@@ -43,7 +43,7 @@ def require_change(model: Model, recipe: str, got: Iterable[tuple[int, Precision
 
 
 def seem_swapped(original: Model, quantized: Model) -> bool:
-    """Whether the first holds integers, and the second has come no further."""
+    """Whether `original` holds integers and `quantized` is no more quantized than it."""
 
     def progress(model: Model) -> int:
         ops = (op for op in model.operators if op.kind not in CONVERSIONS)
@@ -54,6 +54,7 @@ def seem_swapped(original: Model, quantized: Model) -> bool:
 
 
 def already_quantized(model: Model) -> Operator | None:
+    """An operator that computes in integers, if the model has one."""
     quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
     return next((op for t in quantized for op in t.readers if computes_in_integers(op)), None)
 
@@ -75,6 +76,7 @@ def _quantized(label: object, op: Operator, rest: str = "") -> ModelError:
 
 
 def faults(graph: Subgraph) -> Iterator[str]:
+    """A sentence for each way in which the subgraph is malformed."""
     written = set(graph.inputs)
     for op in graph.operators:
         for tensor in op.operands:

@@ -27,90 +27,6 @@ from ptq.runtime import ActivationCache, fed_states
 SWEEP_BYTES = 1 << 30
 """What one sweep may hold in measures, in tensors that are watched and in weights."""
 
-
-class Sweep(NamedTuple):
-    """One run of the samples through a segment of some subgraphs."""
-
-    model: Model
-    keys: list[Key]
-    stored: list[str]
-    """The outputs that later sweeps read."""
-    spent: list[str]
-    """What earlier sweeps stored, and no later one reads."""
-
-
-def sweeps(
-    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State] = ()
-) -> Iterator[Sweep]:
-    """`sizes` has the bytes of each measure that is wanted; samples feed the subgraphs `fed`."""
-    yield from _of_entries(model, {k: n for k, n in sizes.items() if k.subgraph in fed}, states)
-    if inner := {key: size for key, size in sizes.items() if key.subgraph not in fed}:
-        yield from _of_callees(model, inner, fed, states)
-
-
-def _of_callees(
-    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State]
-) -> Iterator[Sweep]:
-    """Whole runs. Each called subgraph bears its old number as its name."""
-    cuts = [Cuts(model, number, states) for number in sorted(fed)]
-    segments = [each.segment(0, each.places[-1], ()) for each in cuts]
-    whole = as_model(*segments)
-    callees = callees_of(model, (op for segment in segments for op in segment.operators))
-    for number, graph in zip(callees, whole.subgraphs[len(segments) :], strict=True):
-        graph.name = str(number)
-    reached = {key: size for key, size in sizes.items() if key.subgraph in callees}
-    for keys in _groups(model, reached, dict.fromkeys(reached, -1)):
-        yield Sweep(whole, keys, [], [])
-
-
-def _of_entries(
-    model: Model, sizes: Mapping[Key, int], states: Collection[State]
-) -> Iterator[Sweep]:
-    walk = Walk(model, {key.subgraph for key in sizes}, states)
-    tensors = {key: model.subgraphs[key.subgraph].tensors[key.tensor] for key in sizes}
-    positions = {key: walk.cuts[key.subgraph].position(tensors[key]) for key in sizes}
-    firsts = {n: sorted(first for first, _ in cuts.spans.values()) for n, cuts in walk.cuts.items()}
-
-    def order(key: Key) -> tuple[int, ...]:
-        """Signatures that hand state to each other take turns, state by state."""
-        passed = bisect_right(firsts[key.subgraph], positions[key])
-        return passed, key.subgraph, positions[key], key.tensor
-
-    waiting = sorted(sizes, key=order)
-    for keys in list(_groups(model, {key: sizes[key] for key in waiting}, positions)):
-        del waiting[: len(keys)]
-        watched: dict[int, list[Tensor]] = {}
-        for key in keys:
-            needed = filter(None, [tensors[key], sequence_of(tensors[key])])
-            watched.setdefault(key.subgraph, []).extend(needed)
-        step = walk.step(watched, {key.subgraph: positions[key] for key in reversed(waiting)})
-        yield Sweep(as_model(*step.segments), keys, step.stored, step.spent)
-
-
-def _groups(
-    model: Model, sizes: Mapping[Key, int], positions: Mapping[Key, int]
-) -> Iterator[list[Key]]:
-    """Splits the keys, in their order, so that each part fits in memory."""
-    keys: list[Key] = []
-    held: dict[object, int] = {}
-    total = 0
-    reached: dict[int, int] = {}
-    for key in sizes:
-        graph = model.subgraphs[key.subgraph]
-        start, reached[key.subgraph] = reached.get(key.subgraph, 0), positions[key]
-        operands = (t for op in graph.operators[start : positions[key] + 1] for t in op.operands)
-        needs: dict[object, int] = {t.buffer: t.buffer.nbytes for t in operands if t.buffer}
-        needs |= {key: sizes[key], graph.tensors[key.tensor]: 4 * graph.tensors[key.tensor].size}
-        total += sum(nbytes for thing, nbytes in needs.items() if thing not in held)
-        if keys and total > SWEEP_BYTES:
-            yield keys
-            keys, held, total = [], {}, sum(needs.values())
-        keys.append(key)
-        held |= needs
-    if keys:
-        yield keys
-
-
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 
 
@@ -122,7 +38,7 @@ class Request(Generic[Kind]):
     tensor: Tensor
     patches: Patches | None = None
     is_optional: bool = field(default=False, compare=False)
-    """Without data, the algorithm does without it."""
+    """The algorithm also works without it, so that it needs no data."""
 
 
 class Measurements:
@@ -139,7 +55,7 @@ class Measurements:
         }
 
     def key(self, request: Request[Measure]) -> Key | None:
-        """None for a tensor that cannot be watched, in a subgraph that is not `traceable`."""
+        """The request's key; None for a tensor that cannot be watched."""
         place = self._places.get(request.tensor)
         patches = request.patches and request.patches.simplest()
         kind = kind_name(request.kind)
@@ -160,6 +76,8 @@ class Measurements:
 
 @dataclass
 class Calibrator:
+    """Takes the measures that are requested and not yet in its store."""
+
     samples: Samples | None = None
     store: Store = field(default_factory=Store)
     is_saved: bool = False
@@ -170,19 +88,19 @@ class Calibrator:
     """Constants that passes must not change, or the saved statistics would not fit."""
     workers: Workers = field(default_factory=Workers)
     part: Calibrator | None = None
-    """One for some of the samples, which will need the same measures. Those run once for both."""
+    """A calibrator for some of the samples. Its measures are reused, so that they run once."""
     _unreached: set[Key] = field(default_factory=set)
-    """In called subgraphs that no sample runs."""
+    """The keys of tensors in called subgraphs that no sample runs."""
 
     def covers(self, stage: Stage) -> bool:
-        """False if saved statistics come from a model that never passed through this stage."""
+        """False if saved statistics were made without the pass that leads to this stage."""
         is_fixed = self.is_saved and len(self.store) > 0
         return not is_fixed or any(key.stage.startswith(stage.name) for key in self.store)
 
     def measure(
         self, model: Model, stage: Stage, requests: Iterable[Request[Measure]]
     ) -> Measurements:
-        """A tensor of a called subgraph that never ran is left without its measures."""
+        """Runs the samples for what is missing. A subgraph that never runs gets no measures."""
         measurements = Measurements(model, stage, self.store)
         missing: dict[Key, Request[Measure]] = {}
         for request in requests:
@@ -249,7 +167,7 @@ class Calibrator:
 
 
 def _entries(model: Model) -> dict[int, Signature]:
-    """By the number of their subgraph."""
+    """The signatures, by the number of their subgraph."""
     return {model.subgraphs.index(entry.subgraph): entry for entry in reversed(model.entries)}
 
 
@@ -265,7 +183,7 @@ def activations(model: Model, samples: Samples, *, is_exact: bool) -> Activation
 
 
 def _is_streaming(model: Model) -> bool:
-    """Each sample leaves its state to the next."""
+    """Whether each sample leaves state to the next."""
     return any(op.kind == "ASSIGN_VARIABLE" for op in model.operators)
 
 
@@ -280,3 +198,86 @@ def running_the_float_model() -> Iterator[None]:
         ) from None
     except MemoryError as error:
         raise OutOfMemory.of(str(error)) from None
+
+
+class Sweep(NamedTuple):
+    """One run of the samples through a segment of some subgraphs."""
+
+    model: Model
+    keys: list[Key]
+    stored: list[str]
+    """The outputs that later sweeps read."""
+    spent: list[str]
+    """What earlier sweeps stored, and no later one reads."""
+
+
+def sweeps(
+    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State] = ()
+) -> Iterator[Sweep]:
+    """Splits the measures into runs that fit in memory. `sizes` has the bytes of each."""
+    yield from _of_entries(model, {k: n for k, n in sizes.items() if k.subgraph in fed}, states)
+    if inner := {key: size for key, size in sizes.items() if key.subgraph not in fed}:
+        yield from _of_callees(model, inner, fed, states)
+
+
+def _of_callees(
+    model: Model, sizes: Mapping[Key, int], fed: Collection[int], states: Collection[State]
+) -> Iterator[Sweep]:
+    """Sweeps of the whole model, in which each called subgraph is named by its old number."""
+    cuts = [Cuts(model, number, states) for number in sorted(fed)]
+    segments = [each.segment(0, each.places[-1], ()) for each in cuts]
+    whole = as_model(*segments)
+    callees = callees_of(model, (op for segment in segments for op in segment.operators))
+    for number, graph in zip(callees, whole.subgraphs[len(segments) :], strict=True):
+        graph.name = str(number)
+    reached = {key: size for key, size in sizes.items() if key.subgraph in callees}
+    for keys in _groups(model, reached, dict.fromkeys(reached, -1)):
+        yield Sweep(whole, keys, [], [])
+
+
+def _of_entries(
+    model: Model, sizes: Mapping[Key, int], states: Collection[State]
+) -> Iterator[Sweep]:
+    walk = Walk(model, {key.subgraph for key in sizes}, states)
+    tensors = {key: model.subgraphs[key.subgraph].tensors[key.tensor] for key in sizes}
+    positions = {key: walk.cuts[key.subgraph].position(tensors[key]) for key in sizes}
+    firsts = {n: sorted(first for first, _ in cuts.spans.values()) for n, cuts in walk.cuts.items()}
+
+    def order(key: Key) -> tuple[int, ...]:
+        """Signatures that hand state to each other take turns, state by state."""
+        passed = bisect_right(firsts[key.subgraph], positions[key])
+        return passed, key.subgraph, positions[key], key.tensor
+
+    waiting = sorted(sizes, key=order)
+    for keys in list(_groups(model, {key: sizes[key] for key in waiting}, positions)):
+        del waiting[: len(keys)]
+        watched: dict[int, list[Tensor]] = {}
+        for key in keys:
+            needed = filter(None, [tensors[key], sequence_of(tensors[key])])
+            watched.setdefault(key.subgraph, []).extend(needed)
+        step = walk.step(watched, {key.subgraph: positions[key] for key in reversed(waiting)})
+        yield Sweep(as_model(*step.segments), keys, step.stored, step.spent)
+
+
+def _groups(
+    model: Model, sizes: Mapping[Key, int], positions: Mapping[Key, int]
+) -> Iterator[list[Key]]:
+    """Splits the keys, in their order, so that each part fits in memory."""
+    keys: list[Key] = []
+    held: dict[object, int] = {}
+    total = 0
+    reached: dict[int, int] = {}
+    for key in sizes:
+        graph = model.subgraphs[key.subgraph]
+        start, reached[key.subgraph] = reached.get(key.subgraph, 0), positions[key]
+        operands = (t for op in graph.operators[start : positions[key] + 1] for t in op.operands)
+        needs: dict[object, int] = {t.buffer: t.buffer.nbytes for t in operands if t.buffer}
+        needs |= {key: sizes[key], graph.tensors[key.tensor]: 4 * graph.tensors[key.tensor].size}
+        total += sum(nbytes for thing, nbytes in needs.items() if thing not in held)
+        if keys and total > SWEEP_BYTES:
+            yield keys
+            keys, held, total = [], {}, sum(needs.values())
+        keys.append(key)
+        held |= needs
+    if keys:
+        yield keys

@@ -20,12 +20,15 @@ from ptq.errors import DataError, Error
 from ptq.graph import Array
 from ptq.ops.weights import Patches
 
+Kind = TypeVar("Kind", bound="Measure")
+Fields = dict[str, Any]
+
 _nothing = partial(np.zeros, 0)
 
 
 @dataclass
 class Measure(ABC):
-    """Its fields are numbers and arrays, whose defaults stand for no samples.
+    """A statistic of a tensor. Its fields are numbers and arrays, with defaults for no samples.
 
     The built-in `add` methods never call `self.merge`, which in a subclass expects more fields.
     """
@@ -96,7 +99,7 @@ class Range(Measure):
 
 
 def _octaves(values: Array) -> int:
-    """From the exponent bits, which is several times faster than `frexp`."""
+    """The bits of `Range.octaves`, from the exponents: several times faster than `frexp`."""
     fields = np.ravel(values).astype(np.float32, copy=False).view(np.uint32) >> 23
     used = np.flatnonzero(np.bincount(fields.astype(np.uint8))).tolist()
     # The field is 0 for zero, and 255 for infinity, which is in no octave of its own.
@@ -193,7 +196,7 @@ class Moments(Measure):
 
 @dataclass
 class Products(Measure):
-    """For those rows, the sum of x xT, as [groups, inputs, inputs]."""
+    """The sum of x xT over the rows x that a layer multiplies, as [groups, inputs, inputs]."""
 
     total: Array = field(default_factory=_nothing)
 
@@ -227,22 +230,19 @@ class Products(Measure):
         return 4 * patches.groups * patches.width * (patches.width + min(cls.ROWS, patches.width))
 
 
-Kind = TypeVar("Kind", bound=Measure)
-Fields = dict[str, Any]
-
 BUILT_IN: dict[str, type[Measure]] = {
     kind.__name__: kind for kind in (Range, Histogram, Peaks, Moments, Products)
 }
 
 
 def kind_name(kind: type[Measure]) -> str:
-    """Its name in keys and files. That of a plug-in's class says where to import it from."""
+    """A measure's name in keys and files. A plug-in's says where to import it from."""
     is_built_in = BUILT_IN.get(kind.__name__) is kind
     return kind.__name__ if is_built_in else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def import_kind(name: str) -> type[Measure]:
-    """Only for the name of a class that was requested, never for one that a file gives."""
+    """The class with this name. Never call it with a name that a file gives."""
     try:
         return BUILT_IN.get(name) or resolve_name(name)
     except (ImportError, AttributeError, ValueError):

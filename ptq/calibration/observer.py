@@ -29,7 +29,7 @@ def sequence_of(tensor: Tensor) -> Tensor | None:
 
 
 class Cells:
-    """Runs the LSTM again, one step at a time, and carries its state from call to call."""
+    """Finds an LSTM's cell states, by running it again one step at a time."""
 
     def __init__(self, model: Model, cell: Tensor) -> None:
         from ptq.reference.interpreter import Interpreter
@@ -104,7 +104,7 @@ def observe(
 
 
 class _Observer:
-    """The measures of one tensor. Those of the same patches share them."""
+    """The measures of one tensor. Its patches are cut once for all measures that need them."""
 
     def __init__(self) -> None:
         self._keys: dict[Patches | None, list[Key]] = {}

@@ -35,16 +35,16 @@ _LOUD = 4
 class Drift:
     """Sums over the rows x that the quantized layers before it give to a layer.
 
-    With e, the layer's float weights would miss the float model's output. Where that output is
-    added to a residual stream, e includes the stream's error.
+    e is the error by which the layer's float weights, on x, would miss the float model's output.
+    Where that output is added to a residual stream, e includes the stream's error.
     """
 
     moments: Moments = field(default_factory=Moments)
     products: Products = field(default_factory=Products)
     errors: Array = field(default_factory=lambda: np.zeros(()))
-    """Of e, as [groups, outputs]."""
+    """The sum of e, as [groups, outputs]."""
     correlations: Array = field(default_factory=lambda: np.zeros((), np.float32))
-    """Of e xT, as [groups, outputs, inputs]."""
+    """The sum of e xT, as [groups, outputs, inputs]."""
     contrasts: Array = field(default_factory=lambda: np.zeros((), np.float32))
     """The same around the means, with half of the rows negated: what chance alone gives."""
 
@@ -67,7 +67,7 @@ class Drift:
         self.contrasts = self.contrasts + first
 
     def through(self, matrix: Array) -> Drift:
-        """That of a layer with these weights, if this one's were the identity."""
+        """The drift of a layer with these weights, from one measured for the identity."""
         if not self.moments.count:
             return self
         errors = np.einsum("goi,gi->go", matrix, self.errors)
@@ -81,6 +81,11 @@ class Tap(NamedTuple):
     input: str
     patches: Patches
     residual: str | None
+
+
+Taps = Mapping[int, Tap]
+_Operands = Mapping[int, Tensor]
+"""Float constants for an operator to read, by the positions of its inputs."""
 
 
 class ModelStream(NamedTuple):
@@ -97,7 +102,7 @@ def observe_drift(
     matrix: Array | None,
     threads: int,
 ) -> Iterator[Drift]:
-    """Runs beside the runtime, in a child process. Without `matrix`, the weights are identity."""
+    """Measures the drift, in a child process. Without `matrix`, the weights are the identity."""
     drift, waiting, count = Drift(), [], 0
     with np.errstate(all="ignore"):
         for exact, rounded in zip(*(_run(each, stored, threads) for each in streams), strict=True):
@@ -167,13 +172,8 @@ def _excess(rows: Array) -> Array:
     return np.asarray(np.maximum(sizes / (_LOUD * np.median(sizes) or np.inf), 1))
 
 
-Taps = Mapping[int, Tap]
-Constants = Mapping[int, Tensor]
-"""Float constants for an operator to read, by the positions of its inputs."""
-
-
 class Streams:
-    """Only weights and biases differ between the two. Both compute in float."""
+    """Runs the float model beside a copy with rounded weights. Both compute in float."""
 
     def __init__(self, model: Model, samples: Samples, layers: Sequence[Operator]) -> None:
         """Neither stream goes past one of the `layers` for good until it is settled."""
@@ -186,15 +186,15 @@ class Streams:
         self._walk = Walk(model, fed, fed_states(model, samples))
         self._waiting = {n: [op for op in layers if self._places[op][0] == n] for n in sorted(fed)}
         self._caches = [activations(model, samples, is_exact=False) for _ in range(2)]
-        self._settled: dict[Operator, Constants] = {}
+        self._settled: dict[Operator, _Operands] = {}
         self._last: tuple[Taps, Callable[[], Drift]] | None = None
         self._to_run: deque[tuple[WalkStep, Model]] = deque()
 
-    def settle(self, op: Operator, constants: Constants) -> None:
+    def settle(self, op: Operator, constants: _Operands) -> None:
         self._settled[op] = constants
 
     def drift(self, readers: Sequence[Weights]) -> Callable[[], Drift]:
-        """Of a matrix that each subgraph reads at most once. Nothing runs until it is called."""
+        """Measures, when called, the drift of a matrix that each subgraph reads at most once."""
         first, residuals = readers[0], [self._residual(weights) for weights in readers]
         taps, watched = {}, {}
         for weights, residual in zip(readers, residuals, strict=True):
@@ -232,7 +232,7 @@ class Streams:
     def _planned(
         self, watched: Mapping[int, list[Tensor]]
     ) -> Callable[[Taps, Array | None], Drift]:
-        """The steps are the same whichever are measured, and so are the last bits of results."""
+        """Queues a step. It runs even if nothing is measured, to keep results bit-exact."""
         for number, ops in self._waiting.items():
             self._waiting[number] = list(dropwhile(self._settled.__contains__, ops))
         limits = {n: self._places[ops[0]][1] for n, ops in self._waiting.items() if ops}

@@ -37,6 +37,8 @@ _JOB_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class Workers:
+    """Where calibration runs: in processes of this machine, or on a Dask cluster."""
+
     jobs: int | None = None
     """By default, as many as pay off without changing the result."""
     scheduler: str | None = None
@@ -56,7 +58,7 @@ class Workers:
 
 
 def _useful_jobs(segments: Path, keys: Sequence[Key], samples: int) -> int:
-    """Processes use cores better than the runtime's threads do, but each holds the model."""
+    """How many processes pay off. They use cores better than threads, but each holds the model."""
     nbytes = segments.stat().st_size
     if not all(import_kind(key.kind).IS_EXACT for key in keys):
         return 1

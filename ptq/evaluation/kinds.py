@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from ptq.analysis.bounds import DETECTION, whole_numbers
+from ptq.analysis.ids import DETECTION, whole_numbers
 from ptq.analysis.masks import mask_inputs
 from ptq.evaluation.detections import Detections
 from ptq.evaluation.metrics import Kind, Task

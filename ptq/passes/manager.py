@@ -37,6 +37,8 @@ _LAST = {"expand_constants": ExpandConstants()}
 
 @dataclass(eq=False)
 class Prepared:
+    """A model after some passes."""
+
     model: Model
     stage: Stage = field(default_factory=Stage)
     notes: tuple[str, ...] = ()
@@ -48,7 +50,7 @@ class Prepared:
 
     @property
     def float_layers(self) -> list[Operator]:
-        """Those whose weights stay float in every mode."""
+        """The layers whose weights stay float in every mode."""
         return list(filter(weights_of, self.keep_float))
 
     def noting(self, note: str) -> Prepared:
@@ -56,10 +58,10 @@ class Prepared:
 
 
 class PassManager:
-    """It serves one model, and tells targets apart by their names."""
+    """Runs passes on one model. It tells targets apart by their names."""
 
     def __init__(self, model: Model, calibrator: Calibrator, *, is_dry: bool = False) -> None:
-        """A dry one has no data, and leaves out the passes that need some."""
+        """A dry run has no data, and leaves out the passes that need some."""
         self._start, self._calibrator, self._is_dry = Prepared(model), calibrator, is_dry
         self._results: dict[object, list[tuple[_Answers, Prepared]]] = {}
 

@@ -29,6 +29,8 @@ class Transformation(Enum):
 
 
 class Operand(NamedTuple):
+    """An input or output of an operator."""
+
     position: int
     tensor: Tensor | None
     """None for a bias that the operator lacks."""
@@ -40,6 +42,8 @@ class Operand(NamedTuple):
 
 
 class TensorTransformationParams(NamedTuple):
+    """What an algorithm makes of one operand."""
+
     operand: Operand
     """To replace a constant, such as a corrected bias, give the operand another tensor."""
     transformation: Transformation
@@ -130,6 +134,8 @@ def algorithm_of(settings: Settings) -> Algorithm:
 
 @dataclass
 class Plan:
+    """What the transformer is to do with the model."""
+
     operators: dict[Operator, list[TensorTransformationParams]] = field(default_factory=dict)
     """An operator or an operand that is missing here stays as it is."""
     inputs: dict[Tensor, Form] = field(default_factory=dict)

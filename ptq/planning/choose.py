@@ -21,10 +21,13 @@ from ptq.targets import Target
 _FLOAT16_MAX = 65504.0
 _FLOAT16_MIN = 2.0**-14
 """Below this, float16 loses digits."""
+_SCALE_BYTES = 4
 
 
 @dataclass(eq=False, slots=True)
 class Choice:
+    """The precision that the rules ask for an operator, and the one that it gets."""
+
     op: Operator
     settings: Settings
     weights: list[Weights]
@@ -46,17 +49,19 @@ class Choice:
 
     @property
     def is_layer(self) -> bool:
-        """It multiplies by constant weights."""
+        """Whether it multiplies by constant weights."""
         return any(weights.input is not None for weights in self.weights)
 
 
 class Chooser:
+    """Finds the precisions that both ptq and the target can give to operators."""
+
     def __init__(self, model: Model, target: Target, constants: Constants) -> None:
         self.target, self._constants = target, constants
         seen = {entry.subgraph for entry in model.entries} | traceable(model)
         self._hidden = {op for g in model.subgraphs if g not in seen for op in g.operators}
-        ends = (t for graph in model.subgraphs for t in graph.inputs + graph.outputs)
-        self._exposed_states = {tensor for tensor in ends if tensor.is_variable}
+        exposed = (t for graph in model.subgraphs for t in graph.inputs + graph.outputs)
+        self._exposed_states = {tensor for tensor in exposed if tensor.is_variable}
 
     def choose(self, settings: dict[Operator, Settings]) -> dict[Operator, Choice]:
         """A choice for each operator that has to do with floats."""
@@ -73,7 +78,7 @@ class Chooser:
         return choices
 
     def settle(self, choice: Choice, not_static_because: str | None = None) -> None:
-        """Takes the first candidate that nothing stands against."""
+        """Gives the choice the nearest possible precision, and the reasons for a fallback."""
         choice.reasons, choice.runs = [], True
         last_mode = None
         for candidate in self.target.with_stand_ins(candidates(choice.asked, choice.weights)):
@@ -119,6 +124,7 @@ class Chooser:
         return None
 
     def keep_if_smaller(self, choice: Choice) -> None:
+        """Leaves the operator as it is, if the file stores its weights in no more room."""
         narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
         is_smaller = narrow and all(
             tensor.producer and stored_bytes(tensor) <= narrow.nbytes(tensor.size)
@@ -145,11 +151,8 @@ def _out_of_range(weights: Weights, precision: Precision, peak: float) -> str | 
     return None
 
 
-_SCALE_BYTES = 4
-
-
 def store_tables_once(choices: Collection[Choice], chooser: Chooser) -> None:
-    """A table that is also a layer's weights follows the layer, to share its copy."""
+    """Gives a lookup the form of a layer with the same weights, so that they are stored once."""
     layers = {w.tensor.buffer: c for c in choices if c.is_layer for w in c.weights}
     for choice in choices:
         if not (choice.got.weights and choice.weights[0].is_lookup):
@@ -172,7 +175,7 @@ def store_tables_once(choices: Collection[Choice], chooser: Chooser) -> None:
 
 
 def keep_sparse(choices: Collection[Choice], chooser: Chooser) -> None:
-    """Where dense integers would take more room than the sparse floats did.
+    """Keeps weights sparse where dense integers would take more room than the sparse floats.
 
     Only static int8 convolutions read sparse integers rightly, so other layers stay as they are.
     """
@@ -209,14 +212,14 @@ def _growth(choice: Choice) -> int:
 
 
 class AssumedMeasurements(Measurements):
-    """Every activation runs from -1 to 1."""
+    """For a dry run: every activation runs from -1 to 1."""
 
     def get(self, request: Request[Kind]) -> Kind | None:
         return cast(Kind, Range(-1, 1)) if request.kind is Range else None
 
 
 def with_plain_methods(choice: Choice) -> Choice:
-    """The same precision, from the default algorithm and the extremes of its weights."""
+    """The choice with the default algorithm and methods, which need no data."""
     weights = WeightSettings(dtype=choice.settings.weights.dtype)
     plain = replace(
         choice.settings, weights=weights, activations=ActivationSettings(), algorithm=None

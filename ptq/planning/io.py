@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from ptq.analysis.aliases import Aliases
-from ptq.analysis.bounds import DETECTION, EVERYTHING, Domain, bounds, value_inputs, whole_numbers
+from ptq.analysis.bounds import Domain
+from ptq.analysis.ids import DETECTION, Ids
 from ptq.analysis.prequantized import is_activation_form, signed
+from ptq.analysis.state import is_kv_cache, updates_of
 from ptq.calibration import Measure, Range, Request
 from ptq.errors import RecipeError
 from ptq.formats.metadata import ENTRY, descriptions
@@ -19,270 +20,21 @@ from ptq.ops import Role
 from ptq.planning.algorithm import Operand, Plan, TensorTransformationParams, Transformation
 from ptq.planning.job import Job
 from ptq.planning.ranges import Limits, Ranges, form_for, union
-from ptq.planning.review.hazards import Hazard
 from ptq.planning.solve import IntegerTypes
 from ptq.targets import Target
 from ptq.text import byte_size, counted, quoted
 
 _SLACK = 0.05
 """Resampling in floats overshoots a little."""
-
-
-def pixel_ranges(model: Model, inputs: DType) -> dict[Tensor, Limits]:
-    """For image inputs, the range with which the stored values are the pixels."""
-    return {tensor: form.span for tensor, form in _forms(model)} if inputs is DType.UINT8 else {}
-
-
-def clipped_pixels(model: Model, ranges: Ranges) -> Iterator[str]:
-    """Warns of samples that no image can give, where they are cut off."""
-    for tensor, form in _forms(model):
-        if ranges.stated.get(tensor) != form.span:
-            continue
-        (low, high), found = form.span, ranges.measurements.get(Request(Range, tensor))
-        if found and max(low - found.low, found.high - high) > _SLACK * (high - low):
-            yield (
-                f"the samples of {tensor} run from {found.low:.4g} to {found.high:.4g}, but by "
-                f"{ENTRY} images give {low:.4g} to {high:.4g}; scale the samples as it says, or "
-                "state the input's range under `ranges`"
-            )
-
-
-def _forms(model: Model) -> Iterator[tuple[Tensor, Form]]:
-    for tensor, said in descriptions(model).items():
-        is_image = said.is_image and tensor.is_float and tensor in model.subgraphs[0].inputs
-        if is_image and said.normalization and (form := said.normalization.form):
-            yield tensor, form
-
-
 _UNBOUNDED = 2**31 - 1
 """Bounds this far apart come from the type of an index, and say nothing of its values."""
-
-
-@dataclass
-class Ids:
-    model: Model
-    aliases: Aliases
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    _forms: dict[Tensor, Form] = field(default_factory=dict)
-
-    def claim(
-        self,
-        inputs: IntegerTypes,
-        outputs: IntegerTypes,
-        target: Target,
-        stated: Collection[Tensor],
-    ) -> None:
-        """Takes those that calibration must not scale out of the integer inputs and outputs."""
-        has_float = DType.FLOAT32 in target.io
-        floats = self._floats({*inputs, *outputs} - {*stated}) if has_float else {}
-        for tensor, dtype in outputs.items():
-            if tensor in floats or tensor in stated or not self._holds_ids(tensor):
-                continue
-            limits = self._bounds.get(tensor, EVERYTHING) if tensor in self._whole else EVERYTHING
-            if form := _in_steps_of_one(limits, dtype):
-                self._forms[tensor] = form
-                self.notes.append(f"The output {tensor} holds ids or counts, so its scale is 1.")
-            elif has_float:
-                floats[tensor] = f"since {dtype} could change ids or counts"
-            else:
-                self._without_float(tensor, limits, target)
-        self._leave_float(floats, inputs)
-        for tensor in self._forms:
-            outputs.pop(tensor, None)
-
-    def claim_exact(
-        self,
-        readers: Mapping[Tensor, Operator],
-        inputs: IntegerTypes,
-        target: Target,
-        stated: Collection[Tensor],
-    ) -> None:
-        """Takes out of the integer `inputs` those whose values one of the `readers` needs exact."""
-        states = {tensor for group in self.aliases.states for tensor in group}
-        floats = {}
-        for tensor, op in readers.items():
-            if tensor not in inputs:
-                continue
-            cause = f"the values of the input {tensor} reach {op}, which needs them exact"
-            if tensor in stated or tensor in states:
-                self.warnings.append(f"{cause}, but its range or its state makes it an integer")
-            elif DType.FLOAT32 in target.io:
-                floats[tensor] = f"since #{op.number} {op.kind} needs exact values"
-            else:
-                raise RecipeError(
-                    f"{cause}, and {target.name} takes no float32; accept rounded ones by naming "
-                    "the input under `ranges`"
-                )
-        self._leave_float(floats, inputs)
-
-    def hazard(self) -> Hazard:
-        """What moves ids to an output, or computes with them on the way."""
-        outputs = [t for entry in self.model.entries for t in entry.outputs.values()]
-        waiting = list(filter(self._holds_ids, outputs))
-        found: dict[Operator, None] = {}
-        while waiting:
-            held = filter(self._holds_ids, self.aliases.sources(waiting))
-            makers = [t.producer for t in held if t.producer and t.producer not in found]
-            found |= dict.fromkeys(makers)
-            waiting = [t for op in makers for t in value_inputs(op) if t in self._whole]
-        return Hazard(list(found), "it takes ids or counts to an output, and they must be exact")
-
-    def add_to(self, plan: Plan) -> None:
-        plan.outputs |= {tensor: form for tensor, form in self._forms.items() if form != FLOAT}
-
-    def _leave_float(self, reasons: Mapping[Tensor, str], inputs: IntegerTypes) -> None:
-        for why in dict.fromkeys(reasons.values()):
-            names = ", ".join(str(tensor) for tensor in reasons if reasons[tensor] == why)
-            self.notes.append(f"Left in float32, {why}: {names}.")
-        for tensor in reasons:
-            inputs.pop(tensor, None)
-            self._forms[tensor] = FLOAT
-
-    def _floats(self, ends: Collection[Tensor]) -> dict[Tensor, str]:
-        """Those that stay float whatever their bounds are, each with the reason."""
-        return {tensor: why for tensor, why in self._reasons() if tensor in ends}
-
-    def _reasons(self) -> Iterator[tuple[Tensor, str]]:
-        for op in self.model.operators:
-            if op.custom_code == DETECTION:
-                yield from ((t, f"as apps expect of {DETECTION}") for t in op.outputs)
-        for tensor in self._indices:
-            yield tensor, "since ids or counts must arrive exactly"
-        for group in self.aliases.states if self._whole or self._indices else ():
-            if any(map(self._holds_ids, group)):
-                yield from ((tensor, "as state that holds ids or counts") for tensor in group)
-
-    def _without_float(self, tensor: Tensor, limits: Domain, target: Target) -> None:
-        """Gives an output the widest type with scale 1, unless that is known to change its ids."""
-        widest = max(map(DType, target.io), key=lambda dtype: dtype.bits)
-        form = _in_steps_of_one(limits, widest)
-        if tensor not in self._whole or (form is None and limits[1] - limits[0] < _UNBOUNDED):
-            raise RecipeError(
-                f"the output {tensor} holds ids or counts, and {target.name} gives no type that "
-                "keeps them; export them as an int32 output of their own, or accept rounded ones "
-                "by naming the output under `ranges`"
-            )
-        self._forms[tensor] = form = form or Form.per_tensor(widest, 1)
-        self.notes.append(
-            f"The output {tensor} holds ids or counts: {widest} with scale 1, which keeps those "
-            f"from {form.span[0]:g} to {form.span[1]:g}."
-        )
-
-    def _holds_ids(self, tensor: Tensor) -> bool:
-        """Alone or beside other values. Flags of 0 and 1 survive the company."""
-        if tensor in self._whole:
-            return True
-        if not (self._whole or self._indices):
-            return False
-        return any(
-            t in self._indices or (t in self._whole and self._bounds[t] != (0, 1))
-            for t in self.aliases.sources([tensor])
-        )
-
-    @cached_property
-    def _whole(self) -> set[Tensor]:
-        return whole_numbers(self.model.operators)
-
-    @cached_property
-    def _bounds(self) -> dict[Tensor, Domain]:
-        return bounds(self.model.operators)
-
-    @cached_property
-    def _indices(self) -> list[Tensor]:
-        """The inputs from which values are only moved, or rounded, before they become integers."""
-        read = [
-            op.operands[0]
-            for op in self.model.operators
-            if op.kind == "CAST" and op.outputs[0].dtype in (DType.INT32, DType.INT64)
-        ]
-        rounded = [
-            tensor.producer.operands[0]
-            for tensor in self.aliases.sources(read)
-            if tensor.producer and tensor.producer.kind == "ROUND"
-        ]
-        inputs = {tensor for entry in self.model.entries for tensor in entry.inputs.values()}
-        return [t for t in self.aliases.sources(read + rounded) if t in inputs and t.is_float]
-
-
-def _in_steps_of_one(limits: Domain, dtype: DType) -> Form | None:
-    (low, high), (least, greatest) = limits, dtype.limits
-    if least <= low and high <= greatest:
-        return Form.per_tensor(dtype, 1)
-    fits = dtype.bits == 8 and high - low <= greatest - least
-    return Form.per_tensor(dtype, 1, least - int(low)) if fits else None
-
-
 _HEADROOM = {DType.INT8: 1, DType.INT16: 4}
 """For values beyond those of the samples, where there are bits to spare."""
 
 
-class KVCaches:
-    """State that leaves each signature through a DYNAMIC_UPDATE_SLICE of itself."""
-
-    def __init__(self, dtype: DType, aliases: Aliases, stated: Collection[Tensor]) -> None:
-        self._dtype, self._stated = dtype, stated
-        states = [] if dtype is DType.FLOAT32 else aliases.states
-        self._caches = [group for group in states if _is_cache(group)]
-        self._others = len(states) - len(self._caches)
-        if dtype is not DType.FLOAT32 and not self._caches:
-            raise RecipeError(
-                "kv_cache: the model has no float input that DYNAMIC_UPDATE_SLICE turns into an "
-                "output; remove the key"
-            )
-
-    def requests(self) -> Iterator[Request[Measure]]:
-        for group in self._caches if self._dtype.is_integer else ():
-            yield from (Request(Range, t) for t in self._seen(group) if t not in self._stated)
-
-    def add_to(self, plan: Plan, ranges: Ranges) -> None:
-        for group in self._caches:
-            form = self._form(group, ranges)
-            plan.inputs |= {tensor: form for tensor in group if tensor.producer is None}
-            for op in _updates(group):
-                plan.outputs[op.outputs[0]] = form
-                operands = [Operand(at, op.inputs[at], Role.DATA) for at in (0, 1)]
-                operands.append(Operand(0, op.outputs[0], Role.DATA, is_output=True))
-                plan.operators[op] = [
-                    TensorTransformationParams(operand, Transformation.QUANTIZE, form)
-                    for operand in operands
-                ]
-
-    def notes(self) -> list[str]:
-        if not self._caches:
-            return []
-        size = sum(group[0].size for group in self._caches)
-        sizes = " -> ".join(byte_size(dtype.nbytes(size)) for dtype in (DType.FLOAT32, self._dtype))
-        rest = f"; {counted(self._others, 'other state')} left alone" * bool(self._others)
-        return [f"kv_cache: {counted(len(self._caches), 'cache')} in {self._dtype}, {sizes}{rest}."]
-
-    def _seen(self, group: list[Tensor]) -> list[Tensor]:
-        """The tensors whose ranges decide the scale."""
-        stated = [tensor for tensor in group if tensor in self._stated]
-        return stated or [op.operands[1] for op in _updates(group)]
-
-    def _form(self, group: list[Tensor], ranges: Ranges) -> Form:
-        """Symmetric, since the caller starts with a cache of zero bytes."""
-        if not self._dtype.is_integer:
-            return PLAIN[self._dtype]
-        seen = self._seen(group)
-        low, high = union(*(each.limits for each in map(ranges.of, seen) if each))
-        room = 1 if seen[0] in self._stated else _HEADROOM[self._dtype]
-        return form_for((room * low, room * high), self._dtype, symmetric=True)
-
-
-def _updates(group: list[Tensor]) -> list[Operator]:
-    return [tensor.producer for tensor in group if tensor.producer]
-
-
-def _is_cache(group: list[Tensor]) -> bool:
-    updates = _updates(group)
-    return bool(updates) and all(
-        op.kind == "DYNAMIC_UPDATE_SLICE" and op.inputs[0] in group for op in updates
-    )
-
-
 class ModelIO:
+    """Decides the type of each input and output of the model."""
+
     def __init__(self, aliases: Aliases, job: Job, ranges: Ranges) -> None:
         graphs, io = [entry.subgraph for entry in aliases.model.entries], job.recipe.io
         inputs = [tensor for graph in graphs for tensor in graph.inputs]
@@ -295,8 +47,8 @@ class ModelIO:
         fed_back = {output: job.inputs for output, _ in aliases.fed_back}
         self.inputs = _integers(dict.fromkeys(inputs, job.inputs))
         self.outputs = _integers(dict.fromkeys(outputs, job.outputs) | fed_back)
-        """Both hold the floats that become integers with a calibrated scale."""
-        self.ids = Ids(aliases.model, aliases)
+        """Like `inputs`: the float tensors that become integers with a calibrated scale."""
+        self.ids = IdForms(aliases, Ids(aliases))
         self.ids.claim(self.inputs, self.outputs, job.target, ranges.stated)
         self.kv_caches = KVCaches(DType(job.recipe.kv_cache), aliases, ranges.stated)
 
@@ -310,17 +62,17 @@ class ModelIO:
         return self.kv_caches.notes() + self.ids.notes
 
     def unnamed_state(self, plan: Plan) -> Iterator[str]:
-        """A note on integer ends that look like state, and whose bytes could not be copied back."""
-        tied, pairs = {tensor for group in self._aliases.states for tensor in group}, {}
+        """A note on inputs and outputs that look like state, but got different forms."""
+        named, pairs = {tensor for group in self._aliases.states for tensor in group}, {}
         for entry in self._aliases.model.entries:
             free = {
-                name: t for name, t in entry.outputs.items() if t in plan.outputs and t not in tied
+                name: t for name, t in entry.outputs.items() if t in plan.outputs and t not in named
             }
             # The first input is the signal, even where an output has its shape.
             for name, tensor in entry.inputs.items():
                 if (
                     tensor in plan.inputs
-                    and tensor not in tied
+                    and tensor not in named
                     and tensor is not entry.subgraph.inputs[0]
                 ):
                     found = successor(tensor, free.values())
@@ -353,6 +105,7 @@ class IOSide:
     target: Target
 
     def converted(self) -> dict[Tensor, Form]:
+        """The new forms of the tensors that the given file has quantized already."""
         integers = (tensor for tensor in self.tensors if is_activation_form(tensor.form))
         return {
             tensor: _in_type(tensor.form, self.dtype)
@@ -373,3 +126,193 @@ def _in_type(form: Form, dtype: DType) -> Form:
     wanted, form = DType.INT8 if dtype is DType.UINT8 else dtype, signed(form)
     form = form if form.dtype is wanted else form_for(form.span, wanted)
     return form if dtype is wanted else Form.per_tensor(dtype, form.step, form.zero + 128)
+
+
+def pixel_ranges(model: Model, inputs: DType) -> dict[Tensor, Limits]:
+    """For image inputs, the range with which the stored values are the pixels."""
+    return (
+        {tensor: form.span for tensor, form in _pixel_forms(model)} if inputs is DType.UINT8 else {}
+    )
+
+
+def clipped_pixels(model: Model, ranges: Ranges) -> Iterator[str]:
+    """Warns where uint8 inputs clip samples that lie beyond the range of pixels."""
+    for tensor, form in _pixel_forms(model):
+        if ranges.stated.get(tensor) != form.span:
+            continue
+        (low, high), found = form.span, ranges.measurements.get(Request(Range, tensor))
+        if found and max(low - found.low, found.high - high) > _SLACK * (high - low):
+            yield (
+                f"the samples of {tensor} run from {found.low:.4g} to {found.high:.4g}, but by "
+                f"{ENTRY} images give {low:.4g} to {high:.4g}; scale the samples as it says, or "
+                "state the input's range under `ranges`"
+            )
+
+
+def _pixel_forms(model: Model) -> Iterator[tuple[Tensor, Form]]:
+    for tensor, said in descriptions(model).items():
+        is_image = said.is_image and tensor.is_float and tensor in model.subgraphs[0].inputs
+        if is_image and said.normalization and (form := said.normalization.form):
+            yield tensor, form
+
+
+@dataclass
+class IdForms:
+    """Gives the inputs and outputs that hold ids a form that keeps them exact."""
+
+    aliases: Aliases
+    found: Ids
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    _forms: dict[Tensor, Form] = field(default_factory=dict)
+
+    def claim(
+        self,
+        inputs: IntegerTypes,
+        outputs: IntegerTypes,
+        target: Target,
+        stated: Collection[Tensor],
+    ) -> None:
+        """Removes from `inputs` and `outputs` the ids, whose scale must not be calibrated."""
+        has_float = DType.FLOAT32 in target.io
+        free = {*inputs, *outputs} - {*stated}
+        reasons = self._always_float() if has_float else ()
+        floats = {tensor: why for tensor, why in reasons if tensor in free}
+        for tensor, dtype in outputs.items():
+            if tensor in floats or tensor in stated or not self.found.are_in(tensor):
+                continue
+            limits = self.found.bounds_of(tensor)
+            if form := _in_steps_of_one(limits, dtype):
+                self._forms[tensor] = form
+                self.notes.append(f"The output {tensor} holds ids or counts, so its scale is 1.")
+            elif has_float:
+                floats[tensor] = f"since {dtype} could change ids or counts"
+            else:
+                self._without_float(tensor, limits, target)
+        self._leave_float(floats, inputs)
+        for tensor in self._forms:
+            outputs.pop(tensor, None)
+
+    def claim_exact(
+        self,
+        readers: Mapping[Tensor, Operator],
+        inputs: IntegerTypes,
+        target: Target,
+        stated: Collection[Tensor],
+    ) -> None:
+        """Removes from `inputs` the tensors whose exact values one of the `readers` needs."""
+        states = {tensor for group in self.aliases.states for tensor in group}
+        floats = {}
+        for tensor, op in readers.items():
+            if tensor not in inputs:
+                continue
+            cause = f"the values of the input {tensor} reach {op}, which needs them exact"
+            if tensor in stated or tensor in states:
+                self.warnings.append(f"{cause}, but its range or its state makes it an integer")
+            elif DType.FLOAT32 in target.io:
+                floats[tensor] = f"since #{op.number} {op.kind} needs exact values"
+            else:
+                raise RecipeError(
+                    f"{cause}, and {target.name} takes no float32; accept rounded ones by naming "
+                    "the input under `ranges`"
+                )
+        self._leave_float(floats, inputs)
+
+    def add_to(self, plan: Plan) -> None:
+        plan.outputs |= {tensor: form for tensor, form in self._forms.items() if form != FLOAT}
+
+    def _leave_float(self, reasons: Mapping[Tensor, str], inputs: IntegerTypes) -> None:
+        for why in dict.fromkeys(reasons.values()):
+            names = ", ".join(str(tensor) for tensor in reasons if reasons[tensor] == why)
+            self.notes.append(f"Left in float32, {why}: {names}.")
+        for tensor in reasons:
+            inputs.pop(tensor, None)
+            self._forms[tensor] = FLOAT
+
+    def _always_float(self) -> Iterator[tuple[Tensor, str]]:
+        """Tensors that stay float whatever their bounds are, each with the reason."""
+        for op in self.aliases.model.operators:
+            if op.custom_code == DETECTION:
+                yield from ((tensor, f"as apps expect of {DETECTION}") for tensor in op.outputs)
+        for tensor in self.found.inputs:
+            yield tensor, "since ids or counts must arrive exactly"
+        for group in self.found.states:
+            yield from ((tensor, "as state that holds ids or counts") for tensor in group)
+
+    def _without_float(self, tensor: Tensor, limits: Domain, target: Target) -> None:
+        """Gives an output the widest type with scale 1, unless that is known to change its ids."""
+        widest = max(map(DType, target.io), key=lambda dtype: dtype.bits)
+        form = _in_steps_of_one(limits, widest)
+        if tensor not in self.found.whole or (form is None and limits[1] - limits[0] < _UNBOUNDED):
+            raise RecipeError(
+                f"the output {tensor} holds ids or counts, and {target.name} gives no type that "
+                "keeps them; export them as an int32 output of their own, or accept rounded ones "
+                "by naming the output under `ranges`"
+            )
+        self._forms[tensor] = form = form or Form.per_tensor(widest, 1)
+        self.notes.append(
+            f"The output {tensor} holds ids or counts: {widest} with scale 1, which keeps those "
+            f"from {form.span[0]:g} to {form.span[1]:g}."
+        )
+
+
+def _in_steps_of_one(limits: Domain, dtype: DType) -> Form | None:
+    (low, high), (least, greatest) = limits, dtype.limits
+    if least <= low and high <= greatest:
+        return Form.per_tensor(dtype, 1)
+    fits = dtype.bits == 8 and high - low <= greatest - least
+    return Form.per_tensor(dtype, 1, least - int(low)) if fits else None
+
+
+class KVCaches:
+    """Stores the KV caches in the type that the recipe's `kv_cache` names."""
+
+    def __init__(self, dtype: DType, aliases: Aliases, stated: Collection[Tensor]) -> None:
+        self._dtype, self._stated = dtype, stated
+        states = [] if dtype is DType.FLOAT32 else aliases.states
+        self._caches = [group for group in states if is_kv_cache(group)]
+        self._others = len(states) - len(self._caches)
+        if dtype is not DType.FLOAT32 and not self._caches:
+            raise RecipeError(
+                "kv_cache: the model has no float input that DYNAMIC_UPDATE_SLICE turns into an "
+                "output; remove the key"
+            )
+
+    def requests(self) -> Iterator[Request[Measure]]:
+        for group in self._caches if self._dtype.is_integer else ():
+            yield from (Request(Range, t) for t in self._seen(group) if t not in self._stated)
+
+    def add_to(self, plan: Plan, ranges: Ranges) -> None:
+        for group in self._caches:
+            form = self._form(group, ranges)
+            plan.inputs |= {tensor: form for tensor in group if tensor.producer is None}
+            for op in updates_of(group):
+                plan.outputs[op.outputs[0]] = form
+                operands = [Operand(at, op.inputs[at], Role.DATA) for at in (0, 1)]
+                operands.append(Operand(0, op.outputs[0], Role.DATA, is_output=True))
+                plan.operators[op] = [
+                    TensorTransformationParams(operand, Transformation.QUANTIZE, form)
+                    for operand in operands
+                ]
+
+    def notes(self) -> list[str]:
+        if not self._caches:
+            return []
+        size = sum(group[0].size for group in self._caches)
+        sizes = " -> ".join(byte_size(dtype.nbytes(size)) for dtype in (DType.FLOAT32, self._dtype))
+        rest = f"; {counted(self._others, 'other state')} left alone" * bool(self._others)
+        return [f"kv_cache: {counted(len(self._caches), 'cache')} in {self._dtype}, {sizes}{rest}."]
+
+    def _seen(self, group: list[Tensor]) -> list[Tensor]:
+        """The tensors whose ranges decide the scale."""
+        stated = [tensor for tensor in group if tensor in self._stated]
+        return stated or [op.operands[1] for op in updates_of(group)]
+
+    def _form(self, group: list[Tensor], ranges: Ranges) -> Form:
+        """Symmetric, since the caller starts with a cache of zero bytes."""
+        if not self._dtype.is_integer:
+            return PLAIN[self._dtype]
+        seen = self._seen(group)
+        low, high = union(*(each.limits for each in map(ranges.of, seen) if each))
+        room = 1 if seen[0] in self._stated else _HEADROOM[self._dtype]
+        return form_for((room * low, room * high), self._dtype, symmetric=True)

@@ -29,10 +29,18 @@ from ptq.planning.algorithm import (
 )
 from ptq.planning.ranges import form_for
 
+INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
+
+_TIGHT_CLIP = 16
+"""Up to here `cell_clip` sets the cell's scale, which then holds for a stream of any length."""
+_CELL_HEADROOM = 4
+"""Streams in use are longer than the samples, and 14 bits are plenty."""
+
 
 def completed(
     layer: Layer, given: Iterable[TensorTransformationParams]
 ) -> list[TensorTransformationParams]:
+    """What the algorithm has `given`, with the data and the bias that it left out."""
     if layer.precision.mode != "static":
         return list(given)
     found = {(each.operand.is_output, each.operand.position): each for each in given}
@@ -103,14 +111,6 @@ def _form_of(layer: Layer, *, is_output: bool = False) -> Form:
     return operand.form
 
 
-INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
-
-_TIGHT_CLIP = 16
-"""Up to here `cell_clip` sets the cell's scale, which then holds for a stream of any length."""
-_CELL_HEADROOM = 4
-"""Streams in use are longer than the samples, and 14 bits are plenty."""
-
-
 def cell_requests(op: Operator) -> Iterator[Request[Range]]:
     cell = op.input(recurrent.CELL)
     if cell and _cell_clip(op) > _TIGHT_CLIP:
@@ -153,7 +153,7 @@ class RecurrentLayer:
         return output
 
     def _cell(self) -> tuple[Form, float]:
-        """Its form, and the greatest magnitude to be expected of it."""
+        """The cell's form, and the greatest magnitude to be expected of it."""
         op, peak, seen = self._op, inf, None
         for request in cell_requests(op):
             if seen := self._context.measurements.get(request):
@@ -171,7 +171,7 @@ class RecurrentLayer:
         return Form.per_tensor(INT16, 2.0**power), min(peak, bound)
 
     def _gate(self, gate: LstmGate, hidden: Form, cell: Form) -> Form:
-        """Returns the form of its sum."""
+        """Quantizes a gate's constants, and returns the form of its sum."""
         op, total = self._op, Form.per_tensor(INT16, GATE_STEP)
         if not op.input(gate.weights):
             return total
@@ -210,7 +210,7 @@ class RecurrentLayer:
         return output if is_fit else form_for(limits, output.dtype, step)
 
     def _dense(self, matrix: int, position: int, x: Form, result: Form) -> None:
-        """Weights and their bias, with room for both in the accumulator."""
+        """Quantizes weights and their bias, with room for both in the accumulator."""
         dtype = INT32 if x.dtype is INT8 else DType.INT64
         bias, load = self._bias(position, self._reach(matrix, x), result)
         least = max(load / ACCUMULATOR_LIMITS[dtype], LEAST_MULTIPLIER * result.step)
@@ -257,7 +257,7 @@ class RecurrentLayer:
         return form
 
     def _state(self, position: int, form: Form) -> None:
-        """The operator changes it in place, so it is replaced and not converted."""
+        """Replaces a state tensor. The operator changes it in place, so it cannot be converted."""
         operand = Operand(position, replace(self._tensor(position), form=form), Role.OTHER)
         self._found[False, position] = TensorTransformationParams(
             operand, Transformation.NO_QUANTIZE

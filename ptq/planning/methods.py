@@ -29,16 +29,16 @@ class SharedWeights:
 
     @property
     def layer(self) -> Layer:
-        """Any one of them: their settings and precision for these weights agree."""
+        """One of the layers. Their settings and precision for these weights agree."""
         return self.readers[0][0]
 
     @property
     def weights(self) -> Weights:
-        """As a layer multiplies by them, if one does. The others may read them as a table."""
+        """The weights as a layer multiplies by them, or else as a lookup reads them."""
         return next((w for _, w in self.readers if w.patches), self.readers[0][1])
 
     def measured(self, kind: type[Kind]) -> Kind | None:
-        """Of the inputs of all readers that see the same matrix."""
+        """A measure of the inputs of all layers that read the same matrix, merged."""
         if self.context.drift and kind in (Moments, Products):
             drift = self.context.drift()
             return cast(Kind, drift.moments if kind is Moments else drift.products)
@@ -94,6 +94,8 @@ class Rounding(ABC):
 
 
 class Methods(NamedTuple):
+    """The plug-ins that a rule names."""
+
     activation_range: ActivationRange
     weight_range: WeightRange
     rounding: Rounding

@@ -35,7 +35,7 @@ def keep_prequantized(
     prequantized: PrequantizedActivations,
     strict: bool,
 ) -> None:
-    """Revises the choices for what the file has quantized. Those operators have none."""
+    """Revises the choices for what the file has quantized. Integer operators lose theirs."""
     sources = (unconverted(w.tensor) for choice in choices.values() for w in choice.weights)
     in_use = {t.buffer for t in sources if any(map(computes_in_integers, t.readers))}
     for op, choice in list(choices.items()):
@@ -55,7 +55,7 @@ def keep_prequantized(
 def _follow_activations(
     choice: Choice, chooser: Chooser, prequantized: PrequantizedActivations
 ) -> None:
-    """Between the model's own roundings, more bits win nothing and fewer lose what it learnt."""
+    """Gives an operator between Q/DQ pairs their type: more bits win nothing, and fewer lose."""
     tensors = data_tensors(choice.op)
     if spec_of(choice.op).keeps:  # The bound of a clamp is rounded with the result anyway.
         tensors = [tensor for tensor in tensors if not tensor.is_constant]
@@ -71,17 +71,17 @@ def _follow_activations(
 
 
 def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
-    """Where only the dynamic kernel takes the integers that a layer came with."""
-    grid = prequantized_of(choice.weights[0].tensor) if choice.weights else None
-    if grid and grid.dtype and not keeps_integers(choice.weights, choice.got):
-        own = Precision("dynamic", grid.dtype, grid.granularity)
+    """Keeps a hybrid layer dynamic if no static kernel accepts its stored weights."""
+    rounding = prequantized_of(choice.weights[0].tensor) if choice.weights else None
+    if rounding and rounding.dtype and not keeps_integers(choice.weights, choice.got):
+        own = Precision("dynamic", rounding.dtype, rounding.granularity)
         if chooser.against(choice, own) is None:
             choice.got = own
             choice.reasons = ["no static kernel takes its integers; `strict` rounds them anew"]
 
 
 def _share_integers(choice: Choice, chooser: Chooser, in_use: Collection[Buffer | None]) -> None:
-    """A table whose integers a kept layer reads too would otherwise be stored twice."""
+    """Keeps a table's integers if an integer layer reads them too, to store them only once."""
     is_shared = any(unconverted(weights.tensor).buffer in in_use for weights in choice.weights)
     if is_shared and not keeps_integers(choice.weights, choice.got):
         chooser.keep_if_smaller(choice)
@@ -93,7 +93,7 @@ def do_without_data(
     prequantized: PrequantizedActivations,
     known: Collection[Tensor],
 ) -> None:
-    """Where training gave most layers their scales, the rest need not hold the model up."""
+    """If the model has scales for most of its layers, takes the rest out of static mode."""
 
     def unknown(choice: Choice) -> Tensor | None:
         return next(
@@ -115,7 +115,7 @@ def _is_lookup(choice: Choice) -> bool:
 
 @dataclass
 class KeepingIntegers(Algorithm):
-    """An algorithm that is spared the weights which are rounded already."""
+    """Wraps an algorithm, so that prequantized weights keep their integers."""
 
     algorithm: Algorithm
 
@@ -144,6 +144,7 @@ class KeepingIntegers(Algorithm):
 
 
 def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
+    """Sentences for the report on what the given file had quantized."""
     if kept := [op for op in model.operators if computes_in_integers(op)]:
         yield f"Already quantized, and kept: {_listed(kept)}."
     rounded = [

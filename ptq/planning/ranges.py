@@ -22,102 +22,21 @@ from ptq.graph.forms import blocked
 from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of, weights_of
 from ptq.ops.limits import LEAST_STEP
 
-_Key = tuple[Buffer | None, tuple[int, ...], int]
-"""Values, their shape, and the axis of their channels."""
-
-
-class _Extremes(NamedTuple):
-    low: Array
-    high: Array
-    peak: float
-
-
-class Constants:
-    def __init__(self) -> None:
-        self._extremes: dict[_Key, _Extremes] = {}
-        self._ranges: dict[Hashable, Range] = {}
-
-    def extremes(self, tensor: Tensor, axis: int) -> tuple[Array, Array]:
-        """The least and the greatest value for each index along `axis`."""
-        return self._of(tensor, axis)[:2]
-
-    def peak(self, tensor: Tensor, axis: int) -> float:
-        """The greatest magnitude; NaN if any value is."""
-        return self._of(tensor, axis).peak
-
-    def refuse_broken(self, ops: list[Operator]) -> None:
-        """Raises if weights or biases are not numbers. Tables may hold masks."""
-        found = [each for op in ops for each in weights_of(op) if each.tensor.is_float]
-        self._scan((weights.tensor, weights.axis) for weights in found)
-        for weights in found:
-            peak = self.peak(weights.tensor, weights.axis)
-            if math.isnan(peak) or (math.isinf(peak) and weights.input):
-                raise _broken(weights.tensor, weights.op)
-        for op in ops:
-            bias = bias_of(op)
-            if bias and bias.is_constant and bias.is_float and _has_nan(bias.stored()):
-                raise _broken(bias, op)
-
-    def range(self, tensor: Tensor) -> Range:
-        key = tensor.buffer, tensor.shape
-        if key not in self._ranges:
-            self._ranges[key] = found = Range()
-            for piece in tensor.pieces(lambda values, _: found.add(values)):
-                piece.work()
-        return self._ranges[key]
-
-    def _of(self, tensor: Tensor, axis: int) -> _Extremes:
-        if (key := (tensor.buffer, tensor.shape, axis)) not in self._extremes:
-            self._scan([(tensor, axis)])
-        return self._extremes[key]
-
-    def _scan(self, wanted: Iterable[tuple[Tensor, int]]) -> None:
-        """In one stream of pieces, so that no core waits at the end of a tensor."""
-        tensors = {(tensor.buffer, tensor.shape, axis): tensor for tensor, axis in wanted}
-        pieces = (
-            piece
-            for key, tensor in tensors.items()
-            if key not in self._extremes
-            for piece in tensor.pieces(partial(_of_rows, key))
-        )
-        for key, parts in groupby(results(pieces), itemgetter(0)):
-            _, lows, highs = zip(*parts, strict=True)
-            if len(lows) == 1:
-                low, high = lows[0], highs[0]
-            elif key[-1] == 0:
-                low, high = np.concatenate(lows), np.concatenate(highs)
-            else:
-                low, high = np.min(lows, 0), np.max(highs, 0)
-            peak = max(-low.item(low.argmin()), high.item(high.argmax()))
-            self._extremes[key] = _Extremes(low, high, peak)
-
-
-def _of_rows(key: _Key, values: Array, rows: slice) -> tuple[_Key, Array, Array]:
-    channels = blocked(values, key[-1])
-    return key, channels.min((0, 2)), channels.max((0, 2))
-
-
-def _has_nan(values: Array) -> bool:
-    return bool(np.count_nonzero(np.isnan(values)))
-
-
-def _broken(tensor: Tensor, op: Operator) -> ModelError:
-    return ModelError(
-        f"the weights {tensor} of {op} hold NaN or infinity; "
-        "the float model is broken, so train or export it again"
-    )
-
-
 Limits = tuple[float, float]
 
 EMPTY_STEP = 2.0**-20
 """The scale of a tensor that was always 0: fine enough not to disturb its neighbours."""
 
+_Key = tuple[Buffer | None, tuple[int, ...], int]
+"""Values, their shape, and the axis of their channels."""
+
 
 @dataclass
 class Ranges:
+    """The range of each tensor: stated, or else read from a constant or measured."""
+
     stated: dict[Tensor, Limits]
-    """By the recipe, or by the model's own rounding."""
+    """The ranges that the recipe or the model's own rounding gives."""
     measurements: Measurements
     constants: Constants
     covered: Mapping[Tensor, Limits] = field(default_factory=dict)
@@ -125,12 +44,12 @@ class Ranges:
     _prequantized: dict[Tensor, Form] = field(default_factory=dict)
 
     def take_over(self, forms: dict[Tensor, Form]) -> None:
-        """The forms that a model gives its tensors itself. A stated range goes before them."""
+        """Treats the model's own forms as stated ranges, where the recipe states none."""
         self._prequantized = {t: form for t, form in forms.items() if t not in self.stated}
         self.stated |= {tensor: form.span for tensor, form in self._prequantized.items()}
 
     def stated_for(self, tensors: Collection[Tensor]) -> list[Limits]:
-        """Of tensors that share a form. The recipe speaks for all of them, the model for each."""
+        """The stated ranges of tensors with one form: the recipe's, or the model's for all."""
         found = [tensor for tensor in tensors if tensor in self.stated]
         own = [tensor for tensor in found if tensor not in self._prequantized]
         return [self.stated[t] for t in own or found if own or len(found) == len(tensors)]
@@ -144,7 +63,7 @@ class Ranges:
         return union(calibrated, self.covered.get(tensor, calibrated))
 
     def of(self, tensor: Tensor) -> Range | None:
-        """None for an activation before calibration."""
+        """The tensor's range; None for an activation that has not been measured."""
         if tensor in self.stated:
             return Range(*self.stated[tensor])
         if tensor.is_constant:
@@ -155,6 +74,7 @@ class Ranges:
         return seen
 
     def span(self, tensor: Tensor) -> float:
+        """The width of the tensor's range, with 0 included."""
         low, high = seen.limits if (seen := self.of(tensor)) else (0, 0)
         return max(high, 0) - min(low, 0)
 
@@ -167,6 +87,7 @@ class Ranges:
 
 
 def all_ranges(model: Model, needed: Collection[Tensor] = ()) -> Iterator[Request[Range]]:
+    """A request for each float activation. Only the `needed` ones are required."""
     for graph in model.subgraphs:
         for tensor in [*graph.inputs, *(t for op in graph.operators for t in op.outputs)]:
             if tensor.is_float and not tensor.is_constant:
@@ -222,3 +143,87 @@ def form_for(limits: Limits, dtype: DType, least_step: float = 0, symmetric: boo
 
 def union(*limits: Limits) -> Limits:
     return min((low for low, _ in limits), default=0), max((high for _, high in limits), default=0)
+
+
+class _Extremes(NamedTuple):
+    low: Array
+    high: Array
+    peak: float
+
+
+class Constants:
+    """The extremes of constants. Each is read once."""
+
+    def __init__(self) -> None:
+        self._extremes: dict[_Key, _Extremes] = {}
+        self._ranges: dict[Hashable, Range] = {}
+
+    def extremes(self, tensor: Tensor, axis: int) -> tuple[Array, Array]:
+        """The least and the greatest value for each index along `axis`."""
+        return self._of(tensor, axis)[:2]
+
+    def peak(self, tensor: Tensor, axis: int) -> float:
+        """The greatest magnitude; NaN if any value is."""
+        return self._of(tensor, axis).peak
+
+    def refuse_broken(self, ops: list[Operator]) -> None:
+        """Raises if weights or biases are not numbers. Tables may hold masks."""
+        found = [each for op in ops for each in weights_of(op) if each.tensor.is_float]
+        self._scan((weights.tensor, weights.axis) for weights in found)
+        for weights in found:
+            peak = self.peak(weights.tensor, weights.axis)
+            if math.isnan(peak) or (math.isinf(peak) and weights.input):
+                raise _broken(weights.tensor, weights.op)
+        for op in ops:
+            bias = bias_of(op)
+            if bias and bias.is_constant and bias.is_float and _has_nan(bias.stored()):
+                raise _broken(bias, op)
+
+    def range(self, tensor: Tensor) -> Range:
+        key = tensor.buffer, tensor.shape
+        if key not in self._ranges:
+            self._ranges[key] = found = Range()
+            for piece in tensor.pieces(lambda values, _: found.add(values)):
+                piece.work()
+        return self._ranges[key]
+
+    def _of(self, tensor: Tensor, axis: int) -> _Extremes:
+        if (key := (tensor.buffer, tensor.shape, axis)) not in self._extremes:
+            self._scan([(tensor, axis)])
+        return self._extremes[key]
+
+    def _scan(self, wanted: Iterable[tuple[Tensor, int]]) -> None:
+        """Reads all tensors as one stream of pieces, so that no core waits between them."""
+        tensors = {(tensor.buffer, tensor.shape, axis): tensor for tensor, axis in wanted}
+        pieces = (
+            piece
+            for key, tensor in tensors.items()
+            if key not in self._extremes
+            for piece in tensor.pieces(partial(_of_rows, key))
+        )
+        for key, parts in groupby(results(pieces), itemgetter(0)):
+            _, lows, highs = zip(*parts, strict=True)
+            if len(lows) == 1:
+                low, high = lows[0], highs[0]
+            elif key[-1] == 0:
+                low, high = np.concatenate(lows), np.concatenate(highs)
+            else:
+                low, high = np.min(lows, 0), np.max(highs, 0)
+            peak = max(-low.item(low.argmin()), high.item(high.argmax()))
+            self._extremes[key] = _Extremes(low, high, peak)
+
+
+def _of_rows(key: _Key, values: Array, rows: slice) -> tuple[_Key, Array, Array]:
+    channels = blocked(values, key[-1])
+    return key, channels.min((0, 2)), channels.max((0, 2))
+
+
+def _has_nan(values: Array) -> bool:
+    return bool(np.count_nonzero(np.isnan(values)))
+
+
+def _broken(tensor: Tensor, op: Operator) -> ModelError:
+    return ModelError(
+        f"the weights {tensor} of {op} hold NaN or infinity; "
+        "the float model is broken, so train or export it again"
+    )

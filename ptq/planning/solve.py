@@ -23,9 +23,19 @@ from ptq.planning.ranges import Limits, Ranges, form_for, read_domains, union
 from ptq.planning.subgraphs import SubgraphBoundary
 from ptq.targets import Target
 
+_SHARING_LOSS = 2
+"""How much coarser a form may get for its other users, to save a conversion."""
+_INPUT_STEP_MARGIN = 64
+_ROUNDS = 16
+"""A raised scale can raise others, also of earlier operators that share its group."""
+
+IntegerTypes = dict[Tensor, DType]
+
 
 @dataclass(frozen=True)
 class ScaleGroup:
+    """What some tensors that share one form require of it."""
+
     dtype: DType
     limits: Limits = (0, 0)
     """The real values that it must hold."""
@@ -61,23 +71,16 @@ class ScaleGroup:
         )
 
     def tolerating(self, loss: float) -> ScaleGroup:
-        """The same, but never more than `loss` times as coarse as it is now."""
+        """The same group, which may become at most `loss` times as coarse as it is now."""
         return replace(self, coarsest_step=min(self.coarsest_step, loss * self.form.step))
-
-
-_SHARING_LOSS = 2
-"""How much coarser a form may get for its other users, to save a conversion."""
-_INPUT_STEP_MARGIN = 64
-_ROUNDS = 16
-"""A raised scale can raise others, also of earlier operators that share its group."""
-
-IntegerTypes = dict[Tensor, DType]
 
 
 @dataclass
 class Scales:
+    """The solver. After `solve`, it gives the form of each activation."""
+
     layers: dict[Operator, Layer]
-    """The static ones, in the order in which they run."""
+    """The static layers, in the order in which they run."""
     target: Target
     aliases: Aliases
     ranges: Ranges
@@ -85,15 +88,15 @@ class Scales:
     calibrated: Callable[[Tensor, Layer], Limits]
     """An activation's range by the method of the layer's algorithm."""
     outputs: Collection[Tensor]
-    _tied: UnionFind[Hashable] = field(default_factory=UnionFind)
-    """Its members are tensors in one type, operators that share a scale, crossings and state."""
+    _sharing: UnionFind[Hashable] = field(default_factory=UnionFind)
+    """Its members are tensors in one type, operators that share a scale, boundaries and state."""
     _groups: dict[Hashable, ScaleGroup] = field(default_factory=dict)
-    _ends: dict[tuple[Tensor, DType], Hashable] = field(default_factory=dict)
+    _states: dict[tuple[Tensor, DType], Hashable] = field(default_factory=dict)
 
     def solve(
         self, inputs: IntegerTypes, outputs: IntegerTypes, boundaries: Collection[SubgraphBoundary]
     ) -> None:
-        """The model's integer inputs and outputs come with their signed types."""
+        """Forms the groups. `inputs` and `outputs` are the model's, with their signed types."""
         shared = [op for op in self.layers if self.target.shares_scale(op)]
         for op in shared:
             self._add_operator(op)
@@ -106,13 +109,13 @@ class Scales:
         joins = [op for op in shared if not self._only_moves(op)]
         for op in shared:
             if self._only_moves(op):
-                self._tie_move(op)
+                self._join_move(op)
         self._center_inputs()
         self._raise_steps()
-        for (tensor, dtype), state in self._ends.items():
+        for (tensor, dtype), state in self._states.items():
             # Values that came in as state have its steps already.
             is_carried = any(
-                self._ends.get((t, dtype)) == state for t in self.aliases.sources([tensor])[1:]
+                self._states.get((t, dtype)) == state for t in self.aliases.sources([tensor])[1:]
             )
             is_sole_use = is_carried or not tensor.readers
             self._try(state, self._member(tensor, dtype), is_sole_use=is_sole_use)
@@ -129,17 +132,18 @@ class Scales:
                     self._try(
                         op, self._member(tensor, self._dtype(op), op), is_sole_use=is_sole_use
                     )
-        if joins or boundaries or self._ends:
+        if joins or boundaries or self._states:
             self._raise_steps()
 
     def of_io(self, tensor: Tensor, dtype: DType) -> Form:
-        """Of an input or output of the model."""
-        return self._group(self._ends.get((tensor, dtype)) or self._member(tensor, dtype)).form
+        """The form of an input or output of the model."""
+        return self._group(self._states.get((tensor, dtype)) or self._member(tensor, dtype)).form
 
     def of_boundary(self, boundary: SubgraphBoundary) -> Form:
         return self._group(boundary).form
 
     def reads(self, op: Operator) -> dict[int, Form]:
+        """The form in which a static operator reads each data input, by position."""
         dtype, spec, layer = self._dtype(op), spec_of(op), self.layers[op]
         if self.target.shares_scale(op):
             tables = [weights.position for weights in layer.weights]
@@ -156,6 +160,7 @@ class Scales:
         }
 
     def written(self, op: Operator) -> Form:
+        """The form of a static operator's results."""
         if self.target.shares_scale(op):
             return self._group(op).form
         form = self._group(self._member(op.outputs[0], self._dtype(op), op)).form
@@ -167,14 +172,14 @@ class Scales:
         return dtype
 
     def _group(self, member: Hashable) -> ScaleGroup:
-        return self._groups[self._tied.find(member)]
+        return self._groups[self._sharing.find(member)]
 
     def _set(self, member: Hashable, group: ScaleGroup) -> None:
-        self._groups[self._tied.find(member)] = group
+        self._groups[self._sharing.find(member)] = group
 
     def _unite(self, kept: Hashable, other: Hashable) -> None:
         group = self._group(kept).united(self._group(other))
-        self._tied.unite(kept, other)
+        self._sharing.unite(kept, other)
         self._set(kept, group)
 
     def _try(self, kept: Hashable, other: Hashable, *, is_sole_use: bool) -> None:
@@ -183,12 +188,12 @@ class Scales:
         theirs = theirs if is_sole_use else theirs.tolerating(_SHARING_LOSS)
         group = ours.united(theirs)
         if ours.is_served_by(group.form) and theirs.is_served_by(group.form):
-            self._tied.unite(kept, other)
+            self._sharing.unite(kept, other)
             self._set(kept, group)
 
     def _member(self, tensor: Tensor, dtype: DType, reader: Operator | None = None) -> Hashable:
         """A tensor in one type. Unless a shared scale writes it, it starts as a group of one."""
-        if self._tied.find(member := (tensor, dtype)) not in self._groups:
+        if self._sharing.find(member := (tensor, dtype)) not in self._groups:
             users = (tensor.producer, reader, *tensor.readers)
             # A method of choosing ranges is meant for one width.
             user = next(
@@ -270,9 +275,9 @@ class Scales:
             group = replace(group, limits=union(*held), least_step=least)
         self._groups[op] = group
         for tensor in outputs:
-            self._tied.unite(op, (tensor, dtype))
+            self._sharing.unite(op, (tensor, dtype))
 
-    def _tie_move(self, op: Operator) -> None:
+    def _join_move(self, op: Operator) -> None:
         [tensor], dtype = data_inputs(op).values(), self._dtype(op)
         source = tensor.producer
         if tensor in self.masks and not (source in self.layers and self._dtype(source) is dtype):
@@ -293,10 +298,10 @@ class Scales:
             self._add_carrier(
                 state, ScaleGroup(dtype, union(*limits)), [t for t in tensors if t in inputs]
             )
-            self._ends |= {(tensor, dtype): state for tensor in tensors}
+            self._states |= {(tensor, dtype): state for tensor in tensors}
 
     def _read_by(self, boundary: SubgraphBoundary) -> ScaleGroup:
-        """What the other side can tell apart, of the values that really got there."""
+        """The group for the values that are read beyond a subgraph boundary."""
         read = [t for t in boundary.copies if t.readers or t in self.outputs] or boundary.copies
         limits = [cut(self._limits(t, None), self._domains.get(t, EVERYTHING)) for t in read]
         return ScaleGroup(
@@ -304,13 +309,13 @@ class Scales:
         )
 
     def _add_carrier(self, carrier: Hashable, group: ScaleGroup, given: list[Tensor]) -> None:
-        """It gives its values to some tensors as they are."""
+        """Adds a state or a boundary, whose form the `given` tensors have too."""
         self._groups[carrier] = group.tolerating(_SHARING_LOSS)
         for tensor in given:
-            self._tied.unite(carrier, (tensor, group.dtype))
+            self._sharing.unite(carrier, (tensor, group.dtype))
 
     def _center_inputs(self) -> None:
-        """Where a form is dictated, `reads` has a conversion do this instead."""
+        """Makes inputs symmetric for kernels that need it. For a pinned form, `reads` converts."""
         for op, layer in self.layers.items():
             position = self.target.symmetric_input(op, layer.precision)
             if position is not None and (tensor := data_inputs(op).get(position)):

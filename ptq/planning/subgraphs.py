@@ -52,6 +52,8 @@ class SubgraphBoundary:
 
 @dataclass
 class SubgraphCalls:
+    """Settles the operators that call subgraphs."""
+
     choices: dict[Operator, Choice]
     chooser: Chooser
     aliases: Aliases
@@ -76,13 +78,13 @@ class SubgraphCalls:
         return list(warnings.values())
 
     def uneven(self) -> Iterator[Tensor]:
-        """What a slot would round too coarsely, such as the input of a branch for quiet signals."""
+        """Tensors too quiet for the form that their slot would have, as in a branch for silence."""
         for group in self.aliases.slots:
             spans = {t: self.ranges.span(t) for slot in group for t in slot.copies if t.readers}
             yield from (t for t, span in spans.items() if 0 < _UNEVEN * span < max(spans.values()))
 
     def settle(self, in_float: Collection[Tensor]) -> list[SubgraphBoundary]:
-        """After all other operators are settled. No slot rounds a tensor that is `in_float`."""
+        """The integer boundaries, once all other operators are settled. None rounds `in_float`."""
         found = []
         for groups in _connected([g for g in self.aliases.slots if self._may_round(g, in_float)]):
             if dtype := self._type_for([slot for group in groups for slot in group]):
@@ -125,21 +127,21 @@ class SubgraphCalls:
 
 
 def _connected(groups: list[list[Slot]]) -> Iterator[list[list[Slot]]]:
-    """Those that hand values straight to each other have one type."""
+    """Collects the groups that hand values straight to each other, and so need one type."""
     copies = {tensor for group in groups for slot in group for tensor in slot.copies}
-    tied = UnionFind[Hashable](
+    linked = UnionFind[Hashable](
         (number, tensor)
         for number, group in enumerate(groups)
         for slot in group
         for tensor in slot.sources + slot.copies
         if tensor in copies
     )
-    for numbers in tied.groups(range(len(groups))):
+    for numbers in linked.groups(range(len(groups))):
         yield [groups[number] for number in numbers]
 
 
 def _record(choice: Choice, slots: list[Slot], types: list[DType | None]) -> None:
-    """A call counts as static if all its values cross as integers."""
+    """Updates a call's choice. It counts as static if all its values are passed as integers."""
     floats = [slot for slot, dtype in zip(slots, types, strict=True) if dtype is None]
     choice.weights = [w for w in choice.weights if w.position in {s.position for s in floats}]
     if not choice.weights:

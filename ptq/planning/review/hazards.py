@@ -1,16 +1,16 @@
-"""Operators that integers would ruin, as the graph and the ranges show."""
+"""Hazards: operators whose results integers would ruin, as the graph and the ranges show."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import nan
 
 from ptq.analysis.aliases import Aliases
-from ptq.analysis.masks import HUGE, absorbs
+from ptq.analysis.masks import HUGE, may_saturate
+from ptq.analysis.state import accumulators, loop_condition
 from ptq.calibration import Range
-from ptq.graph import DType, Form, Model, Operator, Tensor
-from ptq.graph.calls import CALLS, called_by, callees_of, slots_of
+from ptq.graph import DType, Form, Operator, Tensor
+from ptq.graph.calls import CALLS
 from ptq.ops import Precision, Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.limits import Status
 from ptq.planning.choose import Choice
@@ -23,13 +23,14 @@ _JOIN_LEVELS = {DType.INT8: 32, DType.INT16: 512}
 """A part of a join that is left with fewer levels counts as flattened."""
 _RUINED_LEVELS = 4
 _ATTENTION_LEVELS = 32
-"""The errors of many small weights add up, so these take int16 sooner."""
+"""The errors of many small attention weights add up, so they take int16 sooner."""
 
 
 @dataclass(frozen=True)
 class Hazard:
+    """Operators that should compute in float, and why."""
+
     ops: Sequence[Operator]
-    """These should compute in float."""
     reason: str
     is_fatal: bool = False
     """No integer form holds the values, so not even the recipe can insist."""
@@ -49,6 +50,8 @@ def widened(choice: Choice) -> Iterator[Precision]:
 
 @dataclass
 class Hazards:
+    """Those of single operators: masks, joins of unlike ranges, and limits of kernels."""
+
     choices: dict[Operator, Choice]
     target: Target
     ranges: Ranges
@@ -56,39 +59,25 @@ class Hazards:
     wants_integers: bool = False
 
     def __iter__(self) -> Iterator[Hazard]:
-        """Lazily, so that each sees what became of the earlier ones."""
+        """Lazy, so that each hazard is looked for after the earlier ones were avoided."""
         for find in (self._masks, self._joins, self._kernels):
             for op, choice in self.choices.items():
                 if choice.got.activations:
                     yield from find(op, choice.got.activations)
 
     def _masks(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
-        outputs = data_outputs(op)
-        for tensor in [*outputs, *data_inputs(op).values()]:
+        for tensor in [*data_outputs(op), *data_inputs(op).values()]:
             mask = self.masks.get(tensor)
             # QUANTIZE turns huge floats into the least integer, so only constants saturate upwards.
             if mask is None or (
-                (mask < 0 or tensor.is_constant) and self._may_saturate(op, mask, outputs)
+                (mask < 0 or tensor.is_constant) and may_saturate(op, mask, self.masks)
             ):
                 continue
-            # A layer that meets smaller ones has outliers, and only measuring tells their harm.
+            # In a layer, smaller values may be outliers, whose effect only measuring can tell.
             if (is_huge := abs(mask) >= HUGE) or not self.choices[op].is_layer:
                 reason = f"it handles a mask ({mask:.1g}), which would flatten the rest"
                 yield Hazard([op], reason, is_fatal=is_huge)
             return
-
-    def _may_saturate(self, op: Operator, mask: float, outputs: list[Tensor]) -> bool:
-        """Whether the mask only has to lose comparisons, here or in all readers."""
-
-        def is_lost_in(reader: Operator) -> bool:
-            return absorbs(reader, mask) and not any(t in self.masks for t in reader.outputs)
-
-        has_real_values = any(tensor not in self.masks for tensor in data_inputs(op).values())
-        if is_lost_in(op):
-            return True
-        readers = [reader for tensor in outputs for reader in tensor.readers]
-        is_copy = spec_of(op).scale is Scale.SAME and has_real_values
-        return is_copy and bool(readers) and all(map(is_lost_in, readers))
 
     def _joins(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         parts = [t for t in data_inputs(op).values() if not t.is_constant and t not in self.masks]
@@ -168,54 +157,18 @@ def _uses(tensor: Tensor) -> set[str]:
     return {op.kind for op in tensor.readers if op not in moves}.union(*later)
 
 
-_LASTING = 0.9
-"""State that keeps this share of itself no longer follows changes of under five steps."""
-_IN_PLACE = (
-    "RESHAPE",
-    "SQUEEZE",
-    "EXPAND_DIMS",
-    "SELECT",
-    "SELECT_V2",
-    "MAXIMUM",
-    "MINIMUM",
-    "RELU",
-)
-_INDICES = ("ARG_MAX", "ARG_MIN", "TOPK_V2", "SHAPE")
-
-
-def accumulators(aliases: Aliases) -> Iterator[Hazard]:
-    """State that something is added to on each call: sums, averages, counts, trained weights."""
-    cycles: list[tuple[list[Operator], list[Tensor], list[Tensor]]]
-    cycles = [([], [read], [written]) for written, read in aliases.fed_back]
-    for accesses in aliases.variables.values():
-        reads = [tensor for op in accesses for tensor in data_outputs(op)]
-        cycles.append((accesses, reads, [t for op in accesses for t in data_inputs(op).values()]))
-    for accesses, reads, writes in cycles:
-        gains = _Gains(aliases.model, reads)
-        if any(t in gains.sums and abs(gains.of[t]) >= _LASTING for t in writes):
-            reason = "it works on state that adds up from call to call, as rounding errors would"
-            yield Hazard([*accesses, *gains.readers], reason)
-
-
-def loop_conditions(aliases: Aliases) -> Iterator[Hazard]:
-    """A loop that waits for a value to reach a bound, or to settle, might never end in integers."""
-    model = aliases.model
-    for loop in (op for op in model.operators if op.kind == "WHILE"):
-        inside = {op for n in callees_of(model, [loop]) for op in model.subgraphs[n].operators}
-        found: list[Operator] = []
-        waiting = [tensor for graph in called_by(loop, model)[:1] for tensor in graph.outputs]
-        while waiting:
-            makers = dict.fromkeys(
-                t.producer for t in aliases.sources(waiting) if t.producer in inside
-            )
-            inside.difference_update(makers)
-            new = [op for op in makers if op and op.kind not in (*_INDICES, *CALLS)]
-            found += new
-            waiting = [tensor for op in new for tensor in op.operands]
-        yield Hazard(found, f"it decides when #{loop.number} WHILE ends")
+def state_hazards(aliases: Aliases) -> Iterator[Hazard]:
+    """Rounding errors add up in an accumulator, and might keep a loop from ever ending."""
+    for ops in accumulators(aliases):
+        yield Hazard(
+            ops, "it works on state that adds up from call to call, as rounding errors would"
+        )
+    for loop in (op for op in aliases.model.operators if op.kind == "WHILE"):
+        yield Hazard(loop_condition(loop, aliases), f"it decides when #{loop.number} WHILE ends")
 
 
 def float_variables(aliases: Aliases, choices: dict[Operator, Choice]) -> Iterator[Hazard]:
+    """A variable stays float if an operator that computes in float reads it."""
     exact = read_in_float(aliases, choices) if aliases.variables else set()
     for accesses in aliases.variables.values():
         if any(tensor in exact for op in accesses for tensor in op.outputs):
@@ -226,52 +179,3 @@ def read_in_float(aliases: Aliases, choices: dict[Operator, Choice]) -> set[Tens
     """The tensors whose values reach, as they are, an operator that would not round them."""
     ops = (op for op, choice in choices.items() if not (choice.is_static or op.kind in CALLS))
     return set(aliases.sources(tensor for op in ops for tensor in op.operands if tensor.is_float))
-
-
-class _Gains:
-    """How much of some state lies in each tensor, value by value, as far as the graph tells."""
-
-    def __init__(self, model: Model, state: Iterable[Tensor]) -> None:
-        self._model, self.of = model, dict.fromkeys(state, 1.0)
-        self.sums: set[Tensor] = set()
-        """Those to which something was added on the way."""
-        self.readers: list[Operator] = []
-        for graph in dict.fromkeys(entry.subgraph for entry in model.entries):
-            self._follow(graph.operators)
-
-    def _follow(self, ops: list[Operator]) -> None:
-        for op in ops:
-            if op.kind in CALLS:
-                self._hand_over(op)
-                for graph in called_by(op, self._model):
-                    self._follow(graph.operators)
-                self._hand_over(op)
-            elif self.of.keys() & op.operands and not spec_of(op).takes_weights:
-                self.readers.append(op)
-                if gain := self._through(op):
-                    self._set(op.outputs, gain, op.operands, op.kind in ("ADD", "SUB", "ADD_N"))
-
-    def _hand_over(self, call: Operator) -> None:
-        for slot in slots_of(call, self._model):
-            if gains := [self.of[tensor] for tensor in slot.sources if tensor in self.of]:
-                self._set(slot.copies, max(gains, key=abs), slot.sources, False)
-
-    def _set(self, results: list[Tensor], gain: float, sources: list[Tensor], adds: bool) -> None:
-        self.of |= dict.fromkeys(results, gain)
-        self.sums.update(results if adds or self.sums.intersection(sources) else ())
-
-    def _through(self, op: Operator) -> float:
-        gains = [self.of.get(tensor, 0) for tensor in op.operands]
-        factors = [t.real() for t in op.operands if t.is_constant and t.is_float and t.size]
-        match op.kind:
-            case "ADD" | "ADD_N":
-                return sum(gains)
-            case "SUB":
-                return gains[0] - gains[1]
-            case "MUL" if factors:
-                return sum(gains) * float(max(factors[0].min(), factors[0].max(), key=abs))
-            case "MUL" if any(t.producer and t.producer.kind == "LOGISTIC" for t in op.operands):
-                return nan  # A gate forgets, and only measuring tells how soon.
-            case "DIV" if factors and factors[0].all():
-                return gains[0] / float(abs(factors[0]).min())
-        return max(gains, key=abs) if op.kind in _IN_PLACE else 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ptq.analysis.aliases import Aliases
+from ptq.analysis.masks import find_masks
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
@@ -20,17 +21,91 @@ from ptq.planning.review.exactness import Exactness
 from ptq.planning.review.hazards import (
     Hazard,
     Hazards,
-    accumulators,
     float_variables,
-    loop_conditions,
     read_in_float,
+    state_hazards,
     widened,
 )
-from ptq.planning.review.masks import find_masks, saturate_masks
+from ptq.planning.review.saturation import saturate_masks
 from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
 from ptq.targets import Target
 
 _UNROUNDED = ("weight_only", "float")
+
+
+@dataclass
+class Reviewer:
+    """Changes `choices` in place, and collects what the solver and the report need to know."""
+
+    choices: dict[Operator, Choice]
+    chooser: Chooser
+    job: Job
+    aliases: Aliases
+    ranges: Ranges
+    model_io: ModelIO
+    masks: dict[Tensor, float] = field(default_factory=dict)
+    boundaries: list[SubgraphBoundary] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._calls = SubgraphCalls(self.choices, self.chooser, self.aliases, self.ranges)
+
+    def after_calibration(self) -> None:
+        self.warnings += self._calls.leave_unreached()
+        self.warnings += leave_unfilled(self.choices.values(), self.chooser, self.ranges)
+
+    def review(self, keep_float: Sequence[Operator], prequantized: Collection[Tensor]) -> None:
+        """Revises the choices. Passes name the operators to `keep_float`."""
+        choices, job, aliases = self.choices, self.job, self.aliases
+        outputs = {tensor for graph in aliases.model.subgraphs for tensor in graph.outputs}
+        exactness = Exactness(
+            choices, job.target, self.ranges, aliases, outputs, job.wants_integers
+        )
+        has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
+        if has_integers:
+            self._avoid_hazards(keep_float, exactness, outputs)
+        avoid_slow_kernels(choices.values(), self.chooser, job)
+        if has_integers:
+            self._spare_floats(exactness, [*self.model_io.inputs, *prequantized])
+        enforce(choices.values(), job.recipe.strict, job.target)
+
+    def _avoid_hazards(
+        self, keep_float: Sequence[Operator], exactness: Exactness, outputs: Collection[Tensor]
+    ) -> None:
+        choices, job, aliases = self.choices, self.job, self.aliases
+        reason = "it holds outliers that `prepare` took out of a layer"
+        outliers = Hazard(keep_float, reason, ignores_rules=True, widens=job.wants_integers)
+        reason = "it takes ids or counts to an output, and they must be exact"
+        ids = Hazard(self.model_io.ids.found.before_outputs(), reason)
+        self.warnings += self._avoid(chain([outliers], state_hazards(aliases), exactness, [ids]))
+        if job.wants_integers:
+            self.notes += saturate_masks(choices, self.ranges, outputs)
+        self.masks = find_masks(aliases.model.operators, self.ranges)
+        rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
+        self.warnings += self._avoid(rest)
+        model_io = self.model_io
+        model_io.ids.claim_exact(
+            exactness.compared, model_io.inputs, job.target, self.ranges.stated
+        )
+
+    def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
+        """Keeps variables, moves and calls from rounding what a float operator reads."""
+        choices, aliases, is_strict = self.choices, self.aliases, self.job.recipe.strict
+        if not is_strict:
+            self._avoid(float_variables(aliases, choices))
+            self._avoid([exactness.idle_moves(rounded)])
+        unite_variables(choices, self.chooser, aliases)
+        if aliases.slots:
+            exact = set() if is_strict else read_in_float(aliases, choices)
+            exact.update(
+                () if self.job.wants_integers or self.model_io.inputs else self._calls.uneven()
+            )
+            self.boundaries = self._calls.settle({*exact, *self.masks})
+
+    def _avoid(self, hazards: Iterable[Hazard]) -> list[str]:
+        narrow = {tensor for tensor, dtype in self.model_io.outputs.items() if dtype.bits == 8}
+        return avoid(hazards, self.choices, self.chooser, narrow)
 
 
 def avoid(
@@ -39,7 +114,7 @@ def avoid(
     chooser: Chooser,
     narrow_outputs: Collection[Tensor],
 ) -> list[str]:
-    """Moves operators out of harm's way. Returns a warning for each that has to stay."""
+    """Gives the hazards' operators int16 or float. Returns a warning where one cannot change."""
     warnings: dict[str, str] = {}
     for hazard in hazards:
         members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
@@ -66,7 +141,7 @@ def avoid(
 
 
 def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
-    """Whether the operator has int16 afterwards."""
+    """Gives the operator int16 if it can. Returns whether it has that now."""
     if choice.got.activations is DType.INT16:
         return True
     way = next((each for each in widened(choice) if chooser.against(choice, each) is None), None)
@@ -77,7 +152,7 @@ def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
 
 
 def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
-    """Float compute, with narrow weights if it can. Without float, a layer takes int16."""
+    """A precision that computes in float, with narrow weights if it can; else int16 for a layer."""
     ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in _UNROUNDED]
     if choice.is_layer and choice.got.activations is DType.INT8:
         ways.append(choice.got._replace(activations=DType.INT16))
@@ -109,7 +184,7 @@ def leave_unmeasured(
 
 
 def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) -> list[str]:
-    """Takes out of static mode what has a tensor that was empty in all samples, and warns of it."""
+    """Takes operators out of static mode if a tensor was empty in all samples. Returns warnings."""
 
     def is_unfilled(tensor: Tensor) -> bool:
         can_hold_values = not tensor.is_constant and 0 not in tensor.open_shape
@@ -129,6 +204,7 @@ def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) 
 
 
 def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, aliases: Aliases) -> None:
+    """Leaves all accesses to a variable in float, unless they have one precision."""
     groups = {key: [op for op in ops if op in choices] for key, ops in aliases.variables.items()}
     for group in groups.values():
         if groups.get(None) or len({choices[op].got for op in group}) > 1:
@@ -137,6 +213,7 @@ def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, aliases: 
 
 
 def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
+    """Raises if an operator cannot run, or does not get what a strict recipe asks."""
     failed = [c for c in choices if not c.runs or (strict and not _is_met(c))]
     if failed:
         heading = (
@@ -157,6 +234,7 @@ def _is_met(choice: Choice) -> bool:
 
 
 def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) -> None:
+    """Lets operators compute in float where their integer kernel is slower."""
     if job.recipe.strict or not job.target.slow:
         return
     ways = {choice: way for choice in choices if (way := _faster(choice, chooser))}
@@ -185,77 +263,3 @@ def _faster(choice: Choice, chooser: Chooser) -> Precision | None:
         return None
     is_fast = chooser.against(choice, way) is None and target.check(op, way).status is Status.FAST
     return way if is_fast else None
-
-
-@dataclass
-class Reviewer:
-    choices: dict[Operator, Choice]
-    chooser: Chooser
-    job: Job
-    aliases: Aliases
-    ranges: Ranges
-    model_io: ModelIO
-    masks: dict[Tensor, float] = field(default_factory=dict)
-    boundaries: list[SubgraphBoundary] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._calls = SubgraphCalls(self.choices, self.chooser, self.aliases, self.ranges)
-
-    def after_calibration(self) -> None:
-        self.warnings += self._calls.leave_unreached()
-        self.warnings += leave_unfilled(self.choices.values(), self.chooser, self.ranges)
-
-    def review(self, keep_float: Sequence[Operator], prequantized: Collection[Tensor]) -> None:
-        """Passes name what to `keep_float`, and the model itself rounds the `trained` tensors."""
-        choices, job, aliases = self.choices, self.job, self.aliases
-        outputs = {tensor for graph in aliases.model.subgraphs for tensor in graph.outputs}
-        exactness = Exactness(
-            choices, job.target, self.ranges, aliases, outputs, job.wants_integers
-        )
-        has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
-        if has_integers:
-            self._avoid_harm(keep_float, exactness, outputs)
-        avoid_slow_kernels(choices.values(), self.chooser, job)
-        if has_integers:
-            self._spare_floats(exactness, [*self.model_io.inputs, *prequantized])
-        enforce(choices.values(), job.recipe.strict, job.target)
-
-    def _avoid_harm(
-        self, keep_float: Sequence[Operator], exactness: Exactness, outputs: Collection[Tensor]
-    ) -> None:
-        choices, job, aliases = self.choices, self.job, self.aliases
-        reason = "it holds outliers that `prepare` took out of a layer"
-        outliers = Hazard(keep_float, reason, ignores_rules=True, widens=job.wants_integers)
-        carried = chain(accumulators(aliases), loop_conditions(aliases))
-        self.warnings += self._avoid(
-            chain([outliers], carried, exactness, [self.model_io.ids.hazard()])
-        )
-        if job.wants_integers:
-            self.notes += saturate_masks(choices, self.ranges, outputs)
-        self.masks = find_masks(aliases.model.operators, self.ranges)
-        rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
-        self.warnings += self._avoid(rest)
-        model_io = self.model_io
-        model_io.ids.claim_exact(
-            exactness.compared, model_io.inputs, job.target, self.ranges.stated
-        )
-
-    def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
-        """No variable, move or slot rounds values on their way to an operator that stays float."""
-        choices, aliases, is_strict = self.choices, self.aliases, self.job.recipe.strict
-        if not is_strict:
-            self._avoid(float_variables(aliases, choices))
-            self._avoid([exactness.idle_moves(rounded)])
-        unite_variables(choices, self.chooser, aliases)
-        if aliases.slots:
-            exact = set() if is_strict else read_in_float(aliases, choices)
-            exact.update(
-                () if self.job.wants_integers or self.model_io.inputs else self._calls.uneven()
-            )
-            self.boundaries = self._calls.settle({*exact, *self.masks})
-
-    def _avoid(self, hazards: Iterable[Hazard]) -> list[str]:
-        narrow = {tensor for tensor, dtype in self.model_io.outputs.items() if dtype.bits == 8}
-        return avoid(hazards, self.choices, self.chooser, narrow)

@@ -1,4 +1,4 @@
-"""Finds the tensors that hold masks, and keeps them in integers by letting them saturate.
+"""Keeps attention masks in integers by letting them saturate.
 
 SOFTMAX cannot tell -1e9 from a value a little below the least real score. So each tensor on a
 mask's way gets a stated range, just deep enough for that.
@@ -6,70 +6,16 @@ mask's way gets a stated range, just deep enough for that.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import inf, isfinite
 from typing import NamedTuple
 
-from ptq.analysis.masks import DEEP, HUGE, SHALLOW, absorbs, before_softmax, carries_masks
-from ptq.calibration import Range
+from ptq.analysis.masks import DEEP, find_masks, is_switch
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of
+from ptq.ops import Scale, data_inputs, spec_of
 from ptq.planning.choose import Choice
 from ptq.planning.ranges import Limits, Ranges, union
-
-
-def find_masks(operators: Sequence[Operator], ranges: Ranges) -> dict[Tensor, float]:
-    """The tensors that hold masks, each with its most extreme one.
-
-    The statistics show those that occurred. The graph shows where the masks of a constant can
-    get to, even if no sample made them.
-    """
-    found: dict[Tensor, float] = {}
-    from_constants: dict[Tensor, float] = {}
-    scores = before_softmax(operators)
-    for op in operators:
-        inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
-        bias = bias_of(op)
-        inputs += [bias] if bias and bias.is_constant and bias.is_float else []
-        for tensor in inputs + outputs:
-            if tensor.is_float and tensor not in found and (seen := ranges.of(tensor)):
-                if tensor.is_constant and _is_mask_constant(tensor, seen, ranges):
-                    found[tensor] = from_constants[tensor] = _extreme(seen)
-                # Masks are negative. Large positive values that stand apart may well be real.
-                elif seen.has_outliers and (_extreme(seen) < 0 or seen.peak >= HUGE):
-                    found[tensor] = _extreme(seen)
-        for tensor in inputs if carries_masks(op) else [bias] if bias else []:
-            if tensor in from_constants and not absorbs(op, from_constants[tensor]):
-                for output in outputs:
-                    if output not in ranges.stated:
-                        from_constants[output] = from_constants[tensor]
-                        found.setdefault(output, from_constants[tensor])
-        if op.kind == "ADD" and op.outputs[0] in scores and (depth := _shallow_mask(op, ranges)):
-            found.setdefault(outputs[0], depth)
-            from_constants.setdefault(outputs[0], depth)
-    return found
-
-
-def _is_mask_constant(tensor: Tensor, seen: Range, ranges: Ranges) -> bool:
-    is_extreme = seen.low <= -HUGE or not seen.peak < 1e30
-    return tensor not in ranges.stated and (is_extreme or (seen.has_outliers and seen.peak >= HUGE))
-
-
-def _extreme(seen: Range) -> float:
-    return max(seen.limits, key=abs)
-
-
-def _shallow_mask(op: Operator, ranges: Ranges) -> float | None:
-    """A mask too small to stand out by itself, such as -100, known by its place."""
-    if op.outputs[0] in ranges.stated:
-        return None
-    seen = [found.limits for tensor in op.operands if (found := ranges.of(tensor))]
-    if len(seen) != 2:
-        return None
-    (depth, _), (low, high) = sorted(seen)
-    return depth if depth < min(SHALLOW, 2 * (low - high)) else None
-
 
 _MARGINS = {DType.INT8: 8, DType.INT16: 12}
 """How far a masked score lies below all others. More would only cost resolution."""
@@ -85,13 +31,13 @@ class _Term(NamedTuple):
 def saturate_masks(
     choices: dict[Operator, Choice], ranges: Ranges, outputs: Collection[Tensor]
 ) -> list[str]:
-    """Adds to the stated ranges. Returns a note, if there are such masks."""
+    """States a range for each tensor that takes a mask to a SOFTMAX. Returns a note, if any."""
     masks = find_masks(list(choices), ranges)
-    paths: dict[Operator, _Path] = {}
+    paths: dict[Operator, _MaskPath] = {}
     for op, choice in choices.items():
         if op.kind == "SOFTMAX" and choice.got.activations and op.option("beta", 0) > 0:
             scores, headroom = _Term(op.operands[0], 1), choice.settings.activations.headroom
-            path = _Path(choices, ranges, max(DEEP, masks.get(scores.tensor, 0) / 2), headroom)
+            path = _MaskPath(choices, ranges, max(DEEP, masks.get(scores.tensor, 0) / 2), headroom)
             if path.threshold < 0 and path.is_masked(scores) and isfinite(low := path.low(scores)):
                 path.cut(scores, low - _MARGINS[choice.got.activations] / op.option("beta"))
                 paths[op] = path
@@ -104,8 +50,8 @@ def saturate_masks(
     return [f"Masks saturate just below the least score, before {numbers}."] if paths else []
 
 
-def _leaking(paths: dict[Operator, _Path], outputs: Collection[Tensor]) -> set[Operator]:
-    """Those whose masks also go where their size may matter."""
+def _leaking(paths: dict[Operator, _MaskPath], outputs: Collection[Tensor]) -> set[Operator]:
+    """The SOFTMAX operators whose masks also go where their size may matter."""
     known = {*paths, *(tensor.producer for path in paths.values() for tensor in path.limits)}
     return {
         op
@@ -116,8 +62,8 @@ def _leaking(paths: dict[Operator, _Path], outputs: Collection[Tensor]) -> set[O
 
 
 @dataclass
-class _Path:
-    """The way of the masks into one SOFTMAX."""
+class _MaskPath:
+    """The tensors that take masks to one SOFTMAX, and the ranges that they need."""
 
     choices: dict[Operator, Choice]
     ranges: Ranges
@@ -145,7 +91,7 @@ class _Path:
         return self._masked[term]
 
     def low(self, term: _Term) -> float:
-        """The least value that is no mask."""
+        """The term's least value, masks aside."""
         tensor = term.tensor
         if not self.is_masked(term):
             return self._bounds(term)[0] * self._room(tensor)
@@ -163,7 +109,7 @@ class _Path:
         return term.gain * min(seen.high, -reach)
 
     def cut(self, term: _Term, floor: float) -> None:
-        """Has the masks of a term saturate at `floor`."""
+        """Sets the limits with which the masks of a term saturate at `floor`."""
         tensor, high, terms = term.tensor, self._high(term), self._terms(term)
         # What QUANTIZE makes of a huge float would wrap around with a negative zero point.
         low = min(floor, 0 if terms else -high)
@@ -177,7 +123,7 @@ class _Path:
                 self.cut(each, floor - sum(map(self._high, others)))
 
     def _terms(self, term: _Term) -> list[_Term]:
-        """What a static operator adds up to make it, or picks its values from."""
+        """The terms that the term's producer adds up or selects from; none unless it is static."""
         op, gain = term.tensor.producer, term.gain
         if not (op and op in self.choices and self.choices[op].is_static):
             return []
@@ -203,7 +149,7 @@ class _Path:
         switch = _Term(tensor, 1 if term.gain * factor < 0 else -1)
         low, high = self._bounds(switch)
         is_deep = -abs(term.gain * factor) < self.threshold
-        return switch if is_deep and low >= 0 and high in (0, 1) and _is_given(tensor) else None
+        return switch if is_deep and low >= 0 and high in (0, 1) and is_switch(tensor) else None
 
     def _state(self, switch: _Term) -> None:
         self.switches[switch.tensor] = _ordered(0, switch.gain)
@@ -213,7 +159,7 @@ class _Path:
                     self._state(source)
 
     def _bounds(self, term: _Term) -> Limits:
-        """Before calibration any will do, since no scale is made of them."""
+        """The term's extremes. Before calibration they are 0, and no scale is made of them."""
         low, high = seen.limits if (seen := self.ranges.of(term.tensor)) else (0, 0)
         return _ordered(low * term.gain, high * term.gain)
 
@@ -238,11 +184,3 @@ def _scaled(op: Operator) -> tuple[Tensor, Tensor, float] | None:
         if constant.is_constant and constant.size == 1 and (factor := constant.real().item()):
             return tensor, constant, factor
     return None
-
-
-def _is_given(tensor: Tensor) -> bool:
-    """It is an input or a condition, but for moves and plain arithmetic."""
-    if (op := tensor.producer) is None or tensor.is_constant or op.kind == "CAST":
-        return True
-    is_plain = spec_of(op).scale is Scale.SAME or op.kind in ("ADD", "SUB", "MUL")
-    return is_plain and all(map(_is_given, data_inputs(op).values()))
