@@ -28,8 +28,7 @@ from ptq.plugin import (
     with_room,
 )
 
-from .bias_correction import corrected, is_corrected
-from .sequential import aimed
+from .corrections import corrected_bias, corrected_weights, is_corrected
 
 _methods = lru_cache(64)(Methods.of)
 
@@ -53,7 +52,7 @@ class Uniform(Algorithm):
             requests += methods.rounding.requests(weights, layer)
             if layer.settings.weights.bias_correction and weights.input and weights.patches:
                 requests.append(Request(Moments, weights.input, weights.patches))
-            # In sequence, these two come from the quantized model instead.
+            # With `sequential`, these two are measured on the quantized model instead.
             later = (Moments, Products) if layer.is_sequential else ()
             yield from (r for r in requests if r.kind not in later or r.tensor is not weights.input)
         if layer.precision.mode == "static":
@@ -76,20 +75,20 @@ class Uniform(Algorithm):
                 form, stored = _quantized(SharedWeights(context.sharers[weights], context))
                 yield TensorTransformationParams(operand, how, form, stored)
                 if is_corrected(layer) and (bias := layer.operand(Role.BIAS)):
-                    bias = corrected(bias, weights, form, stored, context)
+                    bias = corrected_bias(bias, weights, form, stored, context)
                     yield TensorTransformationParams(bias, Transformation.NO_QUANTIZE)
 
 
 def _quantized(shared: SharedWeights) -> tuple[Form, Buffer | None]:
-    """The form of the weights, and their bytes unless they are rounded to the nearest."""
+    """Returns the form of the weights, and their bytes unless they are rounded to the nearest."""
     layer, memo, methods = shared.layer, shared.context.memo, _methods(shared.layer.settings)
-    # Not by objects, so that it serves each graph in which a layer has these weights and inputs.
+    # The key holds no tensors or operators, so that copies of the graph share the result.
     readers = tuple(
         (w.op.number, w.op.kind, w.position, w.tensor.buffer, w.tensor.shape, w.patches)
         for _, w in shared.readers
     )
     key = readers, layer.settings.weights, layer.precision.weights, layer.precision.granularity
-    target = cache(lambda: aimed(shared))
+    target = cache(lambda: corrected_weights(shared))
     if (form := memo.get(key)) is None:
         form = memo[key] = methods.rounding.rescaled(target(), methods.weight_range.form(target()))
     for reader, weights in shared.readers:

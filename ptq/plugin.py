@@ -1,4 +1,4 @@
-"""What a plug-in is written against, and all that the built-in ones use. See docs/plugins.md."""
+"""The interface for plug-ins. The built-in ones import nothing else. See docs/plugins.md."""
 
 from ptq.analysis.masks import before_softmax
 from ptq.calibration import (

@@ -14,9 +14,11 @@ from ptq.errors import suggestion
 
 
 class PluginGroup(NamedTuple):
+    """A group of entry points."""
+
     name: str
     noun: str
-    """What messages call a member."""
+    """What messages call one of its plug-ins."""
 
 
 ALGORITHMS = PluginGroup("ptq.algorithms", "algorithm")
@@ -29,7 +31,7 @@ _points = cache(entry_points)
 
 
 class PluginName(str):
-    """A name as a recipe gives it, with its options. It equals the bare name too."""
+    """A plug-in's name with the options that a recipe gives it. It also equals the bare name."""
 
     options: Mapping[str, Any] = {}
 
@@ -49,7 +51,7 @@ class PluginName(str):
 
 
 def load(group: PluginGroup, name: str) -> Any:
-    """The one instance for a name and its options. Raises ValueError for what a user got wrong."""
+    """Returns the one instance for a name and its options. Raises ValueError if either is bad."""
     options = getattr(name, "options", None)
     return _instance(group, str(name), json.dumps(options, default=str) if options else "{}")
 

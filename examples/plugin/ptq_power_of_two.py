@@ -36,7 +36,7 @@ class PowerOfTwo(Algorithm):
 
 
 def _form(weights: Weights, layer: Layer) -> Form:
-    # The precision, unlike the rule's settings, is what the target runs.
+    # After a fallback, the precision differs from the rule's settings. The target runs the former.
     dtype, is_per_channel = layer.precision.weights, layer.precision.granularity == "channel"
     assert dtype is not None
     peaks = np.abs(weights.matrix(weights.tensor.real())).max(axis=-1).ravel()

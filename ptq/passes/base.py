@@ -25,13 +25,13 @@ class Rewrite(NamedTuple):
     """What a pass did."""
 
     note: str
-    """A sentence for the report, or nothing."""
+    """A sentence for the report; may be empty."""
     keep_float: Sequence[Operator] = ()
-    """Operators where integers would undo the gain. Their weights, if any, stay float too."""
+    """Operators that must stay float, with their weights, or the pass would gain nothing."""
 
 
 class Rules(Protocol):
-    """A recipe's rules on a target. They go by an operator's `number`."""
+    """A recipe's rules, applied to a target. They identify an operator by its `number`."""
 
     @property
     def target(self) -> Target: ...
@@ -50,15 +50,18 @@ class Rules(Protocol):
 
 @dataclass
 class PassContext:
+    """What a pass may ask about the recipe and the target."""
+
     model: Model
     _rules: Rules
     _kept_names: Collection[str | Buffer]
     _answers: list[tuple[Callable[[Rules], object], object]]
-    """A pass's result serves any other recipe that gives the same answers."""
+    """What the pass asked. Its result is reused for any recipe that gives the same answers."""
     measurements: Measurements = field(init=False)
-    """What `requests` asked for. Only `run` has them."""
+    """The statistics that `requests` asked for. Set only during `run`."""
 
     def on(self, copy: Model) -> PassContext:
+        """Returns the same context for a copy of the model."""
         return PassContext(copy, self._rules, self._kept_names, self._answers)
 
     @property
@@ -71,7 +74,7 @@ class PassContext:
         return self._ask(lambda rules: rules.wants_integers)
 
     def asked(self, op: Operator) -> Precision:
-        """What the rules ask of an operator, or of a new one that has its `number`."""
+        """Returns the precision that the rules ask of the operators with this `number`."""
         return self._ask(lambda rules: rules.asked(op))
 
     def needs_integers(self, op: Operator) -> bool:
@@ -85,37 +88,35 @@ class PassContext:
         return self.needs_integers(op) or not self.target.check(op, Precision("float")).runs
 
     def is_named(self, op: Operator) -> bool:
-        """Whether a rule singles it out to say how it computes. Speed is no reason to differ."""
+        """Whether a rule selects this operator specifically. It is then not changed for speed."""
         return self._ask(lambda rules: rules.is_named(op))
 
     def runs_as_asked(self, op: Operator) -> bool:
-        """Whether the target runs it in that mode and with those activations."""
+        """Whether the target runs the operator in the mode and activation type that are asked."""
         return self._ask(lambda rules: rules.runs_as_asked(op))
 
     def status(self, op: Operator) -> Status:
-        """How well it runs there. It is refused too if ptq has no way to give it that mode."""
+        """Returns how well the target runs the operator as asked; REFUSED if ptq cannot make it."""
         return self._ask(lambda rules: rules.status(op))
 
     @cached_property
     def keep(self) -> Collection[Tensor]:
-        """Tensors whose values must not change.
+        """Tensors whose values must not change: `pinned`, and matrices with several readers.
 
-        Those have a stated range or the model's own scale, or are matrices with several readers,
-        where a changed copy for each would take room.
+        A changed copy of such a matrix for each reader would make the model larger.
         """
         tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
         matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
         readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
         shared = {tensor for tensor in matrices if readers[tensor.buffer] > 1}
-        return shared | self._stated
+        return shared.union(self.pinned)
 
     @cached_property
     def pinned(self) -> Collection[Tensor]:
-        """In place of `keep`, for a pass that gives all readers of a matrix one changed copy."""
-        return self._stated
+        """Tensors with a range from the recipe, or that are prequantized.
 
-    @property
-    def _stated(self) -> set[Tensor]:
+        A pass that gives all readers of a matrix one changed copy may use this in place of `keep`.
+        """
         tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
         named = {t for t in tensors if t.name in self._kept_names or t.buffer in self._kept_names}
         return named | untouchable(self.model, self.asked)

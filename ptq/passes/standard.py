@@ -1,7 +1,7 @@
-"""The passes that every model gets: on subgraphs, on constants and on what is prequantized.
+"""The passes that every model gets, for its subgraphs, constants and prequantized parts.
 
-A rounded activation stands between a QUANTIZE and a DEQUANTIZE, and weights that a recipe may
-change stand behind a DEQUANTIZE.
+After them, a prequantized activation lies inside a Q/DQ pair, and prequantized weights that a
+recipe may change lie behind a DEQUANTIZE.
 """
 
 from __future__ import annotations
@@ -21,31 +21,33 @@ from ptq.text import counted
 
 
 class InlineComposites(Pass):
-    """Where the target lacks them, or integer kernels need their operands as constant weights."""
+    """Inlines composites that the target lacks, or whose weights a static recipe must reach."""
 
     is_optional = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
         return any(
-            op.kind == "STABLEHLO_COMPOSITE" and _must_go(context, op) for op in model.operators
+            op.kind == "STABLEHLO_COMPOSITE" and _must_inline(context, op) for op in model.operators
         )
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        inlined = counted(len(inline_composites(model, partial(_must_go, context))), "composite")
+        inlined = counted(
+            len(inline_composites(model, partial(_must_inline, context))), "composite"
+        )
         fold_constants(model)
-        return Rewrite(f"inline_composites: {inlined} gave way to the operators inside.")
+        return Rewrite(f"inline_composites: {inlined} replaced by the operators inside.")
 
 
 class SinkConstants(Pass):
-    """Moves constants that IF and WHILE only hand on into their subgraphs, as weights must be."""
+    """Moves constant operands of IF and WHILE into their subgraphs, to be quantized as weights."""
 
     keeps_activations = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return any(_sinking(model, context))
+        return any(_sinkable_slots(model, context))
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        while slot := next(_sinking(model, context), None):
+        while slot := next(_sinkable_slots(model, context), None):
             op, position = slot.op, slot.position
             assert position is not None
             constant, graphs = op.inputs.pop(position), called_by(op, model)
@@ -53,21 +55,21 @@ class SinkConstants(Pass):
             for tensor in slot.copies:
                 tensor.buffer, tensor.shape = constant.buffer, constant.shape
                 tensor.shape_signature = tensor.producer = None
-            for ends in (op.outputs, *(graph.inputs for graph in graphs)):
-                ends[:] = [tensor for tensor in ends if tensor not in slot.copies]
+            for tensors in (op.outputs, *(graph.inputs for graph in graphs)):
+                tensors[:] = [tensor for tensor in tensors if tensor not in slot.copies]
             if slot.results:
                 del graphs[-1].outputs[position]
         fold_constants(model)
         return Rewrite("")
 
 
-def _must_go(context: PassContext, composite: Operator) -> bool:
+def _must_inline(context: PassContext, composite: Operator) -> bool:
     if not context.target.check(composite, FLOAT_PRECISION).runs:
         return True
     return bool(weights_of(composite)) and context.asked(composite).mode == "static"
 
 
-def _sinking(model: Model, context: PassContext) -> Iterator[Slot]:
+def _sinkable_slots(model: Model, context: PassContext) -> Iterator[Slot]:
     if len(model.subgraphs) == 1:
         return
     callers = Counter(graph for op in model.operators for graph in called_by(op, model))
@@ -86,7 +88,7 @@ def _is_dense_constant(tensor: Tensor | None) -> bool:
 
 
 class FoldConstants(Pass):
-    """Comes first, since rules select layers by their weights."""
+    """Computes what depends only on constants. Runs first: rules select layers by their weights."""
 
     keeps_activations = True
 
@@ -95,7 +97,7 @@ class FoldConstants(Pass):
 
 
 class ExpandConstants(Pass):
-    """Stores a constant as its values, where the target lacks the conversion before it."""
+    """Stores the values of a constant, if the target lacks the operator that decodes it."""
 
     keeps_activations = True
 
@@ -114,7 +116,7 @@ def _is_refused(op: Operator, context: PassContext) -> bool:
 
 
 class RoundInPairs(Pass):
-    """Replaces FAKE_QUANT, and pairs of fewer than 8 bits, by pairs that integer kernels share."""
+    """Replaces FAKE_QUANT, and Q/DQ pairs of under 8 bits, by pairs that integer kernels take."""
 
     keeps_activations = True
 
@@ -127,30 +129,29 @@ class RoundInPairs(Pass):
 
 
 class DropClampedRelus(Pass):
-    """A RELU does nothing before a QUANTIZE that saturates where it does, or sooner."""
+    """Removes a RELU before a QUANTIZE whose saturation already clamps at least as much."""
 
     keeps_activations = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return any(_is_idle(op, g.outputs) for g in model.subgraphs for op in g.operators)
+        return any(_is_redundant_relu(op, g.outputs) for g in model.subgraphs for op in g.operators)
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
         for editor in map(Editor, model.subgraphs):
-            for op in [op for op in editor.graph.operators if _is_idle(op, editor.graph.outputs)]:
+            for op in [
+                op for op in editor.graph.operators if _is_redundant_relu(op, editor.graph.outputs)
+            ]:
                 for reader in op.outputs[0].readers[:]:
                     editor.set_input(reader, 0, op.operands[0])
                 editor.erase(op)
         return Rewrite("")
 
 
-def _is_idle(op: Operator, ends: list[Tensor]) -> bool:
-    if op.kind not in RELUS or not (result := op.outputs[0]).is_float or result in ends:
+def _is_redundant_relu(op: Operator, outputs: list[Tensor]) -> bool:
+    if op.kind not in RELUS or not (result := op.outputs[0]).is_float or result in outputs:
         return False
-    if (
-        not result.readers
-        or op.operands[0].is_constant
-        or not all(map(is_conversion, result.readers))
-    ):
+    is_only_converted = result.readers and all(map(is_conversion, result.readers))
+    if op.operands[0].is_constant or not is_only_converted:
         return False
     low, high = spec_of(op).domain
     forms = (reader.outputs[0].form for reader in result.readers)
@@ -158,20 +159,21 @@ def _is_idle(op: Operator, ends: list[Tensor]) -> bool:
 
 
 class OpenHybridLayers(Pass):
-    """Makes weight-only layers of those that have to change. Their integers are kept in mind."""
+    """Makes a hybrid layer weight-only, if it must change. Its integers are remembered."""
 
     keeps_activations = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return any(_has_to_change(op, context) for op in model.operators)
+        return any(_must_open(op, context) for op in model.operators)
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
         buffers: dict[object, Buffer] = {}
         for editor in map(Editor, model.subgraphs):
-            for op in [op for op in editor.graph.operators if _has_to_change(op, context)]:
+            for op in [op for op in editor.graph.operators if _must_open(op, context)]:
                 for weights in weights_of(op):
-                    if grid := _hybrid_weights(old := weights.tensor):
-                        values = PrequantizedBuffer(old.size, old.real, grid)
+                    old = weights.tensor
+                    if prequantized := _hybrid_weights(old):
+                        values = PrequantizedBuffer(old.size, old.real, prequantized)
                         buffer = buffers.setdefault((old.buffer, old.shape, old.form), values)
                         new = old.like(old.name, FLOAT, buffer)
                         editor.insert_before(op, conversion("DEQUANTIZE", old, new))
@@ -179,7 +181,7 @@ class OpenHybridLayers(Pass):
         return Rewrite("")
 
 
-def _has_to_change(op: Operator, context: PassContext) -> bool:
+def _must_open(op: Operator, context: PassContext) -> bool:
     if not any(t.form.is_quantized for t in op.operands) or precision_of(op).mode != "dynamic":
         return False
     stored = [weights.tensor for weights in weights_of(op) if not weights.tensor.is_float]
@@ -189,8 +191,11 @@ def _has_to_change(op: Operator, context: PassContext) -> bool:
 
 
 def _hybrid_weights(tensor: Tensor) -> Prequantized | None:
-    """Hybrid kernels ignore zero points and read uint8 as int8, so such weights are left alone."""
+    """Returns the prequantization of hybrid weights, or None to leave them alone.
+
+    Hybrid kernels ignore zero points and read uint8 as int8, so such weights are left alone.
+    """
     if tensor.dtype not in (DType.INT2, DType.INT4, DType.INT8) or tensor.form.zero_point.any():
         return None
-    grid = Prequantized.of_integers(tensor)
-    return grid and replace(grid, dtype=tensor.dtype)
+    prequantized = Prequantized.of_integers(tensor)
+    return prequantized and replace(prequantized, dtype=tensor.dtype)

@@ -14,7 +14,8 @@ from tests.shortcuts import extended, kinds, operators, quantized
 from tests.transform.test_graph_shapes import built
 
 POINTS = {
-    "ptq.prepare": "by_hand = tests.plugins.third_party:ByHand",
+    "ptq.prepare": "by_hand = tests.plugins.third_party:ByHand\ntable = tests.plugins.third_party\n"
+    "square_as_mul = tests.plugins.test_manual:SquareAsMul",
     "ptq.algorithms": "coarse = tests.plugins.third_party:Coarse\nlost = no_such_module:Lost",
     "ptq.activation_ranges": "fixed = tests.plugins.third_party:Fixed",
     "ptq.weight_ranges": "unit = tests.plugins.third_party:Unit",
@@ -40,6 +41,29 @@ def test_a_pass_gets_its_statistics_and_may_edit_by_hand():
     result = quantized(model, extended("int8-static", prepare="by_hand"), data)
     assert result.report.notes[0] == "copied up to 3"
     assert kinds(result)[:2] == ["QUANTIZE", "RESHAPE"]
+
+
+@pytest.mark.parametrize(("base", "kind"), [("int8-static", "MUL"), ("int8-dynamic", "SQUARE")])
+def test_the_target_decides_whether_the_manual_s_pass_replaces_an_operator(base, kind):
+    net = Net()
+    model = net.bytes(y=net.op("SQUARE", [net.dense(net.input(1, 32))]))
+    result = quantized(model, extended(base, prepare="square_as_mul"), net.data)
+    assert {"MUL", "SQUARE"}.intersection(kinds(result)) == {kind}
+    assert worst_snr(model, result.to_bytes(), net.data) > 25
+
+
+def test_a_table_names_plug_ins():
+    assert type(registry.load(registry.PASSES, "from_table")).__name__ == "ByHand"
+
+
+def test_a_package_without_a_table_has_a_plug_in_for_each_module(tmp_path):
+    (package := tmp_path / "their_passes").mkdir()
+    for name in ("__init__", "_helper", "my_pass"):
+        (package / f"{name}.py").write_text("class MyPass: ...")
+    points = tmp_path / "third_party-1.dist-info/entry_points.txt"
+    points.write_text("[ptq.prepare]\ntheirs = their_passes\n")
+    assert type(registry.load(registry.PASSES, "my_pass")).__name__ == "MyPass"
+    assert "_helper" not in registry.installed(registry.PASSES)
 
 
 @pytest.mark.parametrize("base", ["int8-static", "int16x8"])

@@ -6,6 +6,8 @@ import numpy as np
 
 from ptq import plugin
 
+PLUGINS = {"from_table": ":ByHand"}
+
 
 class ByHand(plugin.Pass):
     """Edits the lists of the graph by hand, without an editor."""

@@ -20,7 +20,7 @@ class Factor(NamedTuple):
 
 
 def factored(hessian: Array, order: Array | slice, rows: int) -> Factor | None:
-    """With the inputs in this order. None if they were all 0, or not all finite."""
+    """Returns the Cholesky factor for inputs in this order; None if H is zero or not finite."""
     from scipy.linalg import LinAlgError, cholesky
 
     size = np.trace(hessian) / len(hessian)
@@ -38,8 +38,8 @@ def factored(hessian: Array, order: Array | slice, rows: int) -> Factor | None:
     return None
 
 
-def centered(products: Array, left: Array, right: Array) -> None:
-    """Makes means of products into covariances, in place. All start with an axis of groups."""
+def center(products: Array, left: Array, right: Array) -> None:
+    """Turns means of products into covariances, in place. The first axis of each is the group."""
     for group, a, b in zip(
         products, left.astype(np.float32), right.astype(np.float32), strict=True
     ):
@@ -47,10 +47,10 @@ def centered(products: Array, left: Array, right: Array) -> None:
 
 
 def _damping(hessian: Array, rows: int) -> float:
-    """What to add to a diagonal whose mean is 1, for the inputs that the samples did not show.
+    """Returns what to add to a diagonal whose mean is 1, to allow for unseen inputs.
 
-    With few rows, H has structure by chance, and errors pushed into its gaps come back on new data.
-    The share of its spread that chance explains is shrunk away (Chen et al., 2010).
+    With few rows, H has structure by chance, and errors moved into its weak directions return on
+    new data. The share of its spread that chance explains is shrunk away (Chen et al., 2010).
     """
     width, spread = len(hessian), float(np.einsum("ij,ij", hessian, hessian))
     by_chance = min((spread + width**2) / ((rows + 1) * max(spread - width, 1e-9)), 0.99)
