@@ -16,24 +16,33 @@ kernels:
     why: CMSIS-NN's int16 kernel takes one scale for all weights, and does not start with more
 limits:
   - ops: CONV_2D
-    traits: grouped
     activations: int16
+    when: {groups: {above: 1}}
     why: CMSIS-NN computes groups wrongly with int16 activations
   - ops: CONV_2D
-    traits: grouped
     mode: static
     weights: int4
+    when: {groups: {above: 1}}
     why: CMSIS-NN computes groups wrongly with int4 weights
   - ops: TRANSPOSE_CONV
     mode: static
-    options: {fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
+    when: {option.fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
     why: CMSIS-NN's integer kernels ignore a fused activation
-  - {ops: [PAD, PADV2], activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel pads only the last four axes}
-  - {ops: TRANSPOSE, activations: int8, max_rank: 4, why: CMSIS-NN's int8 kernel then writes nothing}
-  - {ops: [BATCH_MATMUL, FULLY_CONNECTED, MAXIMUM, MINIMUM], mode: static, max_rank: 4, why: CMSIS-NN's kernel then fails}
+  - ops: [PAD, PADV2]
+    activations: int8
+    when: {rank: {above: 4}}
+    why: "its rank of {rank} is above 4: CMSIS-NN's int8 kernel pads only the last four axes"
+  - ops: TRANSPOSE
+    activations: int8
+    when: {rank: {above: 4}}
+    why: "its rank of {rank} is above 4: CMSIS-NN's int8 kernel then writes nothing"
+  - ops: [BATCH_MATMUL, FULLY_CONNECTED, MAXIMUM, MINIMUM]
+    mode: static
+    when: {rank: {above: 4}}
+    why: "its rank of {rank} is above 4: CMSIS-NN's kernel then fails"
   - ops: UNIDIRECTIONAL_SEQUENCE_LSTM
     mode: static
-    traits: single_step
+    when: {time_steps: 1}
     why: CMSIS-NN's integer LSTM forgets its state between calls, and this one takes one step a call
 caveats:
   - ops: UNIDIRECTIONAL_SEQUENCE_LSTM

@@ -6,7 +6,6 @@ unread: [names, signatures, metadata, zero_points]
 io: [int8, int16, uint8]
 needs_int64_bias: []
 slow: []
-recurrent: {lstm_variants: false}
 prepare: [lower_masks, lower_arithmetic, rescale_normalizations, group_depthwise, gather_as_lookup,
   lower_windows, lower_transposed_convolutions, lower_resizes, lower_reductions, lower_moves]
 kernels:
@@ -31,55 +30,73 @@ kernels:
     except_ops: [ADD, EQUAL, EXPAND_DIMS, GREATER, GREATER_EQUAL, LESS, LESS_EQUAL, LOGICAL_AND,
       LOGICAL_NOT, LOGICAL_OR, MIRROR_PAD, MUL, NOT_EQUAL, RESHAPE, SQUEEZE, SUB, SUM]
 limits:
-  # These spare float and custom operators, which a target that extends this one may give to the CPU.
-  - traits: free_size
-    mode: [static, plain]
+  - id: lstm_variants
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    when: {lstm_feature: [CIFG, peepholes, projection, layer_normalization]}
+    why: "{target} has only the plain LSTM, and this one has {lstm_feature}"
+  - id: lstm_variants
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    when: {activation: {not: TANH}}
+    why: "{target} has only the plain LSTM, and this one has an activation other than TANH"
+
+  # These skip float and custom operators, which a target that extends this one may run on the CPU.
+  - mode: [static, plain]
     except_ops: CUSTOM
+    when: {free_axis: {above: 0}}
     why: Vela needs fixed sizes on every axis but the first; export the model with them
-  - traits: scalar
-    mode: [static, plain]
+  - mode: [static, plain]
     except_ops: CUSTOM
+    when: {rank: 0}
     why: Vela takes no computed tensor of rank 0; keep an axis of size 1
-  - {traits: empty, mode: [static, plain], except_ops: CUSTOM, why: Vela takes no empty tensor}
-  - traits: int64
-    mode: plain
+  - {mode: [static, plain], except_ops: CUSTOM, when: {size: 0}, why: Vela takes no empty tensor}
+  - mode: plain
     except_ops: [CUSTOM, EXPAND_DIMS, RESHAPE, SQUEEZE]
+    when: {dtype: int64}
     why: the NPU does not compute in int64
-  - traits: computed_parameters
-    except_ops: [GATHER, RESHAPE, SELECT, SELECT_V2, UNIDIRECTIONAL_SEQUENCE_LSTM]
+  - except_ops: [GATHER, RESHAPE, SELECT, SELECT_V2, UNIDIRECTIONAL_SEQUENCE_LSTM]
     mode: static
+    when: {computed_parameters: true}
     why: Vela needs its axes, sizes and offsets as constants
 
-  - {ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV], max_term_count: 65536}
+  - ops: [CONV_2D, DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
+    when: {term_count: {above: 65536}}
   - ops: [AVERAGE_POOL_2D, CONV_2D, DEPTHWISE_CONV_2D, MAX_POOL_2D, MEAN, RESIZE_BILINEAR,
       RESIZE_NEAREST_NEIGHBOR]
-    max_channel_count: 65536
-  - {ops: [AVERAGE_POOL_2D, MAX_POOL_2D], max_kernel_height: 256, max_term_count: 65536}
+    when: {channel_count: {above: 65536}}
+  - {ops: [AVERAGE_POOL_2D, MAX_POOL_2D], when: {kernel_height: {above: 256}}}
+  - {ops: [AVERAGE_POOL_2D, MAX_POOL_2D], when: {term_count: {above: 65536}}}
   - ops: AVERAGE_POOL_2D
-    traits: padded
-    max_kernel_size: 8
-    why: Vela takes larger windows only without padding
+    when: {padding: {above: 0}, kernel_size: {above: 8}}
+    why: "its kernel size of {kernel_size} is above 8: Vela takes larger windows only without padding"
   - ops: TRANSPOSE_CONV
-    traits: irregular_size
+    when: {irregular_size: true}
     why: Vela needs a result of the input's size times the stride, plus the overlap if it is VALID
 
-  - {ops: MEAN, max_rank: 4, max_batch: 1, max_axis_length: 4096}
-  - {ops: MEAN, activations: int16, max_term_count: 65536}
+  - {ops: MEAN, when: {rank: {above: 4}}}
+  - {ops: MEAN, when: {batch: {above: 1}}}
+  - {ops: MEAN, when: {axis_length: {above: 4096}}}
+  - {ops: MEAN, activations: int16, when: {term_count: {above: 65536}}}
   - ops: MEAN
-    traits: reduces_channels
+    when: {reduces_channels: true}
     why: Vela averages over channels only if the height or the width is 1
-  - {ops: [ARG_MAX, SOFTMAX], max_axis_length: 65536}
-  - {ops: SOFTMAX, max_row_count: 65536}
+  - {ops: [ARG_MAX, SOFTMAX], when: {axis_length: {above: 65536}}}
+  - {ops: SOFTMAX, when: {row_count: {above: 65536}}}
 
-  - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], max_scale_factor: 1024, max_axis_length: 65536}
-  - {ops: RESIZE_BILINEAR, traits: irregular_scale, why: Vela resizes only upwards by powers of two}
-  - ops: RESIZE_NEAREST_NEIGHBOR
-    options: {align_corners: true}
-    traits: irregular_scale
+  - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], when: {scale_factor: {above: 1024}}}
+  - {ops: [RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR], when: {axis_length: {above: 65536}}}
+  - ops: RESIZE_BILINEAR
+    when: {scale_factor: {not: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]}}
     why: Vela resizes only upwards by powers of two
   - ops: RESIZE_NEAREST_NEIGHBOR
-    options: {align_corners: true, half_pixel_centers: true}
+    when: {option.align_corners: true, scale_factor: {not: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]}}
+    why: Vela resizes only upwards by powers of two
+  - ops: RESIZE_NEAREST_NEIGHBOR
+    when: {option.align_corners: true, option.half_pixel_centers: true}
     why: Vela takes either align_corners or half_pixel_centers
-  - {ops: STRIDED_SLICE, traits: backwards, why: Vela takes no negative stride}
-  - {ops: STRIDED_SLICE, traits: strided_outside_image, why: Vela takes strides only over height and width}
-  - {ops: GATHER, traits: inner_axis, why: Vela gathers only along the first axis after batch_dims}
+  - {ops: STRIDED_SLICE, when: {slice_step: {below: 0}}, why: Vela takes no negative stride}
+  - ops: STRIDED_SLICE
+    when: {outer_slice_step: {not: 1}}
+    why: Vela takes strides only over height and width
+  - ops: GATHER
+    when: {inner_axis: true}
+    why: Vela gathers only along the first axis after batch_dims

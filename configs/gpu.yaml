@@ -1,4 +1,4 @@
-# LiteRT's GPU accelerator. What it does not take runs on the CPU, and counts as slow.
+# LiteRT's GPU accelerator. An operator that it does not support runs on the CPU, and counts as slow.
 extends: litert
 io: [float32, int8, uint8]
 dynamic_is_weight_only: true
@@ -29,26 +29,28 @@ kernels:
 limits:
   - ops: CONV_2D
     mode: [dynamic, static]
-    traits: pointwise
-    max_stride: 1
-    why: the GPU computes a strided 1x1 convolution with integer weights wrongly
+    when: {kernel_size: 1, stride: {above: 1}}
+    why: "its stride of {stride} is above 1: the GPU computes a strided 1x1 convolution with integer
+      weights wrongly"
   - ops: CONV_2D
     mode: weight_only
     weights: [int16, int8, uint8, int4, int2]
-    traits: grouped
+    when: {groups: {above: 1}}
     why: the GPU computes groups wrongly with integer weights behind a DEQUANTIZE
   - ops: DEPTHWISE_CONV_2D
     mode: weight_only
     weights: [int16, int8, uint8, int4, int2]
-    traits: changing_depth
+    when: {changing_depth: true}
     why: the GPU crashes on a depth multiplier with integer weights behind a DEQUANTIZE
-  - {ops: FULLY_CONNECTED, traits: flattening, why: the GPU computes it wrongly if it has to flatten its input}
+  - ops: FULLY_CONNECTED
+    when: {flattening: true}
+    why: the GPU computes it wrongly if it has to flatten its input
   - ops: FULLY_CONNECTED
     mode: [dynamic, static]
-    traits: merging_rows
+    when: {option.keep_num_dims: {not: true}, middle_length: {above: 1}}
     why: with integer weights, the GPU computes it wrongly if it has to merge the rows of its input
   - ops: FULLY_CONNECTED
-    traits: [computed_weights, biased]
+    when: {computed_weights: true, biased: true}
     why: the GPU leaves out its bias if its weights are computed at run time
 slow:
   - except_ops: [ABS, ADD, ADD_N, ARG_MAX, ATAN2, AVERAGE_POOL_2D, BATCH_MATMUL, CAST, CEIL,
@@ -62,10 +64,12 @@ slow:
       SPLIT_V, SQRT, SQUARE, SQUARED_DIFFERENCE, STRIDED_SLICE, SUB, SUM, TANH, TILE, TOPK_V2,
       TRANSPOSE, TRANSPOSE_CONV, UNPACK]
     why: the GPU leaves this operator to the CPU
-  - {max_rank: 4, why: the GPU leaves that to the CPU}
+  - {when: {rank: {above: 4}}, why: "its rank of {rank} is above 4: the GPU leaves that to the CPU"}
   - {ops: [SELECT, TOPK_V2], mode: static, why: "the GPU takes it only in float"}
   - ops: TRANSPOSE_CONV
-    options: {fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
+    when: {option.fused_activation_function: [RELU, RELU6, RELU_N1_TO_1]}
     why: the GPU takes it only without a fused activation
-  - {ops: GATHER, traits: nested_indices, why: the GPU takes it only with a vector of indices}
+  - ops: GATHER
+    when: {weights_rank: {not: 1}}  # Its second input holds the indices.
+    why: the GPU takes it only with a vector of indices
   - {ops: [EMBEDDING_LOOKUP, GATHER], weights: float16, why: the GPU leaves it to the CPU with a float16 table}

@@ -1,7 +1,7 @@
 # LiteRT-LM: the default for .litertlm bundles. On a CPU it runs LiteRT's kernels, with XNNPACK.
 extends: litert
 limits:
-  - single_block: true
+  - when: {blocks_per_row: 1}
     why: LiteRT-LM's GPU backend loads no weights with one block in a row; a scale per channel is the same
 slow:
   - mode: weight_only

@@ -1,41 +1,41 @@
 # LiteRT (TensorFlow Lite) on a CPU, with its default delegate or without.
 #
-# The last entry that covers an operator decides. An entry without `ops` covers every operator
-# that has such a kernel at all: see docs/operators.md.
+# Under `kernels`, the last entry that covers an operator decides.
+# An entry without `ops` covers every operator that has such a kernel at all: see docs/operators.md.
 needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
 prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
   slow_pool_as_mean, split_depthwise, fuse_activations, fold_scalings, scaling_as_convolution,
   pointwise_as_matmul]
-# These alone set off the last six passes, and float for speed. `slow: []` turns all that off.
+# The last six passes, and falling back to float for speed, act only on what is listed here.
+# `slow: []` turns both off.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
-    why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes 36 to 60 times as long as float
+    why: int16 is for microcontrollers and NPUs; on a desktop CPU it takes many times as long as float
   - activations: int8
     ops: [ABS, HARD_SWISH, PRELU, RELU, RELU6, RELU_0_TO_1, RELU_N1_TO_1, RSQRT, SQRT, SQUARED_DIFFERENCE]
     why: XNNPACK does not take it in int8, and its own int8 kernel is 20 or more times slower than float
   - activations: int8
     ops: [AVERAGE_POOL_2D, L2_NORMALIZATION, SOFTMAX]
-    traits: large
+    when: {io_size: {above: 1024}}
     why: XNNPACK does not take it in int8, and its own int8 kernel is 2 to 8 times slower than float
   - activations: int8
     ops: LEAKY_RELU
-    traits: flat_slope
+    when: {option.alpha: {above: -0.00390625, below: 0.00390625}}  # 1/256
     why: XNNPACK takes no slope below 1/256 in int8, and its own int8 kernel is 40 times slower than float
   - activations: int8
     ops: DEPTHWISE_CONV_2D
-    options: {depth_multiplier: 1}
-    traits: large
-    max_term_count: 25
-    why: XNNPACK's int8 code for larger kernels is 6 times slower than float
+    when: {option.depth_multiplier: 1, io_size: {above: 1024}, term_count: {above: 25}}
+    why: "its term count of {term_count} is above 25: XNNPACK's int8 code for larger kernels is 6
+      times slower than float"
   - activations: int8
     ops: DEPTHWISE_CONV_2D
-    traits: [large, thin_scaling]
+    when: {io_size: {above: 1024}, weights_window: 1, weights_size: {at_most: 8}}
     why: on so few channels XNNPACK's depthwise code is slower than its CONV_2D, given a CPU with VNNI
   - activations: int8
     ops: BATCH_MATMUL
-    traits: second_zero_point
+    when: {second_zero_point: true}
     why: XNNPACK takes it only if its second input has a zero point of 0
   - mode: static
     ops: UNIDIRECTIONAL_SEQUENCE_LSTM
@@ -45,17 +45,21 @@ slow:
   - mode: [dynamic, static]
     ops: FULLY_CONNECTED
     weights: int4
-    traits: odd_depth
+    when: {weights_depth: {not_multiple_of: 2}}
     why: XNNPACK takes int4 weights only for an even number of inputs
   - mode: dynamic
     ops: [CONV_2D, FULLY_CONNECTED]
-    traits: [large, thin]
+    when: {io_size: {above: 1024}, weights_window: 1, weights_size: {at_most: 4096}}
+    why: with so few weights, rounding its input on each call takes longer than the float layer
+  - mode: dynamic
+    ops: [CONV_2D, FULLY_CONNECTED]
+    when: {io_size: {above: 1024}, weights_window: {not: 1}, weights_depth: {below: 8}}
     why: with so few weights, rounding its input on each call takes longer than the float layer
   - {mode: weight_only, except_ops: DEQUANTIZE, weights: [int4, int2], why: XNNPACK cannot widen weights of fewer than 8 bits ahead of time}
 kernels:
   - {mode: [float, plain]}
 
-  # A DEQUANTIZE in front of the float kernel. It reads no blocks.
+  # Weight-only is a DEQUANTIZE in front of the float kernel.
   - {mode: weight_only}
   - {mode: weight_only, granularity: block, runs: false, why: DEQUANTIZE cannot read blocks}
 

@@ -29,8 +29,10 @@ kernels:
       SPLIT, SPLIT_V, SQRT, SQUARE, SQUARED_DIFFERENCE, SQUEEZE, STRIDED_SLICE, SUB, SUM, TANH,
       TILE, TOPK_V2, TRANSPOSE, TRANSPOSE_CONV, UNPACK]
 limits:
-  - {ops: CUSTOM, except_custom: Convolution2DTransposeBias, why: ptq does not export this custom operator to ONNX}
+  - ops: CUSTOM
+    when: {custom_code: {not: Convolution2DTransposeBias}}
+    why: ptq does not export this custom operator to ONNX
 slow:
   - ops: [BATCH_TO_SPACE_ND, REDUCE_PROD, SPACE_TO_BATCH_ND]
     why: the NPU leaves this operator to the CPU
-  - {max_rank: 5, why: the NPU leaves that to the CPU}
+  - {when: {rank: {above: 5}}, why: "its rank of {rank} is above 5: the NPU leaves that to the CPU"}

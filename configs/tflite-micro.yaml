@@ -6,8 +6,9 @@ unread: [names, signatures, metadata, zero_points]
 same_scale: RELU6
 needs_int64_bias: [DEPTHWISE_CONV_2D, TRANSPOSE_CONV]
 int16_tables: []
-recurrent:
-  {lstm_variants: false, lstm_intermediates: false, svdf_needs_relu: false, svdf_needs_bias: true, svdf_int8_state: true}
+lstm_intermediates: false
+svdf_int8_state: true
+waive: svdf_needs_relu
 slow: []
 kernels:
   - {mode: dynamic, runs: false, why: TFLite Micro has no kernels for integer weights with float activations}
@@ -52,3 +53,20 @@ kernels:
   - ops: CUSTOM
     runs: false
     why: "it is a custom operator; if your firmware registers it, extend the target with `kernels: [{ops: CUSTOM}]`"
+limits:
+  - id: lstm_variants
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    when: {lstm_feature: [CIFG, peepholes, projection, layer_normalization]}
+    why: "{target} has only the plain LSTM, and this one has {lstm_feature}"
+  - id: lstm_variants
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    when: {activation: {not: TANH}}
+    why: "{target} has only the plain LSTM, and this one has an activation other than TANH"
+  - &no_bias
+    id: svdf_needs_bias
+    ops: SVDF
+    mode: [float, weight_only, dynamic]
+    when: {lacks_input: 3}
+    why: "{target} crashes on an SVDF without a bias"
+  # A float SVDF gets a bias when it becomes static.
+  - {<<: *no_bias, mode: static, when: {lacks_input: 3, output_dtype: {not: float32}}}

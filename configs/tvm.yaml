@@ -24,4 +24,6 @@ kernels:
       GATHER_ND, IF, LSTM, READ_VARIABLE, RNN, SCATTER_ND, SPACE_TO_BATCH_ND, STABLEHLO_COMPOSITE,
       SVDF, TRANSPOSE_CONV, UNIDIRECTIONAL_SEQUENCE_LSTM, UNIDIRECTIONAL_SEQUENCE_RNN, WHILE]
 limits:
-  - {ops: BATCH_MATMUL, traits: constant_operand, why: TVM imports it only with two computed operands}
+  - ops: BATCH_MATMUL
+    when: {constant_count: {above: 0}}
+    why: TVM imports it only with two computed operands

@@ -16,7 +16,6 @@ from ptq.export.firmware.footprint import footprint_of
 from ptq.formats.metadata import image_ranges
 from ptq.graph import Model, Operator
 from ptq.graph.calls import CALLS
-from ptq.ops.runtimes import needed_runtime
 from ptq.planning.algorithm import Context, Plan
 from ptq.planning.choose import (
     AssumedMeasurements,
@@ -35,6 +34,7 @@ from ptq.planning.review.reviewer import Reviewer, enforce, leave_unmeasured
 from ptq.recipe import Settings, stated_ranges
 from ptq.reports.quantization import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import caveats, variant_notes, violations
+from ptq.targets.runtimes import needed_runtime
 from ptq.transform import refresh_metadata, transform
 from ptq.transform.metadata import refresh_descriptions
 

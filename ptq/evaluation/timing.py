@@ -108,7 +108,7 @@ def _tick(now: Callable[[], float]) -> float:
 def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
     """Times both models. None if the target's speeds are not LiteRT's, or a call cannot repeat."""
     timing = None
-    if target.slow == load_target(None).slow:
+    if target.has_speeds_of(load_target(None)):
         with suppress(RuntimeFailure, OutOfMemory):
             for found in isolated(_measured, original, result, samples[:1]):
                 timing = found

@@ -35,6 +35,15 @@ NORMALIZED_STEP = 2.0**-10
 """Of a gate's values after layer normalization, and before its weights."""
 CELL_POWERS = range(-15, -8)
 """The scale of the cell state is 2 to one of these."""
+LSTM_FEATURES = (
+    "CIFG",
+    "peepholes",
+    "projection",
+    "non_square_projection",
+    "layer_normalization",
+    "diagonal_weights",
+)
+"""The ways in which an LSTM's operands can differ from those of the plain one."""
 
 
 def gates_of(op: Operator) -> list[LstmGate]:
@@ -45,17 +54,21 @@ def states_of(op: Operator) -> list[Tensor | None]:
     return [op.input(at) for at in ((MEMORY,) if op.kind == "SVDF" else (HIDDEN, CELL))]
 
 
-def lstm_variant(op: Operator) -> str | None:
-    """The first thing in which it differs from the plain LSTM."""
+def lstm_features(op: Operator) -> list[str]:
+    """Those of LSTM_FEATURES that an LSTM has."""
+    if op.kind not in ("LSTM", SEQUENCE_LSTM):
+        return []
     forget = GATES[1]
+    projection, recurrent = op.input(PROJECTION), op.input(forget.recurrent)
     found = {
-        "no input gate (CIFG)": not op.input(GATES[0].weights),
+        "CIFG": not op.input(GATES[0].weights),
         "peepholes": op.input(forget.peephole),
-        "a projection": op.input(PROJECTION),
-        "layer normalization": op.input(forget.norm),
-        "an activation other than TANH": activation_of(op) != "TANH",
+        "projection": projection,
+        "non_square_projection": projection and len(set(projection.shape)) > 1,
+        "layer_normalization": op.input(forget.norm),
+        "diagonal_weights": not recurrent or len(recurrent.shape) != 2,
     }
-    return next(filter(found.get, found), None)
+    return [name for name in LSTM_FEATURES if found[name]]
 
 
 def activation_of(op: Operator) -> str:

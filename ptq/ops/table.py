@@ -24,8 +24,6 @@ class Role(StrEnum):
     """Data to the kernel, but a constant matrix here can be stored narrow like weights."""
     OTHER = "-"
     """Indices, sizes, conditions and state, which stay as they are."""
-    CARGO = OPERAND
-    """The name under which plug-ins first knew OPERAND."""
 
 
 WEIGHT_ROLES = (Role.WEIGHTS, Role.TABLE, Role.OPERAND)

@@ -66,6 +66,11 @@ def read_yaml(path: Path) -> Any:
         raise RecipeError(f"{path} is not valid YAML in UTF-8: {cause}") from None
 
 
+def read_built_in_yaml(path: Path) -> Any:
+    """Reads one of ptq's own files. libyaml is ten times as fast, and they need no guards."""
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 @lru_cache(16)  # Targets extend each other, and a search reads them again and again.
 def _parsed(content: bytes) -> Any:
     return yaml.load(content, _StrictLoader)

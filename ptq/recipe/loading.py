@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ptq.data import names_code
 from ptq.errors import RecipeError, suggestion
 from ptq.files import PathLike
-from ptq.recipe.fields import KeyGroup, problems_in, read_yaml
+from ptq.recipe.fields import KeyGroup, problems_in, read_built_in_yaml, read_yaml
 from ptq.recipe.foreign import Translation, is_foreign, translate
 from ptq.recipe.schema import IO, Images, RecipeKeys
 from ptq.text import printable
@@ -99,7 +99,8 @@ def lineage(
     seen: list[Path] = []
     path = _locate(source, noun, Path()) if isinstance(source, str | os.PathLike) else None
     while True:
-        content = read_yaml(path) if path else source
+        read = read_built_in_yaml if path in built_in(noun).values() else read_yaml
+        content = read(path) if path else source
         if issubclass(Translation, schema) and is_foreign(content):
             translation = translate(content, path)
             yield cast(Kind, translation), path, list(translation.places)

@@ -1,4 +1,4 @@
-"""What a target's LSTM and SVDF kernels take: the keys under `recurrent`, and their rules."""
+"""Checks the types and scales of integer LSTM and SVDF. Runtimes compute garbage from bad ones."""
 
 from __future__ import annotations
 
@@ -7,86 +7,60 @@ from math import isclose, log2
 
 from ptq.analysis.bounds import fused_bounds
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops import Precision, recurrent
-from ptq.ops.recurrent import CELL_POWERS, PROJECTION, SEQUENCE_LSTM, activation_of
-from ptq.recipe.fields import KeyGroup
+from ptq.ops import recurrent
+from ptq.ops.recurrent import CELL_POWERS, PROJECTION, activation_of
+from ptq.targets.keys import TargetKeys
 
 INT8, INT16, INT32 = DType.INT8, DType.INT16, DType.INT32
 
 
-class RecurrentKeys(KeyGroup):
-    """The defaults describe LiteRT."""
+def recurrent_problem(op: Operator, dtype: DType, target: TargetKeys) -> str | None:
+    """What is wrong with the tensors of an LSTM or SVDF whose activations are `dtype`."""
+    if any(t.form.scale.size != 1 for t in op.operands + op.outputs):
+        return "all its tensors must be quantized, with one scale for each"
+    if not all(tensor and tensor.is_variable for tensor in recurrent.states_of(op)):
+        return "its state must be in variable tensors"
+    x, output = op.operands[0].form, op.outputs[0].form
+    if x.dtype is not output.dtype or (dtype is INT16 and (x.zero or output.zero)):
+        return "its input and output must both be int8, or both int16 with zero point 0"
+    problems = _svdf if op.kind == "SVDF" else _lstm
+    return next(problems(op, x, output, target), None)
 
-    lstm_variants: bool = True
-    """It has CIFG, peepholes, projection, layer normalization, and other activations in float."""
-    lstm_intermediates: bool = True
-    """The integer LSTM needs its five intermediates, and takes scales from them."""
-    svdf_needs_relu: bool = True
-    """The integer SVDF runs with no other activation."""
-    svdf_needs_bias: bool = False
-    svdf_int8_state: bool = False
-    """The integer SVDF also takes int8 time weights with an int8 state."""
 
-    def refusal(self, op: Operator, precision: Precision | None, target: str) -> str | None:
-        """For its operands and options, whatever their scales."""
-        variant = op.kind == SEQUENCE_LSTM and recurrent.lstm_variant(op)
-        if variant and not self.lstm_variants:
-            return f"{target} has only the plain LSTM, and this one has {variant}"
-        if op.kind != "SVDF" or precision is None:
-            return None
-        if precision.activations and self.svdf_needs_relu and activation_of(op) != "RELU":
-            return f"{target}'s integer SVDF runs only with the activation RELU"
-        # One that is yet to be made integer gets a bias.
-        gets_bias = precision.activations and op.outputs[0].is_float
-        if self.svdf_needs_bias and not (gets_bias or op.input(recurrent.SVDF_BIAS)):
-            return f"{target} crashes on an SVDF without a bias"
-        return None
+def _lstm(op: Operator, x: Form, output: Form, target: TargetKeys) -> Iterator[str]:
+    hidden, cell = _form(op, recurrent.HIDDEN), _form(op, recurrent.CELL)
+    if not _is_same(hidden, output):
+        yield "its hidden state must have the output's type, scale and zero point"
+    yield from _symmetric(op, recurrent.CELL, INT16, "cell state")
+    if not any(abs(log2(cell.step) - power) < 1e-3 for power in CELL_POWERS):
+        least, greatest = CELL_POWERS[0], CELL_POWERS[-1]
+        yield f"its cell state's scale must be a power of two from 2^{least} to 2^{greatest}"
+    for gate in recurrent.gates_of(op):
+        yield from _symmetric(op, gate.weights, INT8, "weights")
+        yield from _symmetric(op, gate.recurrent, INT8, "weights")
+        yield from _symmetric(op, gate.peephole, INT16, "peepholes")
+        yield from _symmetric(op, gate.norm, INT16, "normalization weights")
+        step = x.step * _form(op, gate.weights).step
+        if norm := op.input(gate.norm):
+            step = recurrent.NORMALIZED_STEP * norm.form.step
+        yield from _bias(op.input(gate.bias), INT32 if x.dtype is INT8 else DType.INT64, step)
+    if target.lstm_intermediates:
+        yield from _intermediates(op, output)
 
-    def form_problem(self, op: Operator, dtype: DType) -> str | None:
-        """Of an operator with activations of this type. Most would run, and give garbage."""
-        if any(t.form.scale.size != 1 for t in op.operands + op.outputs):
-            return "all its tensors must be quantized, with one scale for each"
-        if not all(tensor and tensor.is_variable for tensor in recurrent.states_of(op)):
-            return "its state must be in variable tensors"
-        x, output = op.operands[0].form, op.outputs[0].form
-        if x.dtype is not output.dtype or (dtype is INT16 and (x.zero or output.zero)):
-            return "its input and output must both be int8, or both int16 with zero point 0"
-        problems = self._svdf(op, x, output) if op.kind == "SVDF" else self._lstm(op, x, output)
-        return next(problems, None)
 
-    def _lstm(self, op: Operator, x: Form, output: Form) -> Iterator[str]:
-        hidden, cell = _form(op, recurrent.HIDDEN), _form(op, recurrent.CELL)
-        if not _is_same(hidden, output):
-            yield "its hidden state must have the output's type, scale and zero point"
-        yield from _symmetric(op, recurrent.CELL, INT16, "cell state")
-        if not any(abs(log2(cell.step) - power) < 1e-3 for power in CELL_POWERS):
-            least, greatest = CELL_POWERS[0], CELL_POWERS[-1]
-            yield f"its cell state's scale must be a power of two from 2^{least} to 2^{greatest}"
-        for gate in recurrent.gates_of(op):
-            yield from _symmetric(op, gate.weights, INT8, "weights")
-            yield from _symmetric(op, gate.recurrent, INT8, "weights")
-            yield from _symmetric(op, gate.peephole, INT16, "peepholes")
-            yield from _symmetric(op, gate.norm, INT16, "normalization weights")
-            step = x.step * _form(op, gate.weights).step
-            if norm := op.input(gate.norm):
-                step = recurrent.NORMALIZED_STEP * norm.form.step
-            yield from _bias(op.input(gate.bias), INT32 if x.dtype is INT8 else DType.INT64, step)
-        if self.lstm_intermediates:
-            yield from _intermediates(op, output)
-
-    def _svdf(self, op: Operator, x: Form, output: Form) -> Iterator[str]:
-        memory, bias = _form(op, recurrent.MEMORY), op.input(recurrent.SVDF_BIAS)
-        dtype = INT8 if self.svdf_int8_state and memory.dtype is INT8 else INT16
-        yield from _symmetric(op, recurrent.FEATURE_WEIGHTS, INT8, "feature weights")
-        yield from _symmetric(op, recurrent.TIME_WEIGHTS, dtype, "time weights")
-        yield from _symmetric(op, recurrent.MEMORY, dtype, "state")
-        yield from _bias(bias, INT32, memory.step * _form(op, recurrent.TIME_WEIGHTS).step)
-        (low, high), (least, greatest) = output.span, fused_bounds(op)
-        if max(least - low, high - greatest) > 0.75 * output.step:
-            yield (
-                f"no kernel applies its {activation_of(op)}, so its output must hold nothing "
-                f"beyond that; with zero point {output.zero} it spans {low:.3g} to {high:.3g}"
-            )
+def _svdf(op: Operator, x: Form, output: Form, target: TargetKeys) -> Iterator[str]:
+    memory, bias = _form(op, recurrent.MEMORY), op.input(recurrent.SVDF_BIAS)
+    dtype = INT8 if target.svdf_int8_state and memory.dtype is INT8 else INT16
+    yield from _symmetric(op, recurrent.FEATURE_WEIGHTS, INT8, "feature weights")
+    yield from _symmetric(op, recurrent.TIME_WEIGHTS, dtype, "time weights")
+    yield from _symmetric(op, recurrent.MEMORY, dtype, "state")
+    yield from _bias(bias, INT32, memory.step * _form(op, recurrent.TIME_WEIGHTS).step)
+    (low, high), (least, greatest) = output.span, fused_bounds(op)
+    if max(least - low, high - greatest) > 0.75 * output.step:
+        yield (
+            f"no kernel applies its {activation_of(op)}, so its output must hold nothing "
+            f"beyond that; with zero point {output.zero} it spans {low:.3g} to {high:.3g}"
+        )
 
 
 def _intermediates(op: Operator, output: Form) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptq.errors import RecipeError, listing
+from ptq.errors import RecipeError, listing, suggestion
 from ptq.files import PathLike
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import (
@@ -24,13 +24,16 @@ from ptq.ops import (
     spec_of,
     weights_of,
 )
-from ptq.ops.limits import Limit, Status, limits_of
+from ptq.ops.limits import Status
 from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.recurrent import SEQUENCE_LSTM
-from ptq.ops.runtimes import first_runtime
 from ptq.ops.table import OPERATORS, holds_reals
 from ptq.recipe.loading import DEFAULT_TARGET, built_in, lineage
-from ptq.targets.keys import Bounds, TargetKeys
+from ptq.targets.keys import TargetKeys
+from ptq.targets.limits import Condition, Limit, common_limits
+from ptq.targets.migration import RECURRENT_IDS
+from ptq.targets.recurrent import recurrent_problem
+from ptq.targets.runtimes import first_runtime, parse_release
 
 
 def bad_form(op: Operator) -> str | None:
@@ -127,14 +130,18 @@ class Support(NamedTuple):
 
 
 _FAST = Support(Status.FAST)
+_SECOND_ZERO_POINT = Condition("second_zero_point", (("is", (True,)),))
+_INHERITED_LISTS = ("kernels", "limits", "risks", "caveats", "waive")
+"""A target adds to these keys of the one that it extends, and replaces all others."""
 
 
-class _Known(NamedTuple):
+class _Rules(NamedTuple):
     """What follows from an operator's type and precision alone."""
 
-    refusal: str | None
-    limits: tuple[Limit, ...]
-    bounds: list[tuple[Bounds, Status]]
+    limits: list[tuple[Limit, Status]]
+    """The entries that cover it, worst first."""
+    otherwise: Support
+    """The verdict if none of them applies."""
 
 
 class Target(TargetKeys):
@@ -148,28 +155,30 @@ class Target(TargetKeys):
                 bias = self.bias_type(precision.activations)
                 if bias not in self._bias_types(op.kind, precision.activations):
                     return Support(Status.REFUSED, f"it cannot read an {bias} bias beside int16")
-            return self._in_time(self._judged(op, precision), op, precision)
+            return self._on_runtime(self._verdict(op, precision), op, precision)
         if why := bad_form(op):
             return Support(Status.REFUSED, why)
-        verdict = self._judged(op, precision := _precision(op))
+        verdict = self._verdict(op, precision := _precision(op))
         if not verdict.runs and (twin := _same_per_channel(op, precision)):
-            verdict = min(verdict, self._judged(op, twin), key=lambda each: each.status)
+            verdict = min(verdict, self._verdict(op, twin), key=lambda each: each.status)
         if verdict.runs and precision and op.kind in OPERATORS:
             biases = self._bias_types(op.kind, precision.activations)
             why = scale_problem(op, precision, self.shares_scale(op), biases)
             if precision.activations and spec_of(op).recurrent:
-                why = self.recurrent.form_problem(op, precision.activations)
+                why = recurrent_problem(op, precision.activations, self)
             if why:
                 return Support(Status.REFUSED, why)
-        return self._in_time(verdict, op, None)
+        return self._on_runtime(verdict, op, None)
 
     def caveat(self, op: Operator, precision: Precision | None = None) -> str | None:
         """What makes an operator wrong here in some uses, in `precision` or else as it is."""
         if not self.caveats:
             return None
         precision = precision or _precision(op)
-        entries = (each for each in self.caveats if each.covers(op.kind, precision))
-        return next(filter(None, (each.breach(op, precision, self.name) for each in entries)), None)
+        for entry in self.caveats:
+            if entry.covers(op.kind, precision) and entry.applies(op, precision):
+                return entry.reason(op, precision, self.name)
+        return None
 
     def with_stand_ins(self, precisions: Iterable[Precision]) -> Iterator[Precision]:
         """Each precision, and after it any other that computes the same here."""
@@ -178,18 +187,25 @@ class Target(TargetKeys):
             if self.dynamic_is_weight_only and each.mode == "weight_only" and each.granularity:
                 yield each._replace(mode="dynamic")
 
+    def has_speeds_of(self, other: Target) -> bool:
+        """Whether the same operators are slow on both targets, however the reasons are worded."""
+        ours, theirs = ([e.model_copy(update={"why": ""}) for e in t.slow] for t in (self, other))
+        return ours == theirs
+
     def shares_scale(self, op: Operator) -> bool:
         """Whether all its data must have one scale and zero point."""
         return spec_of(op).scale is Scale.SAME or op.kind in self.same_scale
 
     def symmetric_input(self, op: Operator, precision: Precision) -> int | None:
         """The position of an input with which the operator is slow unless its zero point is 0."""
-        entries = (entry for entry, _ in self._known(op.kind, precision).bounds)
-        return 1 if any("second_zero_point" in entry.traits for entry in entries) else None
+        for entry, _ in self._rules(op.kind, precision).limits:
+            if _SECOND_ZERO_POINT in entry.when:
+                return 1
+        return None
 
     def missing_kernel(self, kind: str, precision: Precision | None) -> str | None:
         """Why no operator of a type runs in a precision. One without real values has none."""
-        return self._known(kind, precision).refusal
+        return self._rules(kind, precision).otherwise.refusal
 
     def cannot_dequantize(self, activations: DType | None) -> str | None:
         return self.missing_kernel("DEQUANTIZE", Precision("static", activations=activations))
@@ -212,42 +228,40 @@ class Target(TargetKeys):
         preferred = activations if is_cut_off else ("float32", *activations)
         return next(dtype for dtype in (*preferred, *self.io) if dtype in self.io)
 
-    def _in_time(self, verdict: Support, op: Operator, precision: Precision | None) -> Support:
+    def _on_runtime(self, verdict: Support, op: Operator, precision: Precision | None) -> Support:
         """The verdict, unless the operator is newer than the runtime."""
         if self.runtime and verdict.runs:
             bias = self.bias_type(precision.activations) if precision else None
             needed = first_runtime(op, precision, bias)
-            if needed > tuple(map(int, self.runtime.split("."))):
+            if needed > parse_release(self.runtime):
                 why = "before TensorFlow Lite {}.{} it is refused, or computed wrongly"
                 return Support(Status.REFUSED, why.format(*needed))
         return verdict
 
-    def _judged(self, op: Operator, precision: Precision | None) -> Support:
-        refusal, limits, bounds = self._known(op.kind, precision)
-        refusal, worst = self.recurrent.refusal(op, precision, self.name) or refusal, _FAST
-        for limit in limits:
-            assert precision is not None
-            if limit.status > worst.status and limit.is_broken(op, precision):
-                worst = Support(limit.status, limit.why.format(op=op, precision=precision))
-        if refusal and worst.runs:
-            return Support(Status.REFUSED, refusal)
-        for entry, status in bounds:
-            if status > worst.status and (why := entry.breach(op, precision, self.name)):
-                worst = Support(status, why)
-        return worst
+    def _verdict(self, op: Operator, precision: Precision | None) -> Support:
+        """The verdict of the kernels and the limits, whatever the operator's scales."""
+        limits, otherwise = self._rules(op.kind, precision)
+        for limit, status in limits:
+            if limit.applies(op, precision):
+                return Support(status, limit.reason(op, precision, self.name))
+        return otherwise
 
     @cached_property
-    def _known(self) -> Callable[[str, Precision | None], _Known]:
-        @cache
-        def of(kind: str, precision: Precision | None) -> _Known:
-            graded = ((self.limits, Status.REFUSED), (self.slow, Status.SLOW))
-            return _Known(
-                _missing_everywhere(kind, precision) or self._missing_here(kind, precision),
-                limits_of(kind, precision.mode) if precision and kind in OPERATORS else (),
-                [(e, status) for each, status in graded for e in each if e.covers(kind, precision)],
-            )
+    def _rules(self) -> Callable[[str, Precision | None], _Rules]:
+        return cache(self._find_rules)
 
-        return of
+    def _find_rules(self, kind: str, precision: Precision | None) -> _Rules:
+        def covering(entries: Iterable[Limit], status: Status) -> list[tuple[Limit, Status]]:
+            return [(entry, status) for entry in entries if entry.covers(kind, precision)]
+
+        common = common_limits()
+        limits = covering(_without(common.limits, self.waive), Status.REFUSED)
+        if missing := _missing_everywhere(kind, precision) or self._missing_here(kind, precision):
+            return _Rules(limits, Support(Status.REFUSED, missing))
+        limits += covering(self.limits, Status.REFUSED)
+        limits += covering(_without(common.risks, self.waive) + self.risks, Status.RISKY)
+        limits += covering(self.slow, Status.SLOW)
+        return _Rules(limits, _FAST)
 
     def _missing_here(self, kind: str, precision: Precision | None) -> str | None:
         entry = next((k for k in reversed(self.kernels) if k.covers(kind, precision)), None)
@@ -281,13 +295,20 @@ _loaded_once = cache(_loaded)
 
 
 def _merged(source: PathLike | None) -> Target:
-    merged: dict[str, Any] = dict.fromkeys(lists := ("kernels", "limits", "caveats"), ())
+    """Reads a target and all that it extends, and merges them."""
+    merged: dict[str, Any] = dict.fromkeys((*_INHERITED_LISTS, "slow"), ())
     problems: list[str] = []
-    for keys, path, _ in reversed(
-        list(lineage(source or DEFAULT_TARGET, "target", TargetKeys, problems))
-    ):
+    files = list(lineage(source or DEFAULT_TARGET, "target", TargetKeys, problems))
+    known_ids = {entry.id for entry in common_limits().limits + common_limits().risks}
+    for keys, path, _ in reversed(files):
         assert path is not None
-        longer = {key: merged[key] + getattr(keys, key) for key in lists}
+        for key in ("limits", "risks", "slow", "caveats"):
+            known_ids |= {entry.id for entry in merged[key]}
+            merged[key] = _without(merged[key], keys.waive)
+        for name in sorted(set(keys.waive) - known_ids - RECURRENT_IDS):
+            hint = suggestion(name, sorted(known_ids - {""}))
+            problems.append(f"{path.name}: waive: no inherited entry has the id {name!r}; {hint}")
+        longer = {key: merged[key] + getattr(keys, key) for key in _INHERITED_LISTS}
         merged |= {"name": path.stem} | keys.given() | longer
         if keys.variants:
             names = built_in("target")
@@ -295,6 +316,10 @@ def _merged(source: PathLike | None) -> Target:
     if problems:
         raise RecipeError(listing("the target has errors", problems))
     return Target.model_construct(**merged | {"extends": None})
+
+
+def _without(entries: Iterable[Limit], waived: tuple[str, ...]) -> tuple[Limit, ...]:
+    return tuple(entry for entry in entries if not entry.id or entry.id not in waived)
 
 
 def _missing_everywhere(kind: str, precision: Precision | None) -> str | None:

@@ -91,7 +91,7 @@ def test_a_target_states_a_limit_once_for_every_command(tmp_path, limit, size):
     [
         ("options: {pading: SAME}", "'padding'"),
         ("options: {padding: SAM}", "'SAME'"),
-        ("max_strides: 2", "'max_stride'"),
+        ("max_strides: 2", "'stride'"),
     ],
 )
 def test_a_misspelt_limit_is_an_error(tmp_path, entry, words):

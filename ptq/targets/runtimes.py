@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ptq.graph import DType, Form, Model, Operator, Tensor
-from ptq.ops.precision import Mode, Precision, precision_of
+from ptq.ops.precision import Precision, precision_of
 from ptq.ops.recurrent import is_beyond_litert
-from ptq.ops.traits import TRAITS
-from ptq.ops.versions import Condition, needed_version
+from ptq.ops.versions import needed_version
+from ptq.targets.limits import Limit, common_limits
 
-Runtime = tuple[int, int]
+Runtime = tuple[int, ...]
 OLDEST: Runtime = (1, 14)
 
 _VERSIONS = {
@@ -80,79 +79,9 @@ _VERSIONS = {
 """For each runtime, the first version of each operator that needs it."""
 
 
-class _Feature(NamedTuple):
-    """Something that an operator's version does not show, or need not. It has all of these."""
-
-    runtime: Runtime
-    ops: str
-    mode: Mode | None = None
-    weights: DType | None = None
-    granularity: str | None = None
-    activations: DType | None = None
-    condition: Condition = lambda op, _: True
-
-    def covers(self, precision: Precision) -> bool:
-        mode, weights, granularity, activations = precision
-        given = mode, weights, "block" if isinstance(granularity, int) else granularity, activations
-        wanted = self.mode, self.weights, self.granularity, self.activations
-        return all(want in (None, got) for want, got in zip(wanted, given, strict=True))
-
-
-def _rank_above(most: int) -> Condition:
-    return lambda op, _: any(len(tensor.shape) > most for tensor in op.inputs[:1] if tensor)
-
-
-def _broadcasts_rank_5(op: Operator, _: Precision) -> bool:
-    shapes = {tensor.shape for tensor in op.operands}
-    return len(shapes) > 1 and max(map(len, shapes)) > 4
-
-
-def _has_activation(op: Operator, _: Precision) -> bool:
-    return bool(op.option("fused_activation_function", "NONE") != "NONE")
-
-
-def _is_dilated(op: Operator, _: Precision) -> bool:
-    return any(op.option(f"dilation_{axis}_factor", 1) > 1 for axis in "dhw")
-
-
-def _widens_integers(op: Operator, _: Precision) -> bool:
-    return any(t.dtype.bits == 8 for t in op.operands) and op.outputs[0].dtype is DType.INT16
-
-
-_INT4, _INT8, _INT16 = DType.INT4, DType.INT8, DType.INT16
-_FEATURES = (
-    _Feature((2, 0), "FULLY_CONNECTED", condition=lambda op, _: op.option("keep_num_dims")),
-    _Feature((2, 3), "TRANSPOSE", condition=_rank_above(4)),
-    _Feature((2, 5), "SLICE STRIDED_SLICE", condition=_rank_above(4)),
-    _Feature((2, 8), "SUB", condition=_broadcasts_rank_5),
-    _Feature((2, 8), "FULLY_CONNECTED", activations=_INT16, condition=_rank_above(2)),
-    _Feature((2, 9), "CONV_2D", condition=lambda op, _: TRAITS["grouped"](op)),
-    _Feature((2, 9), "BIDIRECTIONAL_SEQUENCE_LSTM", "dynamic"),
-    _Feature((2, 9), "CONV_3D_TRANSPOSE", condition=lambda op, _: op.input(3)),
-    _Feature((2, 10), "FULLY_CONNECTED", "static", granularity="channel"),
-    _Feature((2, 12), "TRANSPOSE", condition=_rank_above(5)),
-    _Feature((2, 12), "UNIDIRECTIONAL_SEQUENCE_LSTM", "static"),
-    _Feature((2, 13), "ADD", condition=_broadcasts_rank_5),
-    _Feature((2, 13), "TRANSPOSE_CONV", condition=_has_activation),
-    _Feature((2, 15), "MUL", condition=_broadcasts_rank_5),
-    _Feature((2, 17), "TRANSPOSE_CONV", "dynamic"),
-    _Feature((2, 19), "TRANSPOSE_CONV", "dynamic", granularity="tensor"),
-    _Feature((2, 19), "BATCH_MATMUL", "dynamic", granularity="channel"),
-    _Feature((2, 19), "CONV_2D", "dynamic", _INT4),
-    _Feature((2, 19), "CONV_2D", "static", _INT4, activations=_INT16),
-    _Feature((2, 19), "FULLY_CONNECTED", "static", _INT4, "channel"),
-    _Feature((2, 19), "FULLY_CONNECTED", "static", None, "channel", _INT16, _rank_above(2)),
-    _Feature((2, 20), "EMBEDDING_LOOKUP FULLY_CONNECTED", granularity="block"),
-    _Feature((2, 20), "GELU SUM", activations=_INT16),
-    _Feature((2, 21), "GREATER LESS_EQUAL PRELU", activations=_INT16),
-    _Feature((2, 22), "FULLY_CONNECTED", "dynamic", _INT4, "tensor"),
-    _Feature((2, 22), "FULLY_CONNECTED", "dynamic", _INT4, "channel"),
-    _Feature((2, 22), "BATCH_MATMUL", "static", _INT8, activations=_INT16),
-    _Feature((2, 22), "CONV_3D", condition=_is_dilated),
-    _Feature((2, 22), "TILE", activations=_INT16),
-    _Feature((2, 22), "QUANTIZE", condition=_widens_integers),
-)
-"""Most came without a new version, so an earlier runtime may load them and compute garbage."""
+def parse_release(text: str) -> Runtime:
+    """Turns "2.14" into (2, 14)."""
+    return tuple(map(int, text.split(".")))
 
 
 def needed_runtime(model: Model) -> str | None:
@@ -171,9 +100,9 @@ def first_runtime(
     if precision and precision.mode == "weight_only":
         found.append(first_runtime(_widening(precision)))
     precision = precision or precision_of(op)
-    found += (
-        each.runtime for each in _features_of(op.kind, precision) if each.condition(op, precision)
-    )
+    for runtime, feature in _features_of(op.kind, precision):
+        if feature.applies(op, precision):
+            found.append(runtime)
     return max(found, default=OLDEST)
 
 
@@ -188,13 +117,19 @@ def _widening(precision: Precision) -> Operator:
 
 
 @cache
-def _features_of(kind: str, precision: Precision) -> list[_Feature]:
-    return [each for each in _FEATURES if kind in each.ops.split() and each.covers(precision)]
+def _features_of(kind: str, precision: Precision) -> list[tuple[Runtime, Limit]]:
+    """The entries under `releases` in common.yaml that cover an operator, with their releases."""
+    return [
+        (parse_release(release), feature)
+        for release, features in common_limits().releases.items()
+        for feature in features
+        if feature.covers(kind, precision)
+    ]
 
 
 @cache
 def _by_kind() -> defaultdict[str, list[tuple[int, Runtime]]]:
-    found = defaultdict(list)
+    found: defaultdict[str, list[tuple[int, Runtime]]] = defaultdict(list)
     for runtime, entries in _VERSIONS.items():
         for kind, version in map(str.split, entries.split(", ")):
             found[kind].append((int(version), runtime))
