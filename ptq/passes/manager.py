@@ -11,7 +11,7 @@ import numpy as np
 from ptq import registry
 from ptq.calibration import Calibrator, Measure, Request, Stage
 from ptq.calibration.statistics import fingerprint
-from ptq.graph import Model, Operator
+from ptq.graph import Buffer, Model, Operator
 from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
 from ptq.passes.standard import (
@@ -97,34 +97,43 @@ class PassManager:
             return before.noting(rewrite) if rewrite else before
         for graph in model.subgraphs:
             graph.link()
-        counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
-        added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
-        is_new = step.is_optional
         buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
-        made = (each for each in buffers if each and each not in known)
-        if step.keeps_activations:
-            # What it adds may follow from the samples.
-            digest = f":{fingerprint(*made)[:16]}" if requests and step.is_optional else ""
-            stage = Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
-            new = (t for g, n in zip(model.subgraphs, counts, strict=False) for t in g.tensors[n:])
-            is_new = is_new and any(t.is_float and not t.is_constant for t in new)
-        elif step.is_optional:
-            # No digest of its constants, whose last bits may differ from machine to machine.
-            options = repr(step) if is_dataclass(step) else name
-            stage = Stage(f"{before.stage.name}/{options}+{added}/")
-        else:
-            stage = Stage(f"{before.stage.name}/{name}:{fingerprint(*made)[:16]}")
-        if is_new and not self._calibrator.covers(stage):
+        made = [each for each in buffers if each and each not in known]
+        stage = _stage_after(before, model, name, step, made, has_data=bool(requests))
+        needs_measures = not step.keeps_activations or _adds_activations(model, stage)
+        if step.is_optional and needs_measures and not self._calibrator.covers(stage):
             why = "the statistics were made without it; run `ptq calibrate` again to use it"
             return before.noting(f"{name}: left out, since {why}.")
         keep_float = {*map(twins.get, before.keep_float), *rewrite.keep_float}
+        may_be_skipped = step.is_optional or step.keeps_activations
         return Prepared(
             model,
             stage,
             (*before.notes, *filter(None, [rewrite.note])),
             [op for op in model.operators if op in keep_float],
             before.memo if step.keeps_activations else {},
-            alternatives=(*before.alternatives, before)
-            if step.is_optional or step.keeps_activations
-            else (),
+            (*before.alternatives, before) if may_be_skipped else (),
         )
+
+
+def _stage_after(
+    before: Prepared, model: Model, name: str, step: Pass, made: list[Buffer], *, has_data: bool
+) -> Stage:
+    """The stage of the `model` that a pass left. Saved statistics depend on these names."""
+    counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
+    added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
+    if step.keeps_activations:
+        # What it adds may follow from the samples.
+        digest = f":{fingerprint(*made)[:16]}" if has_data and step.is_optional else ""
+        return Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
+    if step.is_optional:
+        # No digest of its constants, whose last bits may differ from machine to machine.
+        options = repr(step) if is_dataclass(step) else name
+        return Stage(f"{before.stage.name}/{options}+{added}/")
+    return Stage(f"{before.stage.name}/{name}:{fingerprint(*made)[:16]}")
+
+
+def _adds_activations(model: Model, stage: Stage) -> bool:
+    pairs = zip(model.subgraphs, stage.unchanged, strict=False)
+    added = (tensor for graph, count in pairs for tensor in graph.tensors[count:])
+    return any(tensor.is_float and not tensor.is_constant for tensor in added)
