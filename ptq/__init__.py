@@ -15,9 +15,23 @@ if TYPE_CHECKING:
     from ptq.data import ImageFolder
     from ptq.quantizer import Quantizer
     from ptq.recipe import Recipe
+    from ptq.reports.inspection import inspect
     from ptq.result import Result
+    from ptq.validation.recording import run
+    from ptq.validation.validate import validate
 
-__all__ = ["CheckError", "Error", "ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+__all__ = [
+    "CheckError",
+    "Error",
+    "ImageFolder",
+    "Quantizer",
+    "Recipe",
+    "Result",
+    "Statistics",
+    "inspect",
+    "run",
+    "validate",
+]
 
 _HOMES = {
     "ImageFolder": "ptq.data",
@@ -25,6 +39,9 @@ _HOMES = {
     "Recipe": "ptq.recipe",
     "Result": "ptq.result",
     "Statistics": "ptq.calibration",
+    "inspect": "ptq.reports.inspection",
+    "run": "ptq.validation.recording",
+    "validate": "ptq.validation.validate",
 }
 
 

@@ -19,13 +19,13 @@ from ptq.evaluation.held_out import FOLDS, Dealer, Fold, HeldOut, checked_count
 from ptq.evaluation.timing import timed
 from ptq.formats.litertlm import Bundle, read_bundle
 from ptq.graph import Array, Model
+from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
 from ptq.recipe import LoadedRecipe
 from ptq.reports.quantization import Report
-from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.start import Changes
 

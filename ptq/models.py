@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
 
 from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator
 from ptq.errors import DataError
 from ptq.evaluation.made_up import InputRanges
+from ptq.files import Scratch, using_temporary_room
 from ptq.formats import ModelFile
-from ptq.formats.container import Container, Section
+from ptq.formats.container import Container, OutputFile, Section
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
 from ptq.passes import FoldConstants
@@ -19,12 +23,47 @@ from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
 from ptq.recipe import LoadedRecipe
 from ptq.reports.quantization import Report, SectionReport, locate_operators
-from ptq.result import Draft, RecipeText
 
 _UNCALIBRATED = "only the main model is calibrated, so this one gets methods that need no data."
 
 
+class RecipeText(Protocol):
+    def __call__(self, *, folder: Path, is_checked: bool) -> str:
+        """The recipe as YAML, for a file in `folder`. If not `is_checked`, it lifts the check."""
+
+
+@dataclass
+class Draft:
+    """A quantized model or bundle, with its report and the recipe that gives it."""
+
+    file: OutputFile
+    report: Report
+    recipe: RecipeText
+    needs_no_repair: bool = False
+    """The check would leave it as it is, so its recipe can keep the check."""
+    _scratch: Scratch | None = None
+
+    def path(self) -> Path:
+        """The path of a temporary copy, for child processes."""
+        if self._scratch is None:
+            scratch = Scratch()
+            with using_temporary_room(), (scratch.path / "quantized").open("wb") as file:
+                self.file.write(file)
+            self._scratch = scratch
+        return self._scratch.path / "quantized"
+
+    def write(self, file: BinaryIO) -> None:
+        """Writes the file. Reusing the temporary copy saves rounding the weights again."""
+        if self._scratch is None:
+            self.file.write(file)
+        else:
+            with self.path().open("rb") as written:
+                shutil.copyfileobj(written, file)
+
+
 class QuantizedModel(NamedTuple):
+    """What the pipeline made of one model of a file."""
+
     section: Section
     model: Model
     report: Report

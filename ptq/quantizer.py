@@ -18,12 +18,12 @@ from ptq.evaluation import plausibility
 from ptq.files import PathLike
 from ptq.formats.litertlm import Bundle, read_bundle
 from ptq.formats.opening import open_container
-from ptq.models import FloatModels
+from ptq.models import Draft, FloatModels
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache
 from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
 from ptq.reports.quantization import Report
-from ptq.result import Draft, Result
+from ptq.result import Result, Tuned
 from ptq.runtime import load_stream
 from ptq.text import counted
 from ptq.tuning.start import Changes, Start
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from ptq.evaluation.labels import Metric
     from ptq.graph import Array
     from ptq.language.corpus import Corpus
-    from ptq.tuning.tuner import Tuned
 
 SavedStatistics = Statistics | PathLike
 Outcome = TypeVar("Outcome")
@@ -100,7 +99,7 @@ class Quantizer:
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
         inputs = [*self._inputs(loaded, data), *data_files(labels)]
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        return Result(self._original, draft, inputs, loaded)
+        return Result(self.file, draft, inputs, loaded)
 
     def calibrate(
         self,
@@ -124,7 +123,7 @@ class Quantizer:
             )
         samples, _ = self._samples(data, loaded)
         if data is not None and samples is not None and not (trust_data or self._bundle):
-            GivenSamples(self._original(), self._main, samples).test(data, job, is_part=True)
+            GivenSamples(self.file.path, self._main, samples).test(data, job, is_part=True)
         calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
         source = Cache(self._main, calibrator)
 
@@ -174,13 +173,17 @@ class Quantizer:
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
         """
         from ptq.tuning.search import Goal
-        from ptq.tuning.tuner import tune
+        from ptq.tuning.tuner import input_files, tune
 
         if self._bundle:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         first = Start.of(start, target, io)
-        return tune(self._original, self._main, data, goal, first, labels, metric, trust_data)
+        draft, tuning, used = tune(
+            lambda: self.file.path, self._main, data, goal, first, labels, metric, trust_data
+        )
+        inputs = [self._path, *input_files(used, data, labels)]
+        return Tuned(self.file, draft, inputs, used.recipe, tuning)
 
     def _draft(
         self,
@@ -206,7 +209,7 @@ class Quantizer:
             built_in = built_in_text(self._bundle, self._main)
         elif check and data is not None and samples is not None:
             classes = None if labels is None else load_labels(labels, samples)
-            given = GivenSamples(self._original(), self._main, samples, classes)
+            given = GivenSamples(self.file.path, self._main, samples, classes)
             if not trust_data:
                 given.test(data, job)
         source = Cache(self._main, calibrator(samples))
@@ -234,7 +237,7 @@ class Quantizer:
         if self._bundle:
             method = TextCheck(self._bundle, source, job, text, built_in, main.choices, rebuild)
         else:
-            method = TensorCheck(self._original(), source, job, given, main.input_ranges)
+            method = TensorCheck(self.file.path, source, job, given, main.input_ranges)
         return checked(draft, recipe, method)
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
@@ -288,10 +291,6 @@ class Quantizer:
         if tests_data and not self._bundle and merged.samples < plausibility.LEAST_DISTINCT:
             raise plausibility.too_few(merged.samples, merged.samples)
         return partial(saved_calibrator, merged, self._main)
-
-    def _original(self) -> Path:
-        """The float file's path. Asking for it writes a temporary file if it came as bytes."""
-        return self.file.path
 
     def _inputs(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
         """The files that no output may replace."""

@@ -3,62 +3,25 @@
 from __future__ import annotations
 
 import io
-import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Protocol
+from typing import TYPE_CHECKING
 
 from ptq.data import Data
 from ptq.files import (
     RECIPE_FILE,
     PathLike,
-    Scratch,
     atomic_output,
-    using_temporary_room,
 )
-from ptq.formats.container import OutputFile
+from ptq.formats.container import Container
 from ptq.graph import Array
+from ptq.models import Draft
 from ptq.recipe import LoadedRecipe, built_in
-from ptq.reports.quantization import Report
 
 if TYPE_CHECKING:
     from ptq.export.firmware.files import Exported
+    from ptq.reports.tuning import Tuning
     from ptq.reports.validation import Validation
-
-
-class RecipeText(Protocol):
-    def __call__(self, *, folder: Path, is_checked: bool) -> str:
-        """The recipe as YAML, for a file in `folder`. If not `is_checked`, it lifts the check."""
-
-
-@dataclass
-class Draft:
-    """A quantized model or bundle, with its report and the recipe that gives it."""
-
-    file: OutputFile
-    report: Report
-    recipe: RecipeText
-    needs_no_repair: bool = False
-    """The check would leave it as it is, so its recipe can keep the check."""
-    _scratch: Scratch | None = None
-
-    def path(self) -> Path:
-        """The path of a temporary copy, for child processes."""
-        if self._scratch is None:
-            scratch = Scratch()
-            with using_temporary_room(), (scratch.path / "quantized").open("wb") as file:
-                self.file.write(file)
-            self._scratch = scratch
-        return self._scratch.path / "quantized"
-
-    def write(self, file: BinaryIO) -> None:
-        """Writes the file. Reusing the temporary copy saves rounding the weights again."""
-        if self._scratch is None:
-            self.file.write(file)
-        else:
-            with self.path().open("rb") as written:
-                shutil.copyfileobj(written, file)
 
 
 class Result:
@@ -66,12 +29,12 @@ class Result:
 
     def __init__(
         self,
-        original: Callable[[], Path],
+        original: Container,
         draft: Draft,
         inputs: Iterable[PathLike | None],
         recipe: LoadedRecipe,
     ) -> None:
-        """`original` gives the float model's file. No output may replace one of the `inputs`."""
+        """`original` is the float file. No output may replace one of the `inputs`."""
         self._original, self._draft, self._inputs = original, draft, list(inputs)
         self._loaded = recipe
         self.report = report = draft.report
@@ -122,10 +85,33 @@ class Result:
         """Compares the result with the float model, as `ptq validate` does."""
         from ptq.validation.validate import validate
 
-        paths = self._original(), self._draft.path()
+        paths = self._original.path, self._draft.path()
         return validate(
             *paths, data, labels=labels, layers=layers, backend=backend, state=self._loaded.state
         )
 
     def _recipe(self, folder: Path) -> str:
         return self._draft.recipe(folder=folder, is_checked=self._draft.needs_no_repair)
+
+
+class Tuned(Result):
+    """What `Quantizer.tune` returns: a `Result`, with the models that were tried."""
+
+    def __init__(
+        self,
+        original: Container,
+        draft: Draft,
+        inputs: Iterable[PathLike | None],
+        recipe: LoadedRecipe,
+        tuning: Tuning,
+    ) -> None:
+        super().__init__(original, draft, inputs, recipe)
+        self.tuning = tuning
+        """The goal, what was reached, and every model that was tried. Print it for a summary."""
+
+    def save_report(self, path: PathLike) -> None:
+        """An HTML page that draws accuracy over size."""
+        from ptq.reports.html import write_page
+
+        name = self._original.path.name
+        write_page("tuning.html", path, self._inputs, tuning=self.tuning, name=name)

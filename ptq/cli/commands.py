@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import ptq
 from ptq.cli import options
 from ptq.cli.terminal import show
 from ptq.errors import CheckError
@@ -71,9 +72,8 @@ def apply(
         start_ahead(1, *modules)
     from ptq.data import data_files
     from ptq.files import RECIPE_FILE, all_or_none, check_output
-    from ptq.quantizer import Quantizer
 
-    quantizer = Quantizer(model)
+    quantizer = ptq.Quantizer(model)
     file = quantizer.file
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{file.suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
@@ -103,9 +103,7 @@ def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
 
     It needs no data, so it cannot foresee fallbacks that follow from the values of activations.
     """
-    from ptq.quantizer import Quantizer
-
-    report = Quantizer(model).plan(recipe, **settings)
+    report = ptq.Quantizer(model).plan(recipe, **settings)
     show(report, as_json, report.warnings)
 
 
@@ -126,10 +124,9 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
     `ptq apply --statistics` takes them instead of data, and merges several.
     """
     from ptq.files import STATISTICS_FILE, check_output
-    from ptq.quantizer import Quantizer
 
     check_output(output, STATISTICS_FILE, [model])
-    statistics = Quantizer(model).calibrate(recipe, data, **settings)
+    statistics = ptq.Quantizer(model).calibrate(recipe, data, **settings)
     statistics.save(output)
     click.echo(printable(f"Wrote {output}: statistics of {counted(statistics.samples, 'sample')}"))
 
@@ -155,9 +152,7 @@ def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) ->
 
     The float model always runs on litert, and the quantized one on --backend.
     """
-    from ptq.validation.validate import validate
-
-    result = validate(original, quantized, **settings)
+    result = ptq.validate(original, quantized, **settings)
     show(result, as_json, result.warnings)
     result.check()
 
@@ -180,9 +175,7 @@ def run(model: Path, data: Any, output: Path, **settings: Any) -> None:
     The file has one key per output name, with real values and the samples on axis 0. State carries
     over from each sample to the next, unless you ask for --reset.
     """
-    from ptq.validation.recording import record
-
-    result = record(model, data, output, **settings)
+    result = ptq.run(model, data, output, **settings)
     show(result, as_json=False, warnings=result.warnings)
 
 
@@ -195,10 +188,8 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
 
     With --target, also list what will not run there, and exit with 1 if anything will not.
     """
-    from ptq.formats.litertlm import is_bundle
-    from ptq.reports.inspection import inspect_bundle, inspect_model
-
-    show(result := (inspect_bundle if is_bundle(model) else inspect_model)(model, target), as_json)
+    result = ptq.inspect(model, target=target)
+    show(result, as_json)
     if result.problems:
         problems = counted(len(result.problems), "problem")
         raise CheckError(f"{model} will not run on {result.target}: {problems}")
@@ -249,11 +240,10 @@ def tune(
     written.
     """
     from ptq.files import MODEL_FILE, RECIPE_FILE, REPORT_FILE, all_or_none, check_output
-    from ptq.quantizer import Quantizer
     from ptq.tuning.start import Start
     from ptq.tuning.tuner import input_files
 
-    quantizer = Quantizer(model)
+    quantizer = ptq.Quantizer(model)
     output = output or model.with_name(f"{model.stem}.tuned.tflite")
     outputs = [path for path in (output, save_recipe, report) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):

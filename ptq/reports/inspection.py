@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import PlainSerializer
 
 from ptq.export.firmware.footprint import Footprint, footprint_of, is_compiled
-from ptq.formats import read_model
-from ptq.formats.litertlm import read_bundle
+from ptq.files import PathLike
+from ptq.formats.opening import open_container
 from ptq.graph import Buffer, DType, Model, Operator, Tensor
 from ptq.ops import CONVERSIONS, precision_of
 from ptq.ops.limits import Status
@@ -23,22 +22,8 @@ if TYPE_CHECKING:
     from ptq.targets import Target
 
 
-def operator_bytes(model: Model) -> dict[Operator, int]:
-    """Each constant counts once, with its scales, for the first operator that computes with it."""
-    sizes = dict.fromkeys(model.operators, 0)
-    counted: set[Buffer] = set()
-    for op in sorted(sizes, key=lambda op: op.kind in CONVERSIONS):
-        for tensor in map(unconverted, op.operands):
-            if tensor.buffer and tensor.buffer not in counted:
-                counted.add(tensor.buffer)
-                sizes[op] += tensor.buffer.nbytes + _scale_bytes(tensor)
-    return sizes
-
-
-def _scale_bytes(tensor: Tensor) -> int:
-    scales = tensor.block_scales
-    return scales.dtype.nbytes(scales.size) if scales else tensor.form.scale.nbytes
-
+_ANSWERS = {True: "yes", False: "no", None: None}
+_NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
 
 Numbers = Annotated[Any, PlainSerializer(lambda values: values.tolist(), return_type=list[Any])]
 """An array, which becomes a list only for JSON: a model can have millions of scales."""
@@ -71,7 +56,7 @@ class Quantization(Record):
 class TensorRecord(Record):
     subgraph: int
     index: int
-    """Its place in its subgraph."""
+    """Its position in its subgraph."""
     name: str
     shape: tuple[int, ...]
     """-1 stands for any size."""
@@ -114,7 +99,7 @@ class SignatureRecord(Record):
 
 class Problem(Record):
     operator: int | None
-    """None where the fault is the whole model's."""
+    """None if the problem concerns the whole model."""
     type: str | None
     name: str | None
     problem: str
@@ -126,6 +111,8 @@ class Problem(Record):
 
 
 class Inspection(Footprint):
+    """The description of one model."""
+
     bytes: int
     signatures: list[SignatureRecord]
     operators: list[OperatorRecord]
@@ -142,7 +129,7 @@ class Inspection(Footprint):
         return "\n\n".join([*self._contents(), footprint, *self._verdicts()])
 
     def in_bundle(self) -> str:
-        """No microcontroller runs a bundle, so this leaves out the footprint."""
+        """The text without the footprint, since no microcontroller runs a bundle."""
         return "\n\n".join([*self._contents(), *self._verdicts()])
 
     def _contents(self) -> Iterator[str]:
@@ -186,30 +173,62 @@ class Inspection(Footprint):
                 yield "\n  - ".join([heading, *_by_reason(found)])
 
 
-def _by_reason(problems: list[Problem]) -> Iterator[str]:
-    places: dict[str, list[str]] = {}
-    for each in problems:
-        places.setdefault(each.problem, []).append(f"#{each.operator} {each.type}")
-    for why, names in places.items():
-        yield printable(f"{listed(names)}: {why}")
+class SectionRecord(Record):
+    type: str
+    name: str | None
+    """As rules select it."""
+    bytes: int
+    model: Inspection | None
+    """None also for the main model, which the bundle's own keys describe."""
 
 
-_ANSWERS = {True: "yes", False: "no", None: None}
+class BundleInspection(Inspection):
+    """The description of a bundle's main model, followed by its sections."""
+
+    section: str
+    """The name of the main model's section."""
+    sections: list[SectionRecord]
+
+    def __str__(self) -> str:
+        return "\n\n".join(self._parts())
+
+    def _parts(self) -> Iterator[str]:
+        models = [(s.name, s.model) for s in self.sections if s.model] + [(self.section, self)]
+        yield from (f"Section {name}\n\n{model.in_bundle()}" for name, model in models)
+        rows = [(each.type, each.name, byte_size(each.bytes)) for each in self.sections]
+        heading = f"A bundle of {counted(len(rows), 'section')}"
+        yield f"{heading}\n{table(['type', 'name', '>size'], rows)}"
 
 
-def _extent(values: Any, style: str) -> str:
-    low, high = values.min(), values.max()
-    return f"{low:{style}}" if low == high else f"{low:{style}} to {high:{style}}"
+def inspect(model: PathLike | bytes, *, target: PathLike | None = None) -> Inspection:
+    """Describes a model or a bundle: its signatures, tensors, operators, flash and RAM.
+
+    With a `target`, the result's `problems` list what will not run there.
+    """
+    file = open_container(model)
+    described = {
+        section: describe(file.model(section), target)
+        for section in file.models
+        if section == file.main or not file.has_outside_weights(section)
+    }
+    main = described.pop(file.main)
+    if not file.is_archive:
+        return main
+    main.bytes = file.size
+    main.problems += [
+        each.model_copy(update={"problem": f"in the section {section.name}, {each.problem}"})
+        for section, other in described.items()
+        for each in other.problems
+    ]
+    sections = [
+        SectionRecord(type=s.kind, name=s.name or None, bytes=s.nbytes, model=described.get(s))
+        for s in file.sections
+    ]
+    return BundleInspection(**dict(main), section=file.main.name, sections=sections)
 
 
-_NOT_NUMBERS = (DType.BOOL, DType.STRING, DType.RESOURCE, DType.VARIANT)
-
-
-def inspect_model(path: Path, target: str | None = None) -> Inspection:
-    return describe(read_model(path), target)
-
-
-def describe(model: Model, name_or_path: str | None) -> Inspection:
+def describe(model: Model, name_or_path: PathLike | None) -> Inspection:
+    """Describes one model, for the target of that name or path if there is one."""
     assert model.source is not None
     target = None if name_or_path is None else _loaded(name_or_path)
     problems = _problems(model, target) if target else []
@@ -283,7 +302,7 @@ def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> Tens
     )
 
 
-def _loaded(name_or_path: str) -> Target:
+def _loaded(name_or_path: PathLike) -> Target:
     from ptq.targets import load_target
 
     return load_target(name_or_path)
@@ -310,47 +329,31 @@ def _problems(model: Model, target: Target) -> list[tuple[Status, Problem]]:
     ]
 
 
-class SectionRecord(Record):
-    type: str
-    name: str | None
-    """As rules select it."""
-    bytes: int
-    model: Inspection | None
-    """None also for the main model, which the bundle's own keys describe."""
+def operator_bytes(model: Model) -> dict[Operator, int]:
+    """The bytes of each operator's constants and scales. Shared ones count for the first reader."""
+    sizes = dict.fromkeys(model.operators, 0)
+    seen: set[Buffer] = set()
+    for op in sorted(sizes, key=lambda op: op.kind in CONVERSIONS):
+        for tensor in map(unconverted, op.operands):
+            if tensor.buffer and tensor.buffer not in seen:
+                seen.add(tensor.buffer)
+                sizes[op] += tensor.buffer.nbytes + _scale_bytes(tensor)
+    return sizes
 
 
-class BundleInspection(Inspection):
-    section: str
-    """The main model's."""
-    sections: list[SectionRecord]
-
-    def __str__(self) -> str:
-        return "\n\n".join(self._parts())
-
-    def _parts(self) -> Iterator[str]:
-        models = [(s.name, s.model) for s in self.sections if s.model] + [(self.section, self)]
-        yield from (f"Section {name}\n\n{model.in_bundle()}" for name, model in models)
-        rows = [(each.type, each.name, byte_size(each.bytes)) for each in self.sections]
-        heading = f"A bundle of {counted(len(rows), 'section')}"
-        yield f"{heading}\n{table(['type', 'name', '>size'], rows)}"
+def _scale_bytes(tensor: Tensor) -> int:
+    scales = tensor.block_scales
+    return scales.dtype.nbytes(scales.size) if scales else tensor.form.scale.nbytes
 
 
-def inspect_bundle(path: Path, target: str | None = None) -> BundleInspection:
-    bundle = read_bundle(path)
-    main = describe(bundle.model(bundle.main), target)
-    others = {
-        section: describe(bundle.model(section), target)
-        for section in bundle.models
-        if section != bundle.main and not bundle.has_outside_weights(section)
-    }
-    main.bytes = bundle.size
-    main.problems += [
-        each.model_copy(update={"problem": f"in the section {section.name}, {each.problem}"})
-        for section, model in others.items()
-        for each in model.problems
-    ]
-    sections = [
-        SectionRecord(type=s.kind, name=s.name or None, bytes=s.nbytes, model=others.get(s))
-        for s in bundle.sections
-    ]
-    return BundleInspection(**dict(main), section=bundle.main.name, sections=sections)
+def _by_reason(problems: list[Problem]) -> Iterator[str]:
+    places: dict[str, list[str]] = {}
+    for each in problems:
+        places.setdefault(each.problem, []).append(f"#{each.operator} {each.type}")
+    for why, names in places.items():
+        yield printable(f"{listed(names)}: {why}")
+
+
+def _extent(values: Any, style: str) -> str:
+    low, high = values.min(), values.max()
+    return f"{low:{style}}" if low == high else f"{low:{style}} to {high:{style}}"

@@ -18,13 +18,13 @@ from ptq.evaluation.held_out import Fold, HeldOut
 from ptq.evaluation.metrics import decibels
 from ptq.formats import ModelFile
 from ptq.graph import DType, Model, Tensor
+from ptq.models import Draft
 from ptq.ops import Precision, data_inputs
 from ptq.ops.limits import Status
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
 from ptq.reports.quantization import Repair, Report
-from ptq.result import Draft
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import ORDINARY, Effort, Sensitivity

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,10 @@ from ptq.evaluation.timing import timed
 from ptq.files import PathLike
 from ptq.formats import ModelFile
 from ptq.graph import Array, Model
+from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
 from ptq.reports.tuning import Point, Tuning
-from ptq.result import Draft, Result
 from ptq.runtime import load_stream
 from ptq.targets import load_target
 from ptq.text import counted
@@ -41,29 +41,6 @@ _SAFE_DB = 3
 """With this margin, the check of `apply` passes too, though it holds out fewer samples."""
 
 
-class Tuned(Result):
-    """`Quantizer.tune` makes it: a `Result`, with its recipe and the points that were tried."""
-
-    def __init__(
-        self,
-        original: Callable[[], Path],
-        draft: Draft,
-        inputs: Iterable[PathLike | None],
-        start: Start,
-        tuning: Tuning,
-    ) -> None:
-        super().__init__(original, draft, inputs, start.recipe)
-        self.tuning = tuning
-        """The goal, what was reached, and every model that was tried. Print it for a summary."""
-
-    def save_report(self, path: PathLike) -> None:
-        """An HTML page that draws accuracy over size."""
-        from ptq.reports.html import write_page
-
-        name = self._original().name
-        write_page("tuning.html", path, self._inputs, tuning=self.tuning, name=name)
-
-
 def tune(
     original: Callable[[], Path],
     model: Model,
@@ -73,8 +50,11 @@ def tune(
     labels: PathLike | Array | None,
     metric: Metric | None,
     trust_data: bool,
-) -> Tuned:
-    """`original` gives the file of the float `model`."""
+) -> tuple[Draft, Tuning, Start]:
+    """Returns the chosen model, the record of the search, and the start that it used.
+
+    `original` gives the file of the float `model`.
+    """
     if goal.max_ram is not None:
         start = start.with_default_target("tflite-micro")
         require_arena(load_target(start.recipe.target))
@@ -135,7 +115,7 @@ def tune(
         recipe=text(is_checked=draft.needs_no_repair),
         report=report,
     )
-    return Tuned(original, draft, [model.path, *input_files(start, data, labels)], start, tuning)
+    return draft, tuning, start
 
 
 def _gate(goal: Goal, start: Start) -> Gate:

@@ -1,4 +1,4 @@
-"""Runs a model in a child process, and saves what it computes as an .npz file."""
+"""`ptq run`: runs a model in a child process, and collects what it computes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,11 +20,14 @@ from ptq.files import (
     RECORDING_FILE,
     RECORDING_NOTICE,
     FileKind,
+    PathLike,
     Scratch,
     atomic_output,
     check_output,
 )
 from ptq.formats import read_model
+from ptq.formats.container import SingleModel
+from ptq.formats.opening import path_or_bytes
 from ptq.graph import Array, Model, Subgraph, Tensor
 from ptq.graph.buffers import PIECE_BYTES
 from ptq.graph.calls import callees_of, traceable
@@ -37,8 +40,12 @@ from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20
 
+_Layout = tuple[np.dtype[Any], tuple[int, ...]]
+
 
 class Recording(Record):
+    """Describes the .npz file that `run` wrote."""
+
     path: Path
     samples: int
     arrays: dict[str, tuple[str, list[int]]]
@@ -52,34 +59,76 @@ class Recording(Record):
         return "\n".join([title, table(["dtype", "shape", "key"], rows[:LISTED_KEYS]), *rest])
 
 
-def record(
-    path: Path,
+@overload
+def run(
+    model: PathLike | bytes,
     data: Data,
-    output: Path,
+    output: None = None,
     *,
-    backend: str | None,
-    intermediates: bool,
-    state: Mapping[str, str],
-    reset: bool,
-) -> Recording:
-    model = read_model(path)
-    kind, inputs = _recording_kind(model), [path, *data_files(data)]
-    check_output(output, kind, inputs)
-    samples = load_stream(data, model, state, backend := backend or backend_for(model))
+    backend: str | None = None,
+    intermediates: bool = False,
+    state: Mapping[str, str] | None = None,
+    reset: bool = False,
+) -> dict[str, Array]: ...
+
+
+@overload
+def run(
+    model: PathLike | bytes,
+    data: Data,
+    output: PathLike,
+    *,
+    backend: str | None = None,
+    intermediates: bool = False,
+    state: Mapping[str, str] | None = None,
+    reset: bool = False,
+) -> Recording: ...
+
+
+def run(
+    model: PathLike | bytes,
+    data: Data,
+    output: PathLike | None = None,
+    *,
+    backend: str | None = None,
+    intermediates: bool = False,
+    state: Mapping[str, str] | None = None,
+    reset: bool = False,
+) -> Recording | dict[str, Array]:
+    """Runs a .tflite model, and returns its outputs by name: real values, samples on axis 0.
+
+    With `output`, writes them to that .npz file instead, and returns a description of it.
+    `intermediates` adds every integer tensor as it is stored. `state` feeds outputs back to inputs,
+    as `{input: output}`, and `reset` clears recurrent layers before each sample.
+    """
+    file = SingleModel(path_or_bytes(model))
+    graph = file.model(file.main)
+    kind, inputs = _recording_kind(graph), [graph.path, *data_files(data)]
+    if output is not None:
+        check_output(output, kind, inputs)
+    backend = backend or backend_for(graph)
+    samples = load_stream(data, graph, state or {}, backend)
     scratch, columns = Scratch(), dict[str, _Column]()
     try:
-        runs = isolated(_runs, path, backend, samples, intermediates, reset)
+        runs = isolated(_runs, file.path, backend, samples, intermediates, reset)
         for _, (number, arrays) in zip(tracked("Running", range(len(samples))), runs, strict=True):
             for key, values in arrays.items():
                 if key not in columns:
                     columns[key] = _Column(scratch.path / str(len(columns)))
                 columns[key].append(number, values)
     except RuntimeFailure as reason:
-        raise ModelError(f"{path} does not run on {backend}: {reason}") from None
-    with atomic_output(output, kind, inputs) as file, zipfile.ZipFile(file, "w") as archive:
+        label = file.label_of(file.main)
+        raise ModelError(f"{label} does not run on {backend}: {reason}") from None
+    if output is None:
+        return {name: a for key, column in columns.items() for name, a in column.arrays(key)}
+    with atomic_output(output, kind, inputs) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.comment = RECORDING_NOTICE.encode()
         for key, column in columns.items():
             column.write(archive, key)
+    return _recording(Path(output), len(samples.numbers), columns)
+
+
+def _recording(path: Path, samples: int, columns: Mapping[str, _Column]) -> Recording:
     warnings = []
     if uneven := [key for key, column in columns.items() if not column.is_even]:
         warnings.append(
@@ -91,13 +140,14 @@ def record(
         for key, column in columns.items()
         for name, (dtype, shape) in column.members(key).items()
     }
-    return Recording(path=output, samples=len(samples.numbers), arrays=layouts, warnings=warnings)
+    return Recording(path=path, samples=samples, arrays=layouts, warnings=warnings)
 
 
 def _recording_kind(model: Model) -> FileKind:
-    """Earlier releases wrote no notice, so their files are known by holding this model's outputs.
+    """The files that `run` may replace: those with its notice, or with only this model's outputs.
 
-    An output with the name of an input does not count, since samples have that key too.
+    Earlier releases wrote no notice. An output that is named like an input does not count, since a
+    file of samples has that key too.
     """
     inputs = {name for entry in model.entries for name in entry.inputs}
     outputs = {name for entry in model.entries for name in entry.outputs} - inputs
@@ -146,13 +196,13 @@ def _runs(
 
 
 def _tensors_of(model: Model, graph: Subgraph) -> tuple[set[Tensor], set[Tensor]]:
-    """Its own, and those that can be watched in the subgraphs which it calls."""
+    """The subgraph's own tensors, and the observable ones of the subgraphs that it calls."""
     called = {model.subgraphs[n] for n in callees_of(model, graph.operators)} & traceable(model)
     return set(graph.tensors), {tensor for each in called for tensor in each.tensors}
 
 
 def _joined(tensor: Tensor, runs: list[Array]) -> Array:
-    """The runs of a called subgraph lie on a new axis, or in one row if their shapes differ."""
+    """Stacks the values from each run of a called subgraph, or flattens them if shapes differ."""
     if len({values.shape for values in runs}) > 1:
         return np.concatenate(runs, axis=None)
     return np.stack(runs)[None] if runs else np.zeros((1, 0, *tensor.shape), tensor.dtype.numpy)
@@ -164,6 +214,8 @@ def _integers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 @dataclass
 class _Keys:
+    """Hands out the keys of the arrays, each only once."""
+
     taken: set[str] = field(default_factory=set)
 
     def new(self, name: str) -> str:
@@ -176,7 +228,7 @@ class _Keys:
     def by_name(
         self, model: Model, prefix: str, tensors: Mapping[int, Mapping[str, Tensor]]
     ) -> dict[int, dict[str, str]]:
-        """For each entry and name, a key. A name that several entries use follows their key."""
+        """A key for each signature and name. A shared name is prefixed with the signature."""
         uses = Counter(name for names in tensors.values() for name in names)
         return {
             i: {
@@ -187,12 +239,9 @@ class _Keys:
         }
 
 
-_Layout = tuple[np.dtype[Any], tuple[int, ...]]
-
-
 @dataclass
 class _Column:
-    """One tensor's values for every sample, which wait on disk."""
+    """One tensor's values for every sample, spooled to disk."""
 
     path: Path
     rows: dict[int, _Layout] = field(default_factory=dict)
@@ -210,11 +259,16 @@ class _Column:
         return len(self.layouts) == 1
 
     def members(self, key: str) -> dict[str, _Layout]:
-        """The arrays that it becomes. The axis of the samples takes the place of a batch of 1."""
+        """The type and shape of each of its arrays. The samples' axis replaces a batch of 1."""
         if not self.is_even:
             return {f"{key}/sample{number}": layout for number, layout in self.rows.items()}
         ((dtype, shape),) = self.layouts
         return {key: (dtype, (len(self.rows), *(shape[1:] if shape[:1] == (1,) else shape)))}
+
+    def arrays(self, key: str) -> Iterator[tuple[str, Array]]:
+        with self.path.open("rb") as source:
+            for name, (dtype, shape) in self.members(key).items():
+                yield name, np.fromfile(source, dtype, prod(shape)).reshape(shape)
 
     def write(self, archive: zipfile.ZipFile, key: str) -> None:
         with self.path.open("rb") as source:
