@@ -81,12 +81,16 @@ class FloatModels:
         for section in file.models:
             is_main = section == file.main
             if not is_main and file.has_outside_weights(section):
-                self._notes.append(f"{section.name}: kept, since its weights lie outside it.")
+                self._notes.append(
+                    f"{section.name}: left unchanged, since its weights lie outside it."
+                )
                 continue
             model = file.model(section)
             FoldConstants().run(model)
             if not is_main and already_quantized(model):
-                self._notes.append(f"{section.name}: kept, since it is already quantized.")
+                self._notes.append(
+                    f"{section.name}: left unchanged, since it is already quantized."
+                )
                 continue
             require_float_model(model, file.label_of(section), partly=not file.is_archive)
             self._models[section] = model

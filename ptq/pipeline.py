@@ -122,7 +122,7 @@ class Pipeline:
         self._model_io = model_io = ModelIO(aliases, job, self.ranges)
         self.ranges.take_over(self._prequantized.forms)
         self._manager = AlgorithmManager(aliases, target, model_io.inputs, model_io.outputs)
-        self._alone = AlgorithmManager(aliases, target, {}, {})
+        self._manager_without_io = AlgorithmManager(aliases, target, {}, {})
         self._reviewer = Reviewer(self.choices, self.chooser, job, aliases, self.ranges, model_io)
 
     def _adapt_to_samples(self) -> None:
@@ -137,7 +137,9 @@ class Pipeline:
     def calibrate(self) -> None:
         """Measures what the chosen algorithms need."""
         if self._cache.calibrator.is_saved:
-            leave_unmeasured(self.choices.values(), self.chooser, self._alone, self.ranges)
+            leave_unmeasured(
+                self.choices.values(), self.chooser, self._manager_without_io, self.ranges
+            )
         settled = (choice for op, choice in self.choices.items() if op.kind not in CALLS)
         enforce(settled, self._job.recipe.strict, self._job.target)
         self.calibrate_for(self.choices.values())
@@ -151,13 +153,13 @@ class Pipeline:
         self, choices: Collection[Choice], ranges: Ranges, context: Context
     ) -> Plan:
         """Finds the scales, and has each algorithm say what becomes of its operands."""
-        reviewed = self._reviewer
-        plan = self._manager.plan(choices, ranges, reviewed.masks, context, reviewed.boundaries)
+        reviewer = self._reviewer
+        plan = self._manager.plan(choices, ranges, reviewer.masks, context, reviewer.boundaries)
         self._model_io.add_to(plan, ranges)
         return plan
 
     def _transform(self, plan: Plan) -> Model:
-        """Builds the quantized graph. Raises CheckError if the target would not run it rightly."""
+        """Builds the quantized graph. Raises CheckError if the target would get it wrong."""
         result = transform(self.model, plan)
         if refused := list(map(str, violations(result, self._job.target))):
             raise CheckError(listing("the result would be wrong, so none is written", refused))
@@ -188,7 +190,9 @@ class Pipeline:
 
     def plan_of(self, choices: Collection[Choice]) -> Plan:
         """A plan that quantizes only these operators, and leaves the rest in float."""
-        return self._alone.plan(choices, self.ranges, self._reviewer.masks, self._context())
+        return self._manager_without_io.plan(
+            choices, self.ranges, self._reviewer.masks, self._context()
+        )
 
     def input_ranges(self) -> dict[tuple[int, str], Limits]:
         """The known ranges of the float inputs, by the signature's position and the name."""

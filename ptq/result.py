@@ -8,11 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptq.data import Data
-from ptq.files import (
-    RECIPE_FILE,
-    PathLike,
-    atomic_output,
-)
+from ptq.files import RECIPE_FILE, PathLike, atomic_output
 from ptq.formats.container import Container
 from ptq.graph import Array
 from ptq.models import Draft
@@ -54,7 +50,7 @@ class Result:
             self._draft.write(file)
 
     def save_recipe(self, path: PathLike) -> None:
-        """With the same model and data, this recipe gives the same bytes, and needs no repair."""
+        """Writes a recipe that gives the same bytes from the same inputs, without a repair."""
         with atomic_output(path, RECIPE_FILE, self._inputs) as file:
             file.write(self._recipe(Path(path).parent).encode())
 

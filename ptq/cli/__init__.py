@@ -51,7 +51,7 @@ def ptq() -> None:
 
 
 class _Stopped(BaseException):
-    """A signal ends the command. Unlike SystemExit, it is not taken for a data script's own."""
+    """Raised on a signal. SystemExit would be mistaken for one that a data script raised."""
 
 
 def _stop(number: int, _frame: object) -> None:
@@ -60,7 +60,7 @@ def _stop(number: int, _frame: object) -> None:
 
 
 def _ignore_stops() -> None:
-    """Lets temporary files be removed to the last, though a closed terminal sends SIGHUP twice."""
+    """Lets the clean-up finish, even though a closed terminal sends SIGHUP twice."""
     for number in _STOPPING:
         signal.signal(number, signal.SIG_IGN)
 

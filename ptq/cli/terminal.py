@@ -36,7 +36,7 @@ def complain(kind: str, message: str) -> None:
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """Also the notes that are logged on the way."""
+    """Shows progress, and the notes that ptq logs, on the standard error."""
     display, log, notes = _Display(), logging.getLogger("ptq"), _Notes()
     log.setLevel(logging.INFO)
     log.addHandler(notes)

@@ -81,7 +81,7 @@ class _Shifted(io.BytesIO):
 
 
 class _Seekable:
-    """A mapped file with the one method of files that it lacks before Python 3.13."""
+    """Adds `seekable`, which zipfile needs and a mapped file lacks before Python 3.13."""
 
     def __init__(self, data: mmap.mmap) -> None:
         self.read, self.seek, self.tell = data.read, data.seek, data.tell
@@ -91,7 +91,7 @@ class _Seekable:
 
 
 def custom_options(op: Operator) -> dict[str, Any]:
-    """Empty unless they are a flexbuffer map, as those of LiteRT's own custom operators are."""
+    """A custom operator's options. Empty unless they are a flexbuffer map, as LiteRT's are."""
     try:
         root = flexbuffers.GetRoot(bytes(op.opaque.get("custom_options", b"")))
         return dict(root.AsMap.Value) if root.IsMap else {}
@@ -128,13 +128,13 @@ class PixelNormalization(NamedTuple):
 
     @property
     def form(self) -> Form | None:
-        """The one whose stored values are the pixels, if there is one."""
+        """The form whose stored values are the raw pixels, if there is one."""
         zero = round(float(np.clip(self.mean.mean(), 0, 255)))
         form = Form.per_tensor(DType.UINT8, 1 / float(self.std.mean()), zero)
         return form if self.stores_pixels(form) else None
 
     def stores_pixels(self, form: Form) -> bool:
-        """To within one level, since a zero point cannot be 127.5."""
+        """Whether the form stores raw pixels, to within a level: no zero point is 127.5."""
         if form.dtype is not DType.UINT8 or form.scale.size != 1:
             return False
         pixels = np.outer(form.span, self.std) + self.mean
@@ -151,14 +151,14 @@ class Description:
     is_image: bool
     is_boxes: bool
     label_file: str | None
-    """It names the classes along one of the axes."""
+    """The attached file that names the classes along one of the axes."""
     normalization: PixelNormalization | None
     stats: Mapping[str, int]
     """For `min` and `max`, where the metadata keeps its offset to them."""
 
 
 def descriptions(model: Model) -> dict[Tensor, Description]:
-    """For inputs and outputs of the first subgraph. Empty if the metadata is absent or damaged."""
+    """What the metadata says of the first subgraph's inputs and outputs, if it can be read."""
     if (entry := dict(model.metadata).get(ENTRY)) is None:
         return {}
     try:
@@ -179,7 +179,7 @@ def image_ranges(model: Model) -> dict[Tensor, tuple[float, float]]:
 
 
 def label_count(model: Model, said: Description) -> int:
-    """The lines of its label file, if that is attached."""
+    """The lines of the tensor's label file, if that is attached."""
     if not (said.label_file and model.archive):
         return 0
     archive = zipfile.ZipFile(io.BytesIO(model.archive))

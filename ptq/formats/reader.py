@@ -46,7 +46,7 @@ def read_model(source: PathLike | bytes) -> Model:
 
 
 def parse_model(data: MappedFile | bytes, label: str) -> Model:
-    """Messages call the data `label`."""
+    """Parses the content of a .tflite file. Error messages call it `label`."""
     if not len(data):
         raise ModelError(f"{label} is empty; export or download it again")
     if data[:8] == BUNDLE_MAGIC:

@@ -49,7 +49,7 @@ def kept_places(tensor: Tensor) -> Array:
 
 
 def index_bytes(tensor: Tensor) -> int:
-    """What the indices of a sparse constant take; 0 for a dense one."""
+    """The bytes that the indices of a sparse constant take; 0 for a dense one."""
     levels = (tensor.sparsity and tensor.sparsity.dimMetadata) or ()
     vectors = [vector for level in levels for vector in (level.arraySegments, level.arrayIndices)]
     return sum(np.asarray(vector.values).nbytes for vector in vectors if vector)
