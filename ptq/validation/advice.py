@@ -22,6 +22,7 @@ from ptq.ops.precision import unconverted
 from ptq.passes import FoldConstants
 from ptq.planning.job import Cache, float_weights
 from ptq.recipe import load_recipe
+from ptq.text import counted
 from ptq.tuning.program import Program
 from ptq.tuning.sensitivity import ORDINARY, Sensitivity
 from ptq.tuning.space import Option, Space, Unit, activation_bits, is_as_wide, weight_bits
@@ -74,8 +75,8 @@ def diagnose(
         return Diagnosis([], {})
     # Operators count if they stand out from the rest, or are near the worst.
     limit = max(ORDINARY, min(errors[0] / 2, 4 * median(errors)))
-    originals = {op: twin for match in matches for op, twin in match.operators.items()}
-    numbers = {op: _numbers(twin, original) for op, twin in originals.items()}
+    originals = {op: float_op for match in matches for op, float_op in match.operators.items()}
+    numbers = {op: _numbers(float_op, original) for op, float_op in originals.items()}
     model_io = {
         unconverted(tensor)
         for entry in quantized.entries
@@ -91,7 +92,9 @@ def diagnose(
             by_number = {n: need for op, need in needs.items() for n in numbers.get(op, ())}
             causes.append(Cause(text, by_number, is_at_io and _finer_weights not in needs.values()))
         faults.append(Fault(finding.original.number, finding.original.kind, causes))
-    return Diagnosis(faults, {twin.number: precision_of(op) for op, twin in originals.items()})
+    return Diagnosis(
+        faults, {float_op.number: precision_of(op) for op, float_op in originals.items()}
+    )
 
 
 def _numbers(op: Operator, model: Model) -> list[int]:
@@ -217,7 +220,9 @@ def _narrow_down(helpful: dict[Unit, list[Option]], cause: Cause, space: Space) 
 def _lines(faults: Sequence[Fault], describe: Callable[[Cause], str]) -> list[str]:
     lines = [f"#{f.number} {f.kind}: {'; '.join(map(describe, f.causes))}." for f in faults]
     if len(lines) > _EXPLAINED:
-        lines[_EXPLAINED:] = [f"The error is also large in {len(lines) - _EXPLAINED} more."]
+        lines[_EXPLAINED:] = [
+            f"The list of causes leaves out {counted(len(lines) - _EXPLAINED, 'more operator')}."
+        ]
     return lines
 
 

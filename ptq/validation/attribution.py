@@ -149,8 +149,8 @@ class Attribution:
         with np.errstate(all="ignore"):
             for tensor, usage in self.usages.items():
                 usage.add(self.meaningful(tensor, ideal(tensor)))
-            for op, own in self.sums.items():
-                self._add(op, own, ideal, computed)
+            for op, sums in self.sums.items():
+                self._add(op, sums, ideal, computed)
 
     def rescaled(self, tensor: Tensor, exact: Array) -> Array:
         """The float model's values, in the shape and the units of the quantized model."""
@@ -165,10 +165,8 @@ class Attribution:
 
     def _as_read(self, tensor: Tensor, values: Array) -> Array:
         """The values, clipped where every reader clips them, as a RELU does."""
-        domain, values = (
-            self._domains.get(unconverted(tensor)),
-            self._as_prequantized(tensor, values),
-        )
+        domain = self._domains.get(unconverted(tensor))
+        values = self._as_prequantized(tensor, values)
         return values if domain is None else values.clip(*domain)
 
     def _as_prequantized(self, tensor: Tensor, values: Array) -> Array:
@@ -183,7 +181,7 @@ class Attribution:
         counts = np.asarray((values > floor) & (values < inf))
         return ... if counts.all() else counts
 
-    def _add(self, op: Operator, own: _Sums, ideal: Fetch, computed: Fetch) -> None:
+    def _add(self, op: Operator, sums: _Sums, ideal: Fetch, computed: Fetch) -> None:
         want = {tensor: ideal(tensor) for tensor in data_outputs(op)}
         counts = {tensor: self._counts(tensor, values) for tensor, values in want.items()}
 
@@ -193,18 +191,18 @@ class Attribution:
             errors = {t: self._as_read(t, a[t]) - self._as_read(t, b[t]) for t in want}
             return sum(_energy((errors[t] / self.gains.get(t, 1))[counts[t]]) for t in want)
 
-        own.signal += noise(want, {t: np.zeros_like(values) for t, values in want.items()})
-        own.accumulated += noise(want, {tensor: computed(tensor) for tensor in want})
-        if own.is_measured:
-            own.is_measured = False
+        sums.signal += noise(want, {t: np.zeros_like(values) for t, values in want.items()})
+        sums.accumulated += noise(want, {tensor: computed(tensor) for tensor in want})
+        if sums.is_measured:
+            sums.is_measured = False
             with suppress(ModelError):
-                self._add_own(op, own, {t: ideal(t) for t in op.operands}, want, noise)
-                own.is_measured = True
+                self._add_own(op, sums, {t: ideal(t) for t in op.operands}, want, noise)
+                sums.is_measured = True
 
     def _add_own(
         self,
         op: Operator,
-        own: _Sums,
+        sums: _Sums,
         inputs: Values,
         want: Values,
         noise: Callable[[Values, Values], float],
@@ -213,7 +211,7 @@ class Attribution:
         base = want
         if _has_narrow_constants(op):
             base = self._in_float(op, inputs)
-            own.weights = (own.weights or 0) + noise(want, base)
+            sums.weights = (sums.weights or 0) + noise(want, base)
         if not any(tensor.form.is_quantized for tensor in op.operands + op.outputs):
             return
         stored = {t: t.form.encode(inputs[t]) for t in op.operands if not t.is_constant}
@@ -221,13 +219,13 @@ class Attribution:
         fed = base
         for tensor, values in rounded.items():
             fed = self._in_float(op, {**inputs, tensor: values})
-            own.inputs[tensor] += noise(base, fed)
+            sums.inputs[tensor] += noise(base, fed)
         if len(rounded) > 1:
             fed = self._in_float(op, {**inputs, **rounded})
         found = self._as_quantized(op, stored)
         # Clipping may be harmless, so its effect on the readers is what counts.
         fed = {t: y.clip(*t.form.span) if self._is_passed_on(t) else y for t, y in fed.items()}
-        own.output = (own.output or 0) + noise(fed, found)
+        sums.output = (sums.output or 0) + noise(fed, found)
 
     def _is_passed_on(self, tensor: Tensor) -> bool:
         return (
@@ -244,10 +242,10 @@ class Attribution:
         plain = {
             t: t.like(t.name, FLOAT) if t.form.is_quantized else t for t in [*inputs, *op.outputs]
         }
-        twin = replace(
+        float_op = replace(
             op, inputs=[t and plain[t] for t in op.inputs], outputs=[plain[t] for t in op.outputs]
         )
-        results = run_operator(self._model, twin, {plain[t]: v for t, v in inputs.items()})
+        results = run_operator(self._model, float_op, {plain[t]: v for t, v in inputs.items()})
         return dict(zip(op.outputs, results, strict=True))
 
 

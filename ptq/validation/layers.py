@@ -179,10 +179,10 @@ def _matches(
     is_traced = bool(left)
     for ours, theirs, inputs in waiting:
         match = match_graphs(ours, theirs, inputs)
-        for op, twin in list(match.operators.items()):
-            if op.kind == twin.kind in CALLS and left.issuperset(called_by(twin, original)):
+        for op, float_op in list(match.operators.items()):
+            if op.kind == float_op.kind in CALLS and left.issuperset(called_by(float_op, original)):
                 callees = list(
-                    zip(called_by(twin, original), called_by(op, quantized), strict=True)
+                    zip(called_by(float_op, original), called_by(op, quantized), strict=True)
                 )
                 waiting += [(a, b, match_inputs(a, b)) for a, b in callees]
                 left.difference_update(a for a, _ in callees)

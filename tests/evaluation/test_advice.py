@@ -5,7 +5,7 @@ import yaml
 
 from ptq.formats import model_bytes, read_model
 from tests.builder import small_cnn
-from tests.checking.models import bottleneck
+from tests.checking.models import bottleneck, filtered
 from tests.evaluation.pairs import written
 from tests.shortcuts import extended, quantized
 
@@ -53,6 +53,15 @@ def test_a_coarse_integer_input_needs_a_wider_io_and_no_rule(tmp_path):
     _, layers = advised(tmp_path, CNN, recipe, "tflite-micro")
     assert layers.worst == [0] and not layers.rules
     assert "`io` must be wider" in layers.advice[0]
+
+
+def test_a_model_that_the_target_cannot_run_gets_its_causes_and_no_rule(tmp_path):
+    model, data = filtered(loud=1000)
+    result = quantized(model, "int4-weight-only", data)
+    layers = written(tmp_path, model, result.to_bytes(), data).layers("ethos-u55")
+    assert layers.worst and not layers.rules
+    assert "its weights lose too much" in layers.advice[0]
+    assert "ethos-u55" in layers.advice[-1]
 
 
 def test_a_file_without_ptqs_names_gets_the_same_rules(tmp_path):
