@@ -24,21 +24,24 @@ class Side(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The length of the window, with its dilation."""
         return (self.taps - 1) * self.dilation + 1
 
 
 def first_data(op: Operator) -> Tensor | None:
+    """The first input in the role of data, or else the first input."""
     return op.input(spec_of(op).position(Role.DATA) or 0)
 
 
 def integers(op: Operator, position: int) -> list[int]:
-    """The values of an operand, if they are known."""
+    """The values of a constant integer input; empty if it is anything else."""
     tensor = op.input(position)
     is_known = tensor and tensor.is_constant and tensor.dtype.is_integer and not tensor.sparsity
     return tensor.stored().ravel().tolist() if tensor and is_known else []
 
 
 def kernel_of(op: Operator) -> list[int]:
+    """The height and width of a convolution's or a pool's window; 1 and 1 for other operators."""
     weights = op.input(spec_of(op).position(Role.WEIGHTS))
     if weights and op.option("stride_w"):
         return list(weights.shape[1:3])
@@ -46,7 +49,7 @@ def kernel_of(op: Operator) -> list[int]:
 
 
 def image_sizes(op: Operator) -> list[tuple[int, int]]:
-    """The heights of its input and its result, and then their widths."""
+    """(input, output) for the height and then the width; empty unless both have rank 4."""
     image = first_data(op)
     if not (image and op.outputs and len(image.shape) == len(op.outputs[0].shape) == 4):
         return []
@@ -54,6 +57,7 @@ def image_sizes(op: Operator) -> list[tuple[int, int]]:
 
 
 def sides_of(op: Operator) -> list[Side]:
+    """The vertical and horizontal geometry of a 2D window; empty for other operators."""
     sides = []
     for axis, (size, result), taps in zip("hw", image_sizes(op), kernel_of(op), strict=False):
         if (stride := op.option(f"stride_{axis}", 0)) < 1:
@@ -66,7 +70,7 @@ def sides_of(op: Operator) -> list[Side]:
 
 
 def scale_factors(op: Operator) -> list[float]:
-    """Of a resize, down and across. A single pixel is only repeated, and has none."""
+    """The vertical and horizontal factors of a resize; empty if its input is a single pixel."""
     sizes, corners = image_sizes(op), bool(op.option("align_corners"))
     if not op.kind.startswith("RESIZE_") or any(old < 1 for old, _ in sizes):
         return []
@@ -76,7 +80,7 @@ def scale_factors(op: Operator) -> list[float]:
 
 
 def reduced_axes(op: Operator) -> list[int]:
-    """Counted from 0, in order."""
+    """The axes that a reduction names, counted from 0 and sorted."""
     rank = len(op.operands[0].shape) if op.operands else 0
     return sorted({axis % rank for axis in integers(op, 1)}) if rank else []
 
@@ -112,7 +116,7 @@ def computed_tensors(op: Operator) -> list[Tensor]:
 
 
 def axis_lengths(op: Operator) -> list[int]:
-    """The lengths of the axes that it works along; for other operators, of all axes."""
+    """The lengths of the axes that an operator reduces or normalizes, or else of all its axes."""
     shape = op.operands[0].shape if op.operands else ()
     if op.kind in _ALONG_ROWS:
         return list(shape[-1:])
@@ -122,7 +126,7 @@ def axis_lengths(op: Operator) -> list[int]:
 
 
 def summed_values(op: Operator) -> int:
-    """How many values a layer, a reduction or a pool takes into one."""
+    """How many values a layer, a reduction or a pool combines into one."""
     spec = spec_of(op)
     if (weights := op.input(spec.position(Role.WEIGHTS))) is not None:
         return prod(n for axis, n in enumerate(weights.shape) if axis != spec.channel_axis)

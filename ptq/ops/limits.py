@@ -5,17 +5,17 @@ from enum import IntEnum
 from ptq.graph import DType
 
 ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 0.9 * 2**39}
-"""By the type of the bias. Some NPUs keep only 40 bits of an int64 one."""
+"""The largest safe sum, by the type of the bias. Some NPUs keep only 40 bits of an int64."""
 LEAST_MULTIPLIER = 2.0**-30
-"""Kernels turn much smaller ones into 0, which would lose the bias of a dead channel."""
+"""Kernels round much smaller multipliers to 0, which loses the bias of a dead channel."""
 MOST_QUANTIZED_STEPS = 2.0**30
-"""QUANTIZE turns a float that is twice as many steps above 0 into the least integer."""
+"""At twice this many steps above 0, QUANTIZE overflows and gives the least integer."""
 LEAST_STEP = 2.0**-50
-"""Products of two such scales are still normal float32 numbers."""
+"""The smallest scale. The product of two is still a normal float32 number."""
 
 
 class Status(IntEnum):
-    """From best to worst."""
+    """How well a target runs an operator, from best to worst."""
 
     FAST = 0
     SLOW = 1

@@ -13,6 +13,8 @@ Granularity = Literal["tensor", "channel"] | int
 
 
 class Precision(NamedTuple):
+    """An operator's mode, with the types of its weights and activations."""
+
     mode: Mode
     weights: DType | None = None
     granularity: Granularity | None = None
@@ -34,7 +36,7 @@ FLOAT_PRECISION = Precision("float")
 
 
 def precision_of(op: Operator) -> Precision:
-    """What an operator of any model has, judging by its tensors."""
+    """The precision that an operator has, read from the types of its tensors."""
     data: list[Tensor] = []
     weights: list[Tensor] = []
     operands: list[Tensor] = []
@@ -80,7 +82,7 @@ def is_stored(tensor: Tensor) -> bool:
 
 
 def unconverted(tensor: Tensor) -> Tensor:
-    """The tensor of which this one is only another form."""
+    """The source of a tensor, before any QUANTIZE, DEQUANTIZE or DENSIFY."""
     seen = {tensor}
     while (op := tensor.producer) and op.kind in CONVERSIONS and op.operands:
         if (tensor := op.operands[0]) in seen:

@@ -1,4 +1,4 @@
-"""Where the operands of LSTM and SVDF stand, and the scales that their integer kernels fix."""
+"""The positions of the operands of LSTM and SVDF, and the scales that their integer kernels fix."""
 
 from typing import NamedTuple
 
@@ -28,11 +28,11 @@ PROJECTION, PROJECTION_BIAS, HIDDEN, CELL = range(16, 20)
 FEATURE_WEIGHTS, TIME_WEIGHTS, SVDF_BIAS, MEMORY = range(1, 5)
 
 GATE_STEP = 2.0**-12
-"""Of what enters a gate's sigmoid or tanh."""
+"""The scale of the input of a gate's sigmoid or tanh."""
 PRODUCT_STEP = 2.0**-30
-"""Of the product of two of their results."""
+"""The scale of the product of two gates' outputs."""
 NORMALIZED_STEP = 2.0**-10
-"""Of a gate's values after layer normalization, and before its weights."""
+"""The scale of a gate's values after layer normalization, before the normalization's weights."""
 CELL_POWERS = range(-15, -8)
 """The scale of the cell state is 2 to one of these."""
 LSTM_FEATURES = (
@@ -51,6 +51,7 @@ def gates_of(op: Operator) -> list[LstmGate]:
 
 
 def states_of(op: Operator) -> list[Tensor | None]:
+    """The state tensors of an LSTM or an SVDF."""
     return [op.input(at) for at in ((MEMORY,) if op.kind == "SVDF" else (HIDDEN, CELL))]
 
 
@@ -72,11 +73,12 @@ def lstm_features(op: Operator) -> list[str]:
 
 
 def activation_of(op: Operator) -> str:
+    """The name of the fused activation, or "NONE"."""
     return str(op.option("fused_activation_function", "NONE"))
 
 
 def is_beyond_litert(op: Operator) -> bool:
-    """It has a form that LiteRT cannot load or misreads, and TFLite Micro runs."""
+    """Whether it is an integer LSTM or SVDF that TFLite Micro runs, and LiteRT does not."""
     if op.kind == SEQUENCE_LSTM:
         return any(
             t.dtype is DType.INT16 or (t.form.is_quantized and not op.intermediates)

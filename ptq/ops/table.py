@@ -15,13 +15,15 @@ INT8, INT16 = DType.INT8, DType.INT16
 
 
 class Role(StrEnum):
+    """What an input is to its operator. The letters spell `OpSpec.operands`."""
+
     DATA = "d"
     WEIGHTS = "w"
     BIAS = "b"
     TABLE = "t"
     """Weights if it is constant, and data otherwise."""
     OPERAND = "c"
-    """Data to the kernel, but a constant matrix here can be stored narrow like weights."""
+    """Data to the kernel. If it is a constant matrix, it can be stored like weights."""
     OTHER = "-"
     """Indices, sizes, conditions and state, which stay as they are."""
 
@@ -30,12 +32,14 @@ WEIGHT_ROLES = (Role.WEIGHTS, Role.TABLE, Role.OPERAND)
 
 
 class Scale(Enum):
+    """How an integer kernel relates the scales of its inputs and outputs."""
+
     FREE = auto()
     """Inputs and output each have their own scale and zero point."""
     SAME = auto()
     """The kernel works on stored values, so all data shares one scale and zero point."""
     FIXED = auto()
-    """The kernel dictates the output's."""
+    """The kernel dictates the output's scale and zero point."""
 
 
 class MultiplierLimit(NamedTuple):
@@ -45,11 +49,13 @@ class MultiplierLimit(NamedTuple):
     safe: float = 120
     """Planning stays below this, where every kernel is exact and XNNPACK takes it."""
     fatal: Callable[[DType], float] = lambda _: inf
-    """From here on, by the type of the activations, a kernel aborts or a delegate fails."""
+    """The factor, by the type of the activations, at which a kernel aborts or a delegate fails."""
 
 
 @dataclass(frozen=True)
 class OpSpec:
+    """A row of the operator table: one operator's inputs and integer kernels."""
+
     operands: str
     """A Role for each input. A final `*` repeats the one before it."""
     int8: int | None = None
@@ -61,23 +67,24 @@ class OpSpec:
     channel_axis: int = 0
     """The axis of the weights that runs over output channels."""
     fixed: Mapping[DType, Form] = field(default_factory=dict)
+    """With Scale.FIXED, the output's form for each type of activations."""
     multiplier: MultiplierLimit | None = None
     fatal_input_step: float = 0
     """At this input scale, times its `beta` if it has one, the kernel aborts."""
     symmetric: bool = False
-    """The kernel takes a stored 0 for a real 0."""
+    """The kernel ignores zero points, so they must be 0."""
     keeps: int = 0
     """-1 or 1 if it keeps only the least or the greatest of the values that it compares."""
     mixes: bool = False
     """It shares a scale, but mixes or adds values instead of only moving them."""
     domain: tuple[float, float] = (-inf, inf)
-    """Outside it the result no longer changes, so the input may saturate there."""
+    """The range of inputs outside which the output is constant, so the input may saturate."""
     is_clamp: bool = False
-    """That holds exactly, and not only as far as its own rounded result can tell."""
+    """The output is exactly constant outside `domain`, and not only after rounding."""
     always_int8: int | None = None
     """An input that the int16 kernel still reads as int8."""
     recurrent: tuple[int, ...] = ()
-    """For an integer kernel with state: the inputs that it needs. recurrent.py names them."""
+    """The inputs that an integer kernel with state needs. recurrent.py names the positions."""
 
     def role(self, position: int) -> Role:
         if position < len(self._roles):
@@ -85,7 +92,7 @@ class OpSpec:
         return self._roles[-1] if self.operands.endswith("*") else Role.OTHER
 
     def with_roles(self, op: Operator) -> list[tuple[int, Role, Tensor]]:
-        """The operands that are present, each after its position and its role."""
+        """(position, role, tensor) for each input that is present."""
         roles = self._roles
         if len(op.inputs) > len(roles):
             roles = list(map(self.role, range(len(op.inputs))))
@@ -95,7 +102,7 @@ class OpSpec:
         return self._positions.get(role)
 
     def domain_in(self, activations: DType | None) -> tuple[float, float]:
-        """A fixed 8-bit result stops changing about twice as soon as a 16-bit one."""
+        """`domain` for a type of activations. A fixed int8 output saturates about twice as soon."""
         share = 0.55 if self.fixed and activations is INT8 else 1
         return share * self.domain[0], share * self.domain[1]
 
@@ -104,7 +111,7 @@ class OpSpec:
 
     @cached_property
     def is_static(self) -> bool:
-        """It has a kernel for some integer activations."""
+        """Whether it has a kernel for some type of integer activations."""
         return bool(self.int8 or self.int16)
 
     @cached_property
@@ -123,7 +130,7 @@ class OpSpec:
 
     @cached_property
     def required(self) -> list[int]:
-        """The inputs that no operator with an integer kernel may lack."""
+        """The positions of the inputs that the integer kernel needs."""
         reals = [i for i, role in enumerate(self._roles) if role not in (Role.BIAS, Role.OTHER)]
         return list(self.recurrent) or reals
 
@@ -315,4 +322,5 @@ def data_tensors(op: Operator) -> list[Tensor]:
 
 
 def holds_reals(tensor: Tensor) -> bool:
+    """Whether a tensor is float or quantized, rather than indices, sizes or booleans."""
     return tensor.form.is_quantized or tensor.is_float

@@ -8,18 +8,18 @@ from ptq.graph import DType, Operator, Options
 from ptq.ops.precision import Precision, precision_of
 from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
 
-Condition = Callable[[Operator, Precision], object]
+_Predicate = Callable[[Operator, Precision], object]
 
 
-def _weights(dtype: DType, activations: DType | None = None) -> Condition:
+def _weights(dtype: DType, activations: DType | None = None) -> _Predicate:
     return lambda _, p: p.weights is dtype and activations in (None, p.activations)
 
 
-def _input(dtype: DType) -> Condition:
+def _input(dtype: DType) -> _Predicate:
     return lambda op, _: op.operands[0].dtype is dtype
 
 
-def _option(name: str) -> Condition:
+def _option(name: str) -> _Predicate:
     return lambda op, _: op.option(name) not in (None, False, "FLOAT32")
 
 
@@ -34,7 +34,7 @@ def _amplifies(op: Operator, _: Precision) -> bool:
 
 _ASYMMETRIC = _option("asymmetric_quantize_inputs")
 _BIAS_TYPE = _option("quantized_bias_type")
-_FEATURES: dict[str, dict[int, Condition]] = {
+_FEATURES: dict[str, dict[int, _Predicate]] = {
     "CONV_2D": {5: _hybrid_per_channel, 7: _weights(DType.INT4), 8: _BIAS_TYPE},
     "DEPTHWISE_CONV_2D": {7: _weights(DType.INT4)},
     "FULLY_CONNECTED": {
@@ -66,7 +66,7 @@ _FEATURES: dict[str, dict[int, Condition]] = {
         7: _input(DType.INT2),
     },
 }
-"""Beyond the version that the table gives: the version that each further feature needs."""
+"""For each operator, the versions above the operator table's, and the feature that needs each."""
 
 _ALSO_IN_FLOAT = (*CONVERSIONS, "CAST", "DYNAMIC_UPDATE_SLICE")
 
@@ -87,7 +87,10 @@ def select_kernel(op: Operator) -> None:
 
 
 def needed_version(op: Operator, precision: Precision | None, bias: DType | None) -> int:
-    """In a precision and with a type of bias, or else as it is: other tools state too little."""
+    """The version that an operator needs in a precision and with a type of bias, or else as it is.
+
+    It can exceed `op.version`, since other tools often write one that is too low.
+    """
     if precision is None:
         precision = precision_of(op)
     else:

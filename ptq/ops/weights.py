@@ -15,7 +15,7 @@ from ptq.ops.table import WEIGHT_ROLES, Role, Scale, holds_reals, spec_of
 Pair = tuple[int, int]
 
 PATCH_BYTES = 32 << 20
-"""The size of a piece. All patches of an image take as many times its room as a kernel has taps."""
+"""The size of one piece of patches. All at once would be the image's size times the window's."""
 
 
 class Patches(NamedTuple):
@@ -33,7 +33,7 @@ class Patches(NamedTuple):
     channels_first: bool = False
     """A matrix product that sums over the last axis but one."""
     output_size: Pair | None = None
-    """Of a transposed convolution, whose padding does not settle it. By default the usual one."""
+    """The output size of a transposed convolution, if it is not the usual one for its padding."""
 
     @property
     def width(self) -> int:
@@ -41,17 +41,17 @@ class Patches(NamedTuple):
         return self.depth * self.kernel[0] * self.kernel[1]
 
     def simplest(self) -> Patches:
-        """A 1x1 convolution reads what a matrix product does, so the two share their measures."""
+        """The same geometry, with a 1x1 convolution as a matrix product, so both share measures."""
         is_plain = self.kernel == self.stride == (1, 1) and self.groups == 1 and not self.upsamples
         return Patches(self.depth, channels_first=self.channels_first) if is_plain else self
 
     def of(self, x: Array) -> Array:
-        """[groups, positions, width], in the order of the weights' matrix."""
+        """The input's patches as [groups, positions, width], ordered like the weights' matrix."""
         [rows] = self.pieces(x, sys.maxsize)
         return rows
 
     def pieces(self, x: Array, nbytes: int = PATCH_BYTES) -> Iterator[Array]:
-        """`of`, in runs of positions that take about `nbytes` at most."""
+        """The same patches as `of`, in pieces of about `nbytes` at most."""
         if self.channels_first:
             x = x.swapaxes(-1, -2)
         if self.kernel == self.stride == (1, 1):
@@ -109,6 +109,8 @@ def _split(windows: Array, nbytes: int) -> Iterator[Array]:
 
 
 class Weights(NamedTuple):
+    """One input of an operator that holds weights or a table."""
+
     op: Operator
     position: int
     tensor: Tensor
@@ -132,12 +134,12 @@ class Weights(NamedTuple):
 
     @property
     def is_lookup(self) -> bool:
-        """The operator copies rows out, instead of multiplying by them."""
+        """Whether the operator copies rows out, instead of multiplying by them."""
         return spec_of(self.op).scale is Scale.SAME
 
     @property
     def patches(self) -> Patches | None:
-        """How that input meets the matrix; None for tables, batches, cells and unknown ranks."""
+        """The input's geometry. None for tables, batched or recurrent weights, unknown ranks."""
         op, shape, data = self.op, self.tensor.shape, self.input
         if data is None:
             return None
@@ -186,7 +188,7 @@ def weights_of(op: Operator) -> list[Weights]:
 
 
 def multiplications(op: Operator) -> int:
-    """For one sample. An operator without weights counts the values that it writes."""
+    """The multiplications for one sample. Without weights, the number of output values."""
     terms = sum(w.tensor.size // w.channels for w in weights_of(op) if not w.is_lookup)
     return max(terms, 1) * sum(abs(tensor.size) for tensor in op.outputs)
 

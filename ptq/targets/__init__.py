@@ -1,4 +1,4 @@
-"""Targets: the one oracle that says what runs where."""
+"""Targets: what each runtime or chip can run, and how well."""
 
 from ptq.targets.legality import Finding, caveats, findings, shortcomings, variant_notes, violations
 from ptq.targets.target import Support, Target, load_target

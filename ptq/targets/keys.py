@@ -65,7 +65,7 @@ class TargetKeys(KeyGroup):
     int16_tables: OneOrMore[OperatorName] = ()
     """Operators whose int16 kernel interpolates a table, which is too coarse near 0."""
     dynamic_is_weight_only: bool = False
-    """Dynamic layers compute in float there, so they stand in for weight-only ones."""
+    """Dynamic layers compute in float there, so they can replace weight-only ones."""
     lstm_intermediates: bool = True
     """The integer LSTM needs its five intermediates, and takes scales from them."""
     svdf_int8_state: bool = False
@@ -73,7 +73,7 @@ class TargetKeys(KeyGroup):
     microcontroller: bool = False
     """TFLite Micro runs the model, so summaries give its flash and its arena."""
     compiler: str = ""
-    """A tool that rewrites the file for the chip. It decides the arena, and reads all of it."""
+    """A tool that rewrites the file for the chip, and decides the size of the arena."""
     unread: OneOrMore[Literal["names", "signatures", "metadata", "zero_points"]] = ("names",)
     """What `ptq export --strip` may drop."""
 
@@ -93,6 +93,7 @@ class TargetKeys(KeyGroup):
         return validate([part for parts in migrated for part in parts])
 
     def bias_type(self, activations: DType | None) -> DType:
+        """The type that biases get beside these activations; None means float ones."""
         if activations is None:
             return DType.FLOAT32
         return DType(self.bias_16x8) if activations is DType.INT16 else DType.INT32

@@ -1,4 +1,4 @@
-"""Asks the oracle about a whole model, since runtimes accept many that they compute wrongly."""
+"""Checks a whole model against a target, since runtimes load many that they compute wrongly."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from ptq.text import listed
 
 
 class Finding(NamedTuple):
+    """Something in a model that is refused, risky or slow on a target."""
+
     op: Operator | None
     """None where it is about the model as a whole."""
     why: str
@@ -25,7 +27,7 @@ class Finding(NamedTuple):
 
 
 def findings(model: Model, target: Target) -> list[Finding]:
-    """All that is refused, risky or slow. It looks only at the graph, so it judges any model."""
+    """All that is refused, risky or slow on a target. It needs only the graph, of any model."""
     if found := [Finding(None, fault) for graph in model.subgraphs for fault in faults(graph)]:
         return found
     for op in model.operators:
@@ -34,7 +36,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
             found.append(Finding(op, why, status))
         if status is not Status.REFUSED and (caveat := target.caveat(op)):
             found.append(Finding(op, caveat, Status.RISKY))
-    found += _untied(model)
+    found += _mismatched_aliases(model)
     for entry in model.entries:
         for tensor in entry.subgraph.inputs + entry.subgraph.outputs:
             if holds_reals(tensor) and tensor.dtype not in target.io:
@@ -43,8 +45,8 @@ def findings(model: Model, target: Target) -> list[Finding]:
     return found
 
 
-def _untied(model: Model) -> Iterator[Finding]:
-    """Runtimes copy the bytes, into and out of subgraphs and variables."""
+def _mismatched_aliases(model: Model) -> Iterator[Finding]:
+    """Tensors that differ in form, though a call or a variable copies the bytes between them."""
     groups = [(s.op, s.sources + s.copies) for op in model.operators for s in slots_of(op, model)]
     for name, accesses in variables_of(model).items():
         if name is not None:
@@ -59,6 +61,7 @@ def _untied(model: Model) -> Iterator[Finding]:
 
 
 def violations(model: Model, target: Target) -> list[Finding]:
+    """The findings that keep the model from running."""
     return [each for each in findings(model, target) if each.status is Status.REFUSED]
 
 
@@ -88,6 +91,7 @@ def _caveats(model: Model, target: Target) -> list[Finding]:
 
 
 def _sentences(lead: str, found: Iterable[Finding]) -> list[str]:
+    """One sentence for each reason, which lists the operators that it concerns."""
     places: dict[str, list[str]] = {}
     for op, why, _ in found:
         place = f"#{op.number} {op.kind}" if op and op.number >= 0 else op.kind if op else "it"

@@ -1,7 +1,8 @@
-"""The oldest runtime that computes an operator rightly, in TensorFlow Lite's numbering.
+"""The oldest runtime that computes an operator correctly, in TensorFlow Lite's numbering.
 
-From 2.7 to 2.22 the tables hold what each release did with a small model around each operator,
-with its default delegate and without. Earlier entries are the ones that TensorFlow states.
+From 2.7 to 2.22 the table below and `releases` in common.yaml hold what each release did with a
+small model around each operator, with its default delegate and without. Earlier entries are the
+ones that TensorFlow states.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ def parse_release(text: str) -> Runtime:
 
 
 def needed_runtime(model: Model) -> str | None:
-    """Such as "2.17.0". None if only TFLite Micro has its kernels."""
+    """The oldest runtime for a model, such as "2.17.0". None if only TFLite Micro runs it."""
     if any(map(is_beyond_litert, model.operators)):
         return None
     return "{}.{}.0".format(*max(map(first_runtime, model.operators), default=OLDEST))
@@ -94,7 +95,7 @@ def needed_runtime(model: Model) -> str | None:
 def first_runtime(
     op: Operator, precision: Precision | None = None, bias: DType | None = None
 ) -> Runtime:
-    """As the operator is, or as it would be in a precision and with a type of bias."""
+    """The oldest runtime for an operator as it is, or in a precision and with a type of bias."""
     version = needed_version(op, precision, bias)
     found = [runtime for first, runtime in _by_kind()[op.kind] if first <= version]
     if precision and precision.mode == "weight_only":

@@ -1,4 +1,4 @@
-"""The oracle: whether a target runs a concrete operator, how well, and why not."""
+"""Loads targets, and says whether one runs a concrete operator, how well, and why not."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from ptq.errors import RecipeError, listing, suggestion
 from ptq.files import PathLike
@@ -17,9 +15,6 @@ from ptq.ops import (
     Precision,
     Role,
     Scale,
-    bias_of,
-    data_inputs,
-    data_outputs,
     precision_of,
     spec_of,
     weights_of,
@@ -32,91 +27,13 @@ from ptq.recipe.loading import DEFAULT_TARGET, built_in, lineage
 from ptq.targets.keys import TargetKeys
 from ptq.targets.limits import Condition, Limit, common_limits
 from ptq.targets.migration import RECURRENT_IDS
-from ptq.targets.recurrent import recurrent_problem
 from ptq.targets.runtimes import first_runtime, parse_release
-
-
-def bad_form(op: Operator) -> str | None:
-    for tensor in op.operands + op.outputs:
-        if not (form := tensor.form).is_quantized:
-            continue
-        if not 0 < form.scale[form.scale.argmin()] <= form.scale[form.scale.argmax()] < np.inf:
-            return f"{tensor} has a scale that is not a positive, finite number"
-        if np.count_nonzero(form.zero_point):
-            least, greatest = form.dtype.limits
-            if not least <= form.zero_point.min() <= form.zero_point.max() <= greatest:
-                return f"{tensor} has a zero point outside {form.dtype}"
-    return None
-
-
-def scale_problem(
-    op: Operator, precision: Precision, shares_scale: bool, bias_types: list[DType]
-) -> str | None:
-    spec, dtype = spec_of(op), precision.activations
-    if not spec.is_static or spec.recurrent:
-        return None  # Calls and recurrent operators: the target alone speaks of them.
-    inputs, outputs = list(data_inputs(op).values()), data_outputs(op)
-    if dtype is None:
-        is_mixed = any(tensor.form.is_quantized for tensor in inputs)
-        return (
-            "it has no kernel that reads both floats and quantized constants" if is_mixed else None
-        )
-    weights = [each.tensor for each in weights_of(op) if each.role is not Role.OPERAND]
-    if computed := op.input(spec.position(Role.WEIGHTS)):
-        weights = weights or [computed]
-    data = inputs + outputs + (weights if spec.scale is Scale.SAME else [])
-    slopes, narrow = op.input(spec.always_int8), DType.INT8 if dtype is DType.INT16 else dtype
-    if any(tensor.form.scale.size != 1 for tensor in data):
-        return "all its data must be quantized, with one scale for each tensor"
-    if any(t.dtype is not (narrow if t is slopes else dtype) for t in inputs):
-        return "its inputs do not have the types that the kernel reads"
-    if any(t.form.zero for t in inputs + outputs if t.dtype is DType.INT16 or spec.symmetric):
-        return "its zero points must be 0"
-    if shares_scale:
-        rescales = dtype is DType.UINT8 and op.kind == "CONCATENATION"
-        is_shared = rescales or len({tensor.form for tensor in data}) < 2
-        return None if is_shared else "its inputs and outputs must share one scale and zero point"
-    if not inputs or not outputs:
-        return "its data must be quantized"
-    if not all(tensor.form.is_quantized for tensor in weights):
-        return "its weights must be quantized"
-    return _ratio_problem(op, inputs + weights, outputs[0]) or (
-        _layer_problem(op, inputs[0], weights[0], bias_types) if weights else None
-    )
-
-
-def _ratio_problem(op: Operator, inputs: list[Tensor], output: Tensor) -> str | None:
-    spec, dtype = spec_of(op), inputs[0].dtype
-    steps = [float(tensor.form.scale.max()) for tensor in inputs]
-    if (fixed := spec.fixed.get(dtype)) and output.dtype is dtype and output.form != fixed:
-        return f"its output must have scale {fixed.step} and zero point {fixed.zero}"
-    if steps[0] * abs(op.option("beta") or 1) <= spec.fatal_input_step:
-        return "its input's scale is so small that the kernel aborts"
-    if (limit := spec.multiplier) and limit.of(steps) / output.form.step >= limit.fatal(dtype):
-        return "its output's scale is too small for those of its inputs, so the kernel aborts"
-    return None
-
-
-def _layer_problem(
-    op: Operator, data: Tensor, weights: Tensor, bias_types: list[DType]
-) -> str | None:
-    is_matrix_product = op.option("stride_w") is None and weights.form.scale.size == 1
-    if weights.form.zero_point.any() and not (is_matrix_product or weights.dtype is DType.UINT8):
-        return "its weights' zero points must be 0"
-    if (bias := bias_of(op)) is None:
-        return None
-    if bias.dtype not in bias_types:
-        return f"its bias is {bias.dtype}, and the target needs {bias_types[0]}"
-    declared = op.option("quantized_bias_type") if data.dtype is DType.INT16 else None
-    if declared is not None and (declared == "INT32") != (bias.dtype is DType.INT32):
-        return "the type of its bias differs from the one in its options"
-    products = data.form.step * weights.form.scale.astype(np.float64)
-    if bias.form.scale.size != products.size or abs(bias.form.scale / products - 1).max() > 1e-3:
-        return "its bias must have the input's scale times the weights'"
-    return None
+from ptq.targets.scales import bad_form, recurrent_problem, scale_problem
 
 
 class Support(NamedTuple):
+    """How well a target runs an operator, and why."""
+
     status: Status
     why: str = ""
 
@@ -145,10 +62,12 @@ class _Rules(NamedTuple):
 
 
 class Target(TargetKeys):
-    def check(self, op: Operator, precision: Precision | None = None) -> Support:
-        """Judges an operator, with its shapes and options, as if it had `precision`.
+    """A target file, merged with all that it extends."""
 
-        Without one, it is judged with the types and scales that its tensors have.
+    def check(self, op: Operator, precision: Precision | None = None) -> Support:
+        """How well an operator runs, with its shapes and options, if it had `precision`.
+
+        Without one, it is checked with the types and scales that its tensors have.
         """
         if precision is not None:
             if precision.activations and precision.weights:
@@ -171,7 +90,7 @@ class Target(TargetKeys):
         return self._on_runtime(verdict, op, None)
 
     def caveat(self, op: Operator, precision: Precision | None = None) -> str | None:
-        """What makes an operator wrong here in some uses, in `precision` or else as it is."""
+        """Why an operator is wrong here in some uses, in `precision` or else as it is."""
         if not self.caveats:
             return None
         precision = precision or _precision(op)
@@ -181,7 +100,7 @@ class Target(TargetKeys):
         return None
 
     def with_stand_ins(self, precisions: Iterable[Precision]) -> Iterator[Precision]:
-        """Each precision, and after it any other that computes the same here."""
+        """Each precision, followed by any other that computes the same on this target."""
         for each in precisions:
             yield each
             if self.dynamic_is_weight_only and each.mode == "weight_only" and each.granularity:
@@ -193,7 +112,7 @@ class Target(TargetKeys):
         return ours == theirs
 
     def shares_scale(self, op: Operator) -> bool:
-        """Whether all its data must have one scale and zero point."""
+        """Whether all the operator's data must have one scale and zero point."""
         return spec_of(op).scale is Scale.SAME or op.kind in self.same_scale
 
     def symmetric_input(self, op: Operator, precision: Precision) -> int | None:
@@ -204,10 +123,11 @@ class Target(TargetKeys):
         return None
 
     def missing_kernel(self, kind: str, precision: Precision | None) -> str | None:
-        """Why no operator of a type runs in a precision. One without real values has none."""
+        """Why no operator of a type runs in a precision. None stands for the mode `plain`."""
         return self._rules(kind, precision).otherwise.refusal
 
     def cannot_dequantize(self, activations: DType | None) -> str | None:
+        """Why the target cannot turn these activations into float, or None if it can."""
         return self.missing_kernel("DEQUANTIZE", Precision("static", activations=activations))
 
     @cached_property
@@ -223,7 +143,10 @@ class Target(TargetKeys):
         )
 
     def default_io(self, activations: Sequence[str]) -> str:
-        """float32 if the nearest static operator, if any, can be reached from it; else its type."""
+        """The default type of a model input or output beside operators with these activations.
+
+        It is float32 if the target takes that and can convert it, and else the activations' type.
+        """
         is_cut_off = any(self.cannot_dequantize(DType(dtype)) for dtype in activations)
         preferred = activations if is_cut_off else ("float32", *activations)
         return next(dtype for dtype in (*preferred, *self.io) if dtype in self.io)
@@ -271,14 +194,14 @@ class Target(TargetKeys):
         return (entry and entry.why) or f"{self.name} has no kernel for it {case}"
 
     def _bias_types(self, kind: str, activations: DType | None) -> list[DType]:
-        """The usual one comes first."""
+        """The types of bias that an operator can read, the usual one first."""
         if activations is DType.INT16 and kind in (*self.needs_int64_bias, SEQUENCE_LSTM):
             return [DType.INT64]
         return [self.bias_type(activations), DType.INT32]
 
 
 def load_target(source: PathLike | None) -> Target:
-    """A built-in one is loaded once, and so remembers its verdicts."""
+    """Loads a target by name or path; None is the default. Built-in ones are cached."""
     if source is None or (isinstance(source, str) and source in built_in("target")):
         return _loaded_once(source)
     return _loaded(source)
@@ -334,7 +257,7 @@ def _missing_everywhere(kind: str, precision: Precision | None) -> str | None:
 
 
 def _precision(op: Operator) -> Precision | None:
-    """As target files speak of it."""
+    """An operator's precision as target files mean it. None is the mode `plain`."""
     if op.kind == "DEQUANTIZE" and is_stored(source := op.operands[0]):
         return Precision("weight_only", source.dtype, granularity_of(source.form))
     if not any(map(holds_reals, op.operands + op.outputs)):
@@ -346,7 +269,7 @@ def _precision(op: Operator) -> Precision | None:
 
 
 def _same_per_channel(op: Operator, precision: Precision | None) -> Precision | None:
-    """With a single channel, one scale is also one for each."""
+    """The per-channel twin of a per-tensor precision, if the weights have a single channel."""
     if precision is None or precision.granularity != "tensor" or op.kind in CONVERSIONS:
         return None
     is_single = all(weights.channels == 1 for weights in weights_of(op))

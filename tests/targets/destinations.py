@@ -5,17 +5,13 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ptq import Quantizer
-from ptq.errors import RecipeError
 from ptq.export.onnx.conversion import to_onnx
-from ptq.formats import model_bytes, read_model
-from ptq.ops import weights_of
+from ptq.formats import read_model
 from ptq.ops.limits import Status
 from ptq.targets import findings, load_target
 from tests.builder import Net
@@ -25,25 +21,6 @@ from tests.shortcuts import extended, quantized
 OLD_PYTHON, VULKAN = os.environ.get("PTQ_OLD_PYTHON"), os.environ.get("PTQ_VULKAN")
 needs_old = pytest.mark.skipif(not OLD_PYTHON, reason="needs tflite-runtime; see `make test-old`")
 needs_gpu = pytest.mark.skipif(not VULKAN, reason="needs software Vulkan; see `make test-gpu`")
-INT4_STATIC = extended("int8-static", {"weights": {"dtype": "int4"}})
-_WEIGHTLESS = ("int8-static", "int16x8")
-
-
-def results(build, targets, recipes):
-    """Samples, and each distinct result that the targets allow, with its report."""
-    net = Net(count=4)
-    model, found = build(net), {}
-    has_weights = any(map(weights_of, model.operators))
-    quantizer = Quantizer(model_bytes(model))
-    recipes = [each for each in recipes if has_weights or each in _WEIGHTLESS]
-    for recipe, target in product(recipes, targets):
-        try:
-            result = quantizer.quantize(recipe, net.data, target=target, check=False)
-        except RecipeError as error:
-            assert f"cannot run on {target}" in str(error)
-        else:
-            found[result.to_bytes()] = result.report
-    return net.data, found
 
 
 def mixed_types(first, second, io, target):

@@ -4,40 +4,21 @@ from itertools import product
 
 import pytest
 
-from ptq.formats import read_model
-from tests.builder import small_cnn
-from tests.ops.cases import CASES
 from tests.targets import destinations
-from tests.targets.destinations import (
-    INT4_STATIC,
-    agreement,
-    is_fast,
-    needs_gpu,
-    needs_old,
-    results,
-)
-from tests.targets.layers import LAYERS
+from tests.targets.destinations import agreement, is_fast, needs_gpu, needs_old
+from tests.targets.required import MODELS, RECIPES, STATIC, accepted
 from tests.targets.toolchains import needs
 
 needs_qnn = needs("onnxruntime_qnn", "onnxruntime-qnn; see `make test-qnn`")
 LEAST_DB = 20
 
 
-def _cnn(net):
-    model, net.data = small_cnn(count=4)
-    return read_model(model)
-
-
-MODELS = {"cnn": _cnn, **LAYERS, **CASES}
-
-
 @needs_old
 @pytest.mark.parametrize("key", MODELS)
 def test_old_runtime_computes_what_its_target_allows_and_what_claims_to_need_no_more(key):
-    recipes = ["int8-static", "int16x8", INT4_STATIC, "int8-dynamic", "int4-dynamic"]
-    recipes += ["int8-weight-only", "int4-weight-only", "fp16"]
-    data, planned = results(MODELS[key], ["litert", "litert-2.14"], recipes)
-    assert all(_is_old(report) or report.target == "litert" for report in planned.values())
+    _, data, for_old = accepted(key, "litert-2.14")
+    assert all(map(_is_old, for_old.values()))
+    planned = accepted(key, "litert", RECIPES["litert-2.14"])[2] | for_old
     old = [content for content, report in planned.items() if _is_old(report)]
     for content, found in zip(old, destinations.run_on_old(old, data), strict=True):
         assert agreement(content, data, found) > LEAST_DB, planned[content]
@@ -61,8 +42,7 @@ def _is_old(report):
 @needs_gpu
 @pytest.mark.parametrize("key", MODELS)
 def test_gpu_computes_what_its_target_allows_and_takes_what_it_calls_fast(key):
-    recipes = ["int8-static", "int8-dynamic", "int8-weight-only", "int4-dynamic", "fp16"]
-    data, planned = results(MODELS[key], ["gpu"], recipes)
+    _, data, planned = accepted(key, "gpu")
     runs = destinations.run_on_gpu(planned, data)
     for (content, report), (found, is_whole) in zip(planned.items(), runs, strict=True):
         assert agreement(content, data, found) > LEAST_DB, report
@@ -72,7 +52,7 @@ def test_gpu_computes_what_its_target_allows_and_takes_what_it_calls_fast(key):
 @needs_qnn
 @pytest.mark.parametrize("key", MODELS)
 def test_qnn_computes_what_its_target_allows_and_takes_what_it_calls_fast(key):
-    data, planned = results(MODELS[key], ["qnn"], ["int8-static", "int16x8", INT4_STATIC])
+    _, data, planned = accepted(key, "qnn")
     for content, report in planned.items():
         found, is_whole = destinations.run_on_qnn(content, data)
         assert agreement(content, data, found) > LEAST_DB, report
@@ -83,7 +63,7 @@ def test_qnn_computes_what_its_target_allows_and_takes_what_it_calls_fast(key):
 @needs_qnn
 @pytest.mark.parametrize("key", ["cnn", "dead_channel", "free_batch", "relu6"])
 def test_qnn_takes_the_export_of_a_result_for_the_default_target(key):
-    data, planned = results(MODELS[key], ["litert"], ["int8-static", "int16x8"])
+    _, data, planned = accepted(key, "litert", STATIC)
     for content, report in planned.items():
         found, is_whole = destinations.run_on_qnn(content, data)
         assert is_whole and agreement(content, data, found) > LEAST_DB, report

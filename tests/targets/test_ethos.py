@@ -8,12 +8,13 @@ import pytest
 
 from ptq import Quantizer
 from ptq.errors import RecipeError
-from ptq.formats import model_bytes, read_model
+from ptq.formats import read_model
 from ptq.targets import load_target, violations
 from tests.builder import Net
 from tests.judges import UNDELEGATED, outputs, snr
 from tests.ops.cases import CASES
 from tests.shortcuts import quantized
+from tests.targets.required import accepted
 from tests.targets.shapes import (
     arg_max,
     conv,
@@ -33,6 +34,8 @@ SEEDS = range(int(os.environ.get("PTQ_VELA_VARIATIONS", 0)))
 wide = pytest.mark.skipif(not SEEDS, reason="takes minutes; see `make test-vela`")
 FLOAT = {"rules": [{"mode": "float"}]}
 CENTRES, ALL = "half_pixel_centers", slice(None)
+PARTLY_ON_U55 = ("pool", "arg_max")
+"""The families in which some variations cannot be rewritten for the U55."""
 
 # On an image of 6 by 6, each is beyond a limit of the U55.
 BEYOND = {
@@ -178,24 +181,31 @@ def test_what_cannot_be_rewritten_is_refused_with_its_limit(shape, build, limit)
         Quantizer(model).plan("int8-static", target="ethos-u55")
 
 
-def accepted(model, data, recipe):
-    """Each NPU for which ptq writes the model, with the file."""
-    quantizer = Quantizer(model)
+def accepted_variations(family, seed):
+    """The result for each NPU that accepts a variation. Fails if one wrongly refuses it."""
+    model, data = variation(family, seed)
+    recipe, results = "int8-static" if seed % 3 else "int16x8", {}
     for target in NPUS:
         try:
-            yield target, quantizer.quantize(recipe, data, target=target, check=False).to_bytes()
+            results[target] = quantized(model, recipe, data, target=target).to_bytes()
         except RecipeError as error:
             assert f"cannot run on {target}" in str(error)
+            assert target == "ethos-u55" and family in PARTLY_ON_U55, error
+    return results
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_npus_accept_most_variations(family):
+    assert sum("ethos-u55" in accepted_variations(family, seed) for seed in range(8)) >= 6
 
 
 @wide
 @needs_vela
-@pytest.mark.parametrize("recipe", ["int8-static", "int16x8"])
+@pytest.mark.parametrize("target", NPUS)
 @pytest.mark.parametrize("key", CASES)
-def test_vela_places_each_operator_that_is_accepted(key, recipe):
-    net = Net(count=2)
-    for target, content in accepted(model_bytes(CASES[key](net)), net.data, recipe):
-        assert left_on_cpu_by_vela(content, target)[0] == 0, target
+def test_vela_places_each_operator_that_is_accepted(key, target):
+    for content, report in accepted(key, target)[2].items():
+        assert left_on_cpu_by_vela(content, target)[0] == 0, report
 
 
 @wide
@@ -204,7 +214,7 @@ def test_vela_places_each_operator_that_is_accepted(key, recipe):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_vela_places_each_variation_that_is_accepted(family, seed, float_u55):
     model, data = variation(family, seed)
-    for target, content in accepted(model, data, "int8-static" if seed % 3 else "int16x8"):
+    for target, content in accepted_variations(family, seed).items():
         assert left_on_cpu_by_vela(content, target)[0] == 0, target
         if target == "ethos-u55":
             assert_same_values(model, quantized(model, FLOAT, target=float_u55).to_bytes(), data)

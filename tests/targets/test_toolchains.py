@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ptq import Quantizer
-from ptq.errors import RecipeError
-from ptq.formats import model_bytes, read_model
+from ptq.formats import read_model
 from ptq.runtime import backend_for
 from ptq.targets import load_target, violations
 from tests.builder import Net, small_cnn
@@ -16,6 +14,7 @@ from tests.judges import outputs, snr, worst_snr
 from tests.ops.cases import CASES
 from tests.shortcuts import kinds, quantized
 from tests.targets import toolchains
+from tests.targets.required import accepted
 from tests.targets.toolchains import needs
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"
@@ -30,21 +29,6 @@ needs_tvm = needs("tvm", "apache-tvm; see `make test-tvm`")
 def cnn_for(target, recipe):
     model, data = small_cnn()
     return model, data, quantized(model, recipe, data, target=target)
-
-
-def accepted(key, target, recipes):
-    """An operator's float model and samples, with each distinct result that the target allows."""
-    net = Net(count=4)
-    model = model_bytes(CASES[key](net))
-    quantizer, results = Quantizer(model), {}
-    for recipe in recipes:
-        try:
-            result = quantizer.quantize(recipe, net.data, target=target, check=False)
-        except RecipeError as error:
-            assert f"cannot run on {target}" in str(error)
-        else:
-            results[result.to_bytes()] = recipe
-    return model, net.data, results
 
 
 def assert_follows_litert(run, model, data, content, margin):
@@ -66,7 +50,7 @@ def test_micro_follows_litert(recipe):
 @needs_micro
 @pytest.mark.parametrize("key", CASES)
 def test_micro_computes_each_operator_that_its_target_allows(key):
-    model, data, results = accepted(key, "tflite-micro", ["int8-static", "int16x8", "int8-dynamic"])
+    model, data, results = accepted(key, "tflite-micro")
     for content in results:
         assert_follows_litert(toolchains.run_on_micro, model, data, content, 3)
 
@@ -118,7 +102,7 @@ def test_tvm_follows_litert(recipe):
 @needs_tvm
 @pytest.mark.parametrize("key", [key for key in CASES if not key.startswith("BATCH_MATMUL:")])
 def test_tvm_computes_each_operator_that_its_target_allows(key):
-    model, data, results = accepted(key, "tvm", ["int8-static", "int16x8"])
+    model, data, results = accepted(key, "tvm")
     for content in results:
         assert_follows_litert(toolchains.run_on_tvm, model, data, content, 6)
 
