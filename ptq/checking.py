@@ -235,6 +235,7 @@ class TextCheck:
         if step is None or step.verdict.losses:
             raise (step.verdict if step else verdict).refusal(self._obstacles(draft.report))
         wider.report.follow_repair(draft.report, verdict, step.repairs)
+        self._run_other_models(wider, has_text=True)
         return wider, step.verdict
 
     def record(self, draft: Draft, verdict: Verdict) -> None:
