@@ -73,7 +73,7 @@ def best_settings(
 
 
 def _changes(recipe: str, spares: bool, has_table: bool) -> list[dict[str, object]]:
-    """Leaves out what costs minutes and does not gain; docs/accuracy.md has the reasons."""
+    """Leaves out what costs minutes and does not gain; docs/measurements.md has the reasons."""
     is_static, is_int4 = "static" in recipe or "16x8" in recipe, "int4" in recipe
     changes: list[dict[str, object]] = [
         {"extremes": is_static},

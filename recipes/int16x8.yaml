@@ -1,6 +1,6 @@
 # int16 activations, for microcontrollers and NPUs: more exact than int8. Needs data.
 #
-# On a desktop CPU it takes 36 to 60 times as long as float; use int8-dynamic there.
+# On a desktop CPU it takes 19 to 60 times as long as float; use int8-dynamic there.
 prepare: [balance]
 rules:
   - mode: static

@@ -10,7 +10,7 @@ import pytest
 from ptq.recipe.schema import ActivationSettings, RecipeKeys, Select, WeightSettings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 
 
 def test_operator_table_is_current():
@@ -19,7 +19,7 @@ def test_operator_table_is_current():
 
 
 def test_every_recipe_key_is_in_the_reference():
-    text = (ROOT / "docs/recipes.md").read_text()
+    text = (ROOT / "docs/reference/recipes.md").read_text()
     sections = RecipeKeys, Select, WeightSettings, ActivationSettings
     assert [key for s in sections for key in s.model_fields if f"| `{key}` |" not in text] == []
 

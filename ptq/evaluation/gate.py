@@ -1,6 +1,6 @@
 """Says whether a comparison is good enough, and if not, what was lost.
 
-docs/repair.md has the measurements behind the limits.
+docs/measurements.md has the measurements behind the limits.
 """
 
 from __future__ import annotations
