@@ -10,7 +10,8 @@ import pytest
 from ptq.recipe.schema import ActivationSettings, RecipeKeys, Select, WeightSettings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+PAGES = sorted(ROOT.glob("*.md"))
+"""MkDocs checks the links of those under docs/."""
 
 
 def test_operator_table_is_current():
