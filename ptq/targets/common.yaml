@@ -16,7 +16,7 @@ limits:
     why: its dynamic kernel fails with groups and a single scale
   - ops: [CONV_2D, DEPTHWISE_CONV_2D]
     mode: static
-    when: {output_dtype: [int8, uint8, int16], biased: false}  # Planning gives a float one a bias.
+    when: {biased: false, output_dtype: [int8, uint8, int16]}  # Planning gives a float one a bias.
     why: it needs a bias
 
   - &blockwise
