@@ -1,6 +1,14 @@
 """The interface for plug-ins. The built-in ones import nothing else. See docs/plugins.md."""
 
-from ptq.analysis.masks import before_softmax
+from ptq.analysis.masks import before_softmax, is_mask_cast, is_mask_fill
+from ptq.analysis.normalizations import (
+    Variance,
+    follows_mean,
+    is_centred_square,
+    is_row_statistic,
+    variance_of,
+)
+from ptq.analysis.probing import probed, scalar
 from ptq.calibration import (
     Histogram,
     Measure,
@@ -71,14 +79,23 @@ __all__ = [
     "Tensor",
     "TensorTransformationParams",
     "Transformation",
+    "Variance",
     "WeightRange",
     "Weights",
     "before_softmax",
     "bias_of",
+    "follows_mean",
+    "is_centred_square",
+    "is_mask_cast",
+    "is_mask_fill",
+    "is_row_statistic",
+    "probed",
     "reduced_axes",
+    "scalar",
     "sides_of",
     "sliced_ranges",
     "spec_of",
+    "variance_of",
     "weights_of",
     "with_room",
 ]

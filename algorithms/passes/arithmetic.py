@@ -20,11 +20,14 @@ from ptq.plugin import (
     Rewrite,
     Status,
     Tensor,
+    follows_mean,
+    is_centred_square,
+    probed,
     reduced_axes,
+    scalar,
 )
 
 from .lookups import BalanceTables
-from .probing import REDUCTIONS, probed, scalar
 
 _SLOPE = 1.702
 _LINEAR, _CUBIC = 2 * sqrt(2 / pi), 0.044715
@@ -140,10 +143,9 @@ class _ReplaceArithmetic(Pass):
 
     def status(self, op: Operator, context: PassContext) -> Status:
         """Refuses the square in a variance if it has no int16 kernel, which it may come to need."""
-        is_centred = op.kind == "SQUARED_DIFFERENCE" and len({t.size for t in op.operands}) > 1
-        is_variance = is_centred and any(each.kind in REDUCTIONS for each in op.outputs[0].readers)
         wide = Precision("static", activations=DType.INT16)
-        if is_variance and context.needs_integers(op) and not context.target.check(op, wide).runs:
+        is_needed = is_centred_square(op) and context.needs_integers(op)
+        if is_needed and not context.target.check(op, wide).runs:
             return Status.REFUSED
         return context.status(op)
 
@@ -200,10 +202,7 @@ def _power(new: OpBuilder, x: Tensor, exponent: float) -> None:
 
 def _root(new: OpBuilder, x: Tensor) -> None:
     """Appends x * RSQRT(x), but only for a variance: the formula is unsafe near 0."""
-    source = x.producer
-    while source and source.kind in ("ADD", "MAXIMUM", "MUL", "RESHAPE", "SUB"):
-        source = next((t.producer for t in source.operands if not t.is_constant), None)
-    if source and source.kind in REDUCTIONS:
+    if follows_mean(x):
         new.binary("MUL", x, new.add("RSQRT", new.binary("ADD", x, _TINY)))
 
 

@@ -9,12 +9,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ptq.plugin import DType, Form, OpBuilder, Operator, Pass, PassContext, Status, before_softmax
+from ptq.plugin import (
+    DType,
+    Form,
+    OpBuilder,
+    Operator,
+    Pass,
+    PassContext,
+    Status,
+    before_softmax,
+    is_mask_cast,
+    is_mask_fill,
+    probed,
+)
 
-from .probing import probed, scalar
-
-_DEEP = 512
-"""The least magnitude of a constant that masks."""
 _TESTS = ("CAST", "EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 
 
@@ -34,7 +42,7 @@ class LowerMasks(Pass):
             yield from _selections(op, context)
         elif result.dtype is DType.BOOL:
             yield from _conditions(op)
-        elif result.is_float and (source.dtype is DType.BOOL or _is_mask(op, context)):
+        elif result.is_float and (source.dtype is DType.BOOL or is_mask_cast(op, context.model)):
             new = OpBuilder(op)
             if source.dtype is not DType.BOOL:
                 zero, flags = new.constant(0, source.dtype.value), source.like("", Form(DType.BOOL))
@@ -54,7 +62,7 @@ def _selections(op: Operator, context: PassContext) -> Iterator[OpBuilder]:
     if not (condition.is_constant and op.outputs[0] in before_softmax(context.model.operators)):
         return
     for chosen, fill, scores in ((True, if_true, if_false), (False, if_false, if_true)):
-        if fill.is_constant and (fill.real() <= -_DEEP).all() and not scores.is_constant:
+        if is_mask_fill(fill) and not scores.is_constant:
             new = OpBuilder(op)
             mask = new.constant(np.where(condition.stored() == chosen, fill.real(), 0))
             new.binary("ADD", scores, mask, like=op.outputs[0])
@@ -73,20 +81,3 @@ def _conditions(op: Operator) -> Iterator[OpBuilder]:
         new = OpBuilder(op)
         new.add(*(("LOGICAL_OR", condition) if found[1] else ("LOGICAL_NOT",)), condition)
         yield new
-
-
-def _is_mask(cast: Operator, context: PassContext) -> bool:
-    """Whether cast integers are scaled or selected by a huge constant, and then reach a SOFTMAX."""
-    if cast.operands[0].dtype not in (DType.INT32, DType.INT64):
-        return False
-    scores = before_softmax(context.model.operators)
-    tensors = [tensor for tensor in cast.outputs if tensor in scores]
-    for tensor in tensors:
-        for op in (op for op in tensor.readers if scores.intersection(op.outputs)):
-            others = [each for each in op.operands if each.is_float and each is not tensor]
-            if all(each.is_constant for each in others):
-                is_huge = any(abs(scalar(each) or 0) >= _DEEP for each in others)
-                if is_huge and op.kind in ("MUL", "SELECT", "SELECT_V2"):
-                    return True
-                tensors += op.outputs
-    return False

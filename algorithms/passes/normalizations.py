@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import ceil, log2, prod
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +26,9 @@ from ptq.plugin import (
     Request,
     Status,
     Tensor,
-    reduced_axes,
+    Variance,
+    variance_of,
 )
-
-from .probing import REDUCTIONS, probed, scalar
 
 _SPREAD, _TABLE_SPREAD = 256, 32
 """The ratio of the greatest to the least variance up to which one root is enough."""
@@ -47,23 +45,6 @@ _ROUNDS = 4
 _STEPS = 2**15
 
 
-class _Variance(NamedTuple):
-    """The input of an RSQRT, as gain * (mean(values ** 2) + epsilon)."""
-
-    root: Operator
-    squares: Tensor
-    values: Tensor
-    axes: tuple[int, ...]
-    needs_centring: bool
-    gain: float
-    epsilon: float
-
-    @property
-    def requests(self) -> list[Request[Range]]:
-        tensors = self.root.operands[0], self.squares
-        return [Request(Range, tensor, is_optional=True) for tensor in tensors]
-
-
 class RescaleNormalizations(Pass):
     keeps_activations = True
     is_optional = True
@@ -76,7 +57,7 @@ class RescaleNormalizations(Pass):
 
     def requests(self, model: Model, context: PassContext) -> Iterator[Request[Measure]]:
         for variance in _variances(model.operators, context):
-            yield from variance.requests
+            yield from _requests(variance)
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
         variance = next(_variances([op], context), None)
@@ -86,52 +67,19 @@ class RescaleNormalizations(Pass):
         return None if max(map(context.status, new.ops)) is Status.REFUSED else new
 
 
-def _variances(ops: list[Operator], context: PassContext) -> Iterator[_Variance]:
-    for root in ops:
-        if root.kind == "RSQRT" and context.needs_integers(root):
-            found = (_variance(root, each) for each in _reductions(root.operands[0]))
-            if variance := next(filter(None, found), None):
-                yield variance
+def _variances(ops: list[Operator], context: PassContext) -> Iterator[Variance]:
+    roots = (op for op in ops if op.kind == "RSQRT" and context.needs_integers(op))
+    return filter(None, map(variance_of, roots))
 
 
-def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
-    """Yields the reductions behind a tensor whose results nothing else reads."""
-    if (op := tensor.producer) is None or len(tensor.readers) > 1:
-        return
-    if op.kind in REDUCTIONS:
-        yield op
-    elif depth:
-        for each in op.operands:
-            yield from _reductions(each, depth - 1)
+def _requests(variance: Variance) -> list[Request[Range]]:
+    tensors = variance.root.operands[0], variance.squares
+    return [Request(Range, tensor, is_optional=True) for tensor in tensors]
 
 
-def _variance(root: Operator, reduction: Operator) -> _Variance | None:
-    squares, axes = reduction.operands[0], tuple(reduced_axes(reduction))
-    if not (axes and (op := squares.producer) and _is_square(op)):
-        return None
-    values = op.operands[0]
-    noise = np.random.default_rng(0).normal(1, 1, values.shape)
-    zero, found = (probed(root.operands[0], values, each) for each in (0 * noise, noise))
-    if zero is None or found is None:
-        return None
-    for needs_centring, means in enumerate([np.mean(noise**2, axes), np.var(noise, axes)]):
-        gains = (
-            (found - zero).ravel() / np.ravel(means) if found.size == means.size else -np.ones(1)
-        )
-        if (gain := gains[0]) > 0 and np.allclose(gains, gain, 1e-6, 0) and zero.min() >= 0:
-            epsilon = zero.min() / gain
-            return _Variance(root, squares, values, axes, bool(needs_centring), gain, epsilon)
-    return None
-
-
-def _is_square(op: Operator) -> bool:
-    is_product = op.kind == "MUL" and len({*op.operands}) == 1
-    return is_product or op.kind == "SQUARE" or (op.kind == "POW" and scalar(op.operands[1]) == 2)
-
-
-def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
+def _floors(variance: Variance, context: PassContext) -> Iterator[float]:
     """Yields the large epsilon of each rough root. Yields none if one root is enough."""
-    seen, squares = map(context.measurements.get, variance.requests)
+    seen, squares = map(context.measurements.get, _requests(variance))
     if not (seen and squares and 0 < seen.high / _WIDEST_SPREAD < seen.low):
         return
     low, high, peak = seen.low / variance.gain, seen.high / variance.gain, squares.high
@@ -151,7 +99,7 @@ def _floors(variance: _Variance, context: PassContext) -> Iterator[float]:
         )
 
 
-def _in_rounds(variance: _Variance, floors: list[float]) -> OpBuilder:
+def _in_rounds(variance: Variance, floors: list[float]) -> OpBuilder:
     """Builds a rough root for each floor, and then the exact one."""
     new, values, result = OpBuilder(variance.root), variance.values, variance.root.outputs[0]
     shape, open_shape = (

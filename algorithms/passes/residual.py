@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.plugin import Array, Model, Operator, Subgraph, Tensor, Weights, weights_of
+from ptq.plugin import (
+    Array,
+    Model,
+    Operator,
+    Subgraph,
+    Tensor,
+    Weights,
+    is_row_statistic,
+    weights_of,
+)
 
 from .channels import layer_weights
 
@@ -115,7 +124,7 @@ def stream_of(model: Model, graph: Subgraph, start: Tensor) -> Stream:
                 take(op.outputs[0])
             elif gain := gain_of(model, op):
                 stream.norms.append(_norm(graph, gain))
-            elif not is_invariant(op) or op.outputs[0] in graph.outputs:
+            elif not (op.kind == "SHAPE" or is_row_statistic(op)) or op.outputs[0] in graph.outputs:
                 stream.obstacles.append(op)
     return stream
 
@@ -249,25 +258,3 @@ def moves_rows(op: Operator) -> bool:
         is_shrunk = op.option("shrink_axis_mask", 0) >> rank - 1
         return last.is_constant and bool((last.stored() > 0).all()) and not (is_odd or is_shrunk)
     return True
-
-
-def is_invariant(op: Operator) -> bool:
-    """Whether a rotation leaves the result unchanged: a shape, or a row's mean or mean square."""
-    if op.kind == "SHAPE" or _sums_rows(op):
-        return True
-    first, last = op.operands[0], op.operands[-1]
-    is_square = {
-        "SQUARE": True,
-        "MUL": first is last and is_plain(op),
-        "POW": last.is_constant and last.size == 1 and bool(last.stored().item() == 2),
-        "SQUARED_DIFFERENCE": any(t.shape[-1:] in ((), (1,)) for t in (first, last)),
-    }.get(op.kind, False)
-    readers = op.outputs[0].readers if is_square else []
-    return bool(readers) and all(map(_sums_rows, readers))
-
-
-def _sums_rows(op: Operator) -> bool:
-    if op.kind not in ("MEAN", "SUM") or not op.operands[1].is_constant:
-        return False
-    rank = len(op.operands[0].shape)
-    return rank - 1 in op.operands[1].stored().ravel() % rank

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
-from ptq.graph import Model, Operator, Tensor
+from ptq.analysis.probing import scalar
+from ptq.graph import DType, Model, Operator, Tensor
 from ptq.ops.precision import unconverted
 from ptq.ops.table import Scale, bias_of, data_inputs, data_outputs, spec_of
 
@@ -86,6 +87,28 @@ def is_switch(tensor: Tensor) -> bool:
         return True
     is_plain = spec_of(op).scale is Scale.SAME or op.kind in ("ADD", "SUB", "MUL")
     return is_plain and all(map(is_switch, data_inputs(op).values()))
+
+
+def is_mask_cast(cast: Operator, model: Model) -> bool:
+    """Whether cast integers are scaled or selected by a huge constant, and then reach a SOFTMAX."""
+    if cast.operands[0].dtype not in (DType.INT32, DType.INT64):
+        return False
+    scores = before_softmax(model.operators)
+    tensors = [tensor for tensor in cast.outputs if tensor in scores]
+    for tensor in tensors:
+        for op in (op for op in tensor.readers if scores.intersection(op.outputs)):
+            others = [each for each in op.operands if each.is_float and each is not tensor]
+            if all(each.is_constant for each in others):
+                is_huge = any(abs(scalar(each) or 0) >= -DEEP for each in others)
+                if is_huge and op.kind in ("MUL", "SELECT", "SELECT_V2"):
+                    return True
+                tensors += op.outputs
+    return False
+
+
+def is_mask_fill(tensor: Tensor) -> bool:
+    """Whether it is a constant whose values would all be masks before a SOFTMAX."""
+    return tensor.is_constant and bool((tensor.real() <= DEEP).all())
 
 
 def mask_inputs(model: Model) -> set[Tensor]:

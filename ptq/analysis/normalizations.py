@@ -8,15 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ptq.analysis.bounds import activations_of, singular_input
-from ptq.graph import Operator, Tensor
+import numpy as np
 
-_REDUCTIONS = ("MEAN", "SUM")
+from ptq.analysis.bounds import activations_of, singular_input
+from ptq.analysis.probing import REDUCTIONS, probed, scalar
+from ptq.graph import Operator, Tensor
+from ptq.ops.geometry import reduced_axes
+
 _ROOTS = ("RSQRT", "SQRT")
 _ARITHMETIC = ("ADD", "SUB", "MUL")
-_STREAM = (*_REDUCTIONS, *_ARITHMETIC, "DIV", "NEG", "RESHAPE")
+_STREAM = (*REDUCTIONS, *_ARITHMETIC, "DIV", "NEG", "RESHAPE")
 _PARTS = (*_STREAM, *_ROOTS, "MAXIMUM", "RELU")
-_AFTER_SQUARES = (*_REDUCTIONS, "ADD", "MUL", "DIV", "SQRT", "RESHAPE", "MAXIMUM")
+_AFTER_SQUARES = (*REDUCTIONS, "ADD", "MUL", "DIV", "SQRT", "RESHAPE", "MAXIMUM")
 
 
 class Normalization(NamedTuple):
@@ -25,6 +28,18 @@ class Normalization(NamedTuple):
     """All operators that compute from the input alone, by arithmetic."""
     roots: dict[Operator, Operator]
     """For each SQRT or RSQRT, the MEAN or SUM of the squares before it."""
+
+
+class Variance(NamedTuple):
+    """The input of an RSQRT, as gain * (mean(values ** 2) + epsilon)."""
+
+    root: Operator
+    squares: Tensor
+    values: Tensor
+    axes: tuple[int, ...]
+    needs_centring: bool
+    gain: float
+    epsilon: float
 
 
 def find_normalizations(operators: Sequence[Operator]) -> Iterator[Normalization]:
@@ -56,10 +71,41 @@ def normalized_stream(operators: Iterable[Operator]) -> list[Operator]:
     return found
 
 
+def variance_of(root: Operator) -> Variance | None:
+    """The formula of a root's input, if that is a variance which nothing else reads."""
+    found = (_probed_variance(root, each) for each in _reductions(root.operands[0]))
+    return next(filter(None, found), None)
+
+
+def follows_mean(tensor: Tensor) -> bool:
+    """Whether it is a MEAN or SUM after scaling and shifting, as the input of a norm's root is."""
+    source = tensor.producer
+    while source and source.kind in (*_ARITHMETIC, "MAXIMUM", "RESHAPE"):
+        source = next((t.producer for t in source.operands if not t.is_constant), None)
+    return source is not None and source.kind in REDUCTIONS
+
+
+def is_row_statistic(op: Operator) -> bool:
+    """Whether it takes the mean of each row, or squares of which only that mean is taken."""
+    if _sums_rows(op):
+        return True
+    if op.kind == "SQUARED_DIFFERENCE":
+        squares = any(tensor.shape[-1:] in ((), (1,)) for tensor in op.operands)
+    else:
+        squares = _is_exact_square(op) and op.option("fused_activation_function", "NONE") == "NONE"
+    readers = op.outputs[0].readers if squares else []
+    return bool(readers) and all(map(_sums_rows, readers))
+
+
+def is_centred_square(op: Operator) -> bool:
+    """Whether it is the SQUARED_DIFFERENCE from a mean, of which a variance is made."""
+    is_centred = op.kind == "SQUARED_DIFFERENCE" and len({t.size for t in op.operands}) > 1
+    return is_centred and any(reader.kind in REDUCTIONS for reader in op.outputs[0].readers)
+
+
 def is_square(op: Operator) -> bool:
     """Whether it squares something. Every POW counts, since its range grows as fast."""
-    is_product = op.kind == "MUL" and len({*op.operands}) == 1
-    return is_product or op.kind in ("SQUARED_DIFFERENCE", "SQUARE", "POW")
+    return op.kind in ("SQUARED_DIFFERENCE", "POW") or _is_exact_square(op)
 
 
 def _back_to_square(op: Operator) -> list[Operator]:
@@ -75,7 +121,7 @@ def _back_to_square(op: Operator) -> list[Operator]:
 
 
 def _sums_squares(op: Operator) -> bool:
-    source = op.operands[0].producer if op.kind in _REDUCTIONS else None
+    source = op.operands[0].producer if op.kind in REDUCTIONS else None
     return source is not None and is_square(source) and bool(activations_of(source))
 
 
@@ -102,3 +148,42 @@ def _derived(tensor: Tensor) -> list[Operator]:
                 known.update(op.outputs)
                 tensors += op.outputs
     return found
+
+
+def _reductions(tensor: Tensor, depth: int = 8) -> Iterator[Operator]:
+    """Yields the reductions behind a tensor whose results nothing else reads."""
+    if (op := tensor.producer) is None or len(tensor.readers) > 1:
+        return
+    if op.kind in REDUCTIONS:
+        yield op
+    elif depth:
+        for each in op.operands:
+            yield from _reductions(each, depth - 1)
+
+
+def _probed_variance(root: Operator, reduction: Operator) -> Variance | None:
+    squares, axes = reduction.operands[0], tuple(reduced_axes(reduction))
+    if not (axes and (op := squares.producer) and _is_exact_square(op)):
+        return None
+    values = op.operands[0]
+    noise = np.random.default_rng(0).normal(1, 1, values.shape)
+    zero, found = (probed(root.operands[0], values, each) for each in (0 * noise, noise))
+    if zero is None or found is None:
+        return None
+    for needs_centring, means in enumerate([np.mean(noise**2, axes), np.var(noise, axes)]):
+        gains = (
+            (found - zero).ravel() / np.ravel(means) if found.size == means.size else -np.ones(1)
+        )
+        if (gain := gains[0]) > 0 and np.allclose(gains, gain, 1e-6, 0) and zero.min() >= 0:
+            epsilon = zero.min() / gain
+            return Variance(root, squares, values, axes, bool(needs_centring), gain, epsilon)
+    return None
+
+
+def _is_exact_square(op: Operator) -> bool:
+    is_product = op.kind == "MUL" and len({*op.operands}) == 1
+    return is_product or op.kind == "SQUARE" or (op.kind == "POW" and scalar(op.operands[1]) == 2)
+
+
+def _sums_rows(op: Operator) -> bool:
+    return op.kind in REDUCTIONS and len(op.operands[0].shape) - 1 in reduced_axes(op)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
 
+from ptq.analysis.aliases import shared_matrices
 from ptq.analysis.prequantized import untouchable
 from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Buffer, Editor, Model, Operator, Tensor
@@ -105,10 +105,11 @@ class PassContext:
 
         A changed copy of such a matrix for each reader would make the model larger.
         """
-        tensors = [tensor for graph in self.model.subgraphs for tensor in graph.tensors]
-        matrices = [tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1]
-        readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
-        shared = {tensor for tensor in matrices if readers[tensor.buffer] > 1}
+        tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
+        buffers = shared_matrices(self.model)
+        shared = {
+            tensor for tensor in tensors if tensor.buffer in buffers and len(tensor.shape) > 1
+        }
         return shared.union(self.pinned)
 
     @cached_property

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptq.plugin import Array, Operator, Tensor, reduced_axes
+from ptq.graph import Array, Operator, Tensor
+from ptq.ops.geometry import reduced_axes
 
 _DEPTH = 48
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
