@@ -82,8 +82,12 @@ class Result:
         from ptq.validation.validate import validate
 
         paths = self._original.path, self._draft.path()
+        state = self._loaded.state
+        target: PathLike | None = self._loaded.target if layers else None
+        if target and target not in built_in("target"):
+            target = self._loaded.cwd / target
         return validate(
-            *paths, data, labels=labels, layers=layers, backend=backend, state=self._loaded.state
+            *paths, data, labels=labels, layers=layers, backend=backend, state=state, target=target
         )
 
     def _recipe(self, folder: Path) -> str:

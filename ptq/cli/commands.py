@@ -136,7 +136,8 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @click.argument("quantized", type=options.FILE)
 @options.data(required=True)
 @options.labels
-@click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest a rule.")
+@click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest rules.")
+@click.option("--target", metavar="NAME|FILE", help="The target that the rules of --layers suit.")
 @click.option(
     "--min-snr",
     type=float,

@@ -22,6 +22,7 @@ from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus
 from ptq.reports.validation import LanguageValidation, Validation
 from ptq.runtime import backend_for, load_stream
+from ptq.targets import load_target
 from ptq.transform.metadata import misread_inputs
 
 
@@ -36,21 +37,25 @@ def validate(
     min_snr: float | None = None,
     report: PathLike | None = None,
     state: Mapping[str, str] | None = None,
+    target: PathLike | None = None,
 ) -> Validation:
     """Runs a float model or bundle and its quantized version on `data`, and compares the outputs.
 
-    `layers` also ranks the operators by error. `report` writes that as an HTML page. The result's
-    `check()` raises CheckError if an output is below `min_snr`.
+    `layers` also ranks the operators by error, and suggests recipe rules that suit `target` (by
+    default litert). `report` writes that as an HTML page. The result's `check()` raises CheckError
+    if an output is below `min_snr`.
     """
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
+    if target is not None:
+        load_target(target)  # A wrong name fails before the models run.
     sources = path_or_bytes(original), path_or_bytes(quantized)
     are_bundles = any(map(is_bundle, sources))
     if are_bundles and (layers or labels is not None or report is not None):
         raise Error("--labels, --layers and --report do not work on bundles; leave them out")
     first, second = map(read_bundle if are_bundles else open_container, sources)
     paths, models = (first.path, second.path), (first.model(first.main), second.model(second.main))
-    inputs = [*paths, *data_files(data), labels if isinstance(labels, str | Path) else None]
+    inputs = [*paths, target, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
         check_output(report, REPORT_FILE, inputs)
 
@@ -80,7 +85,7 @@ def validate(
     if layers or report is not None:
         from ptq.validation.layers import analyze_layers
 
-        result.layers = analyze_layers(*paths, samples, backend)
+        result.layers = analyze_layers(*paths, samples, backend, target)
         result.warnings += result.layers.warnings()
     if report is not None:
         from ptq.reports.html import write_page

@@ -6,7 +6,7 @@ import yaml
 from ptq.formats import model_bytes, read_model
 from tests.builder import small_cnn
 from tests.checking.models import bottleneck, filtered
-from tests.evaluation.pairs import written
+from tests.evaluation.pairs import command, strict_json, written
 from tests.shortcuts import extended, quantized
 
 CNN = small_cnn(count=16)
@@ -71,3 +71,20 @@ def test_a_file_without_ptqs_names_gets_the_same_rules(tmp_path):
     for number, tensor in enumerate(foreign.subgraphs[0].tensors):
         tensor.name = f"t{number}"
     assert written(tmp_path, model, model_bytes(foreign), data).layers().rules == own.rules != []
+
+
+def test_a_result_advises_for_its_own_target_and_the_command_for_the_given_one(tmp_path):
+    (model, data), recipe = SPOILED["wide range"]
+    result = quantized(model, recipe, data, target="tflite-micro")
+    own = result.validate(data, layers=True).layers
+    assert "int16" in own.rules_yaml
+
+    pair = written(tmp_path, model, result.to_bytes(), data)
+    words = "validate", pair.original, pair.quantized, "--data", pair.data, "--layers", "--json"
+    given = strict_json(command(*words, "--target", "tflite-micro").stdout)["layers"]
+    default = strict_json(command(*words).stdout)["layers"]
+    assert given["rules"] == own.rules
+    assert default["rules"] and "int16" not in default["rules_yaml"]
+
+    wrong = command(*words, "--target", "tflite-mikro")
+    assert wrong.exit_code == 2 and "tflite-micro" in wrong.stderr
