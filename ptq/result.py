@@ -58,9 +58,7 @@ class Result:
         """Writes C++, a stripped model or ONNX for the recipe's target, as `ptq export` does."""
         from ptq.export.formats import export_model
 
-        name_or_path = self._loaded.target or "litert"
-        is_built_in = name_or_path in built_in("target")
-        target = name_or_path if is_built_in else self._loaded.cwd / name_or_path
+        target = self._target()
         return export_model(
             self.to_bytes(), path, name=name, strip=strip, target=target, inputs=self._inputs
         )
@@ -82,13 +80,15 @@ class Result:
         from ptq.validation.validate import validate
 
         paths = self._original.path, self._draft.path()
-        state = self._loaded.state
-        target: PathLike | None = self._loaded.target if layers else None
-        if target and target not in built_in("target"):
-            target = self._loaded.cwd / target
+        state, target = self._loaded.state, self._target() if layers else None
         return validate(
             *paths, data, labels=labels, layers=layers, backend=backend, state=state, target=target
         )
+
+    def _target(self) -> PathLike:
+        """The recipe's target: a built-in name, or a path that holds in any working directory."""
+        target = self._loaded.target or "litert"
+        return target if target in built_in("target") else self._loaded.cwd / target
 
     def _recipe(self, folder: Path) -> str:
         return self._draft.recipe(folder=folder, is_checked=self._draft.needs_no_repair)
