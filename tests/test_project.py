@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -29,3 +31,16 @@ def test_every_recipe_key_is_in_the_reference():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
+def test_no_two_classes_share_a_name():
+    paths = [*ROOT.glob("ptq/**/*.py"), *ROOT.glob("algorithms/**/*.py")]
+    source = "\n".join(path.read_text() for path in paths)
+    counts = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert counts["Quantizer"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
