@@ -18,7 +18,8 @@ from scipy.special import log_softmax
 
 from ptq.data import load_samples
 from ptq.formats import read_model, save_model
-from ptq.runtime import exposed, open_backend, run_real
+from ptq.runtime.backends import open_backend, run_real
+from ptq.runtime.probes import exposed
 from ptq.text import byte_size
 
 SMALL_BYTES = 10e6

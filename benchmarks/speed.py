@@ -19,8 +19,8 @@ import ptq_algorithms
 from ptq.formats import read_model, save_model
 from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
-from ptq.recipe import built_in
-from ptq.runtime import open_backend, run_real
+from ptq.recipe.loading import built_in
+from ptq.runtime.backends import open_backend, run_real
 
 CALIBRATIONS = {"": "", ", their profiler": "CALIBRATION_PROFILER_BASED"}
 METHODS = {

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ptq.calibration import Statistics
     from ptq.data import ImageFolder
     from ptq.quantizer import Quantizer
-    from ptq.recipe import Recipe
+    from ptq.recipe.schema import Recipe
     from ptq.reports.inspection import inspect
     from ptq.result import Result
     from ptq.validation.recording import run
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "ImageFolder": "ptq.data",
     "Quantizer": "ptq.quantizer",
-    "Recipe": "ptq.recipe",
+    "Recipe": "ptq.recipe.schema",
     "Result": "ptq.result",
     "Statistics": "ptq.calibration",
     "inspect": "ptq.reports.inspection",

@@ -24,7 +24,7 @@ from ptq.ops.weights import multiplications
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
-from ptq.recipe import LoadedRecipe
+from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report
 from ptq.text import listed
 from ptq.tuning.start import Changes

@@ -223,6 +223,12 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(prefix=_scratch_prefix()))
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
+    def put(self, name: str, content: bytes | memoryview) -> Path:
+        """Writes a file into the folder, and returns its path."""
+        with using_temporary_room():
+            (self.path / name).write_bytes(content)
+        return self.path / name
+
 
 @contextmanager
 def child_scratch() -> Iterator[dict[str, str]]:

@@ -21,7 +21,7 @@ from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
-from ptq.recipe import LoadedRecipe
+from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report, SectionReport, locate_operators
 
 _UNCALIBRATED = "only the main model is calibrated, so this one gets methods that need no data."

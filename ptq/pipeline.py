@@ -31,12 +31,12 @@ from ptq.planning.materialize import AlgorithmManager
 from ptq.planning.prequantized import do_without_data, keep_prequantized, prequantized_notes
 from ptq.planning.ranges import Limits, Ranges
 from ptq.planning.review.reviewer import Reviewer, enforce, leave_unmeasured
-from ptq.recipe import Settings, stated_ranges
+from ptq.recipe.matching import Settings, stated_ranges
 from ptq.reports.quantization import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import caveats, variant_notes, violations
 from ptq.targets.runtimes import needed_runtime
-from ptq.transform import refresh_metadata, transform
-from ptq.transform.metadata import refresh_descriptions
+from ptq.transform.metadata import refresh_descriptions, refresh_metadata
+from ptq.transform.transformer import transform
 
 
 class Pipeline:

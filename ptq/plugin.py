@@ -23,7 +23,6 @@ from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Optio
 from ptq.graph.editing import ModelEditor, OpBuilder
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
 from ptq.ops.geometry import Side, reduced_axes, sides_of, sliced_ranges
-from ptq.ops.limits import Status
 from ptq.ops.weights import Patches
 from ptq.passes import Pass, PassContext, Rewrite
 from ptq.planning.algorithm import (
@@ -37,6 +36,7 @@ from ptq.planning.algorithm import (
 )
 from ptq.planning.layers import with_room
 from ptq.planning.methods import ActivationRange, Methods, Rounding, SharedWeights, WeightRange
+from ptq.targets import Status
 
 __all__ = [
     "ActivationRange",

@@ -21,10 +21,11 @@ from ptq.formats.opening import open_container
 from ptq.models import Draft, FloatModels
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache
-from ptq.recipe import Images, LoadedRecipe, RecipeSource, load_recipe
+from ptq.recipe.loading import LoadedRecipe, RecipeSource, load_recipe
+from ptq.recipe.schema import Images
 from ptq.reports.quantization import Report
 from ptq.result import Result, Tuned
-from ptq.runtime import load_stream
+from ptq.runtime.backends import load_stream
 from ptq.text import counted
 from ptq.tuning.start import Changes, Start
 

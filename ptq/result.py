@@ -12,7 +12,7 @@ from ptq.files import RECIPE_FILE, PathLike, atomic_output
 from ptq.formats.container import Container
 from ptq.graph import Array
 from ptq.models import Draft
-from ptq.recipe import LoadedRecipe, built_in
+from ptq.recipe.loading import LoadedRecipe, built_in
 
 if TYPE_CHECKING:
     from ptq.export.firmware.files import Exported

@@ -9,7 +9,7 @@ from ptq.errors import DataError, Error
 from ptq.formats import model_bytes, read_model
 from ptq.graph import DType, Form
 from ptq.isolation import RuntimeFailure, isolated
-from ptq.runtime import open_backend, run_real
+from ptq.runtime.backends import open_backend, run_real
 from tests.builder import Net, small_cnn
 from tests.reference.trials import MICRO
 

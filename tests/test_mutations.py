@@ -8,7 +8,7 @@ import pytest
 import ptq
 from ptq import Quantizer
 from ptq.formats import model_bytes, read_model
-from ptq.recipe import built_in
+from ptq.recipe.loading import built_in
 from tests.builder import Net, small_cnn
 from tests.ops.cases import CASES
 from tests.transform.test_folding import sparse_model

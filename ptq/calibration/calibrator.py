@@ -22,7 +22,7 @@ from ptq.graph.calls import callees_of, traceable
 from ptq.graph.segments import Cuts, State, Walk, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure
 from ptq.ops.weights import Patches
-from ptq.runtime import ActivationCache, fed_states
+from ptq.runtime.activations import ActivationCache, fed_states
 
 SWEEP_BYTES = 1 << 30
 """What one sweep may hold in measures, in tensors that are watched and in weights."""

@@ -18,7 +18,7 @@ from ptq.graph import Array, Model, Tensor
 from ptq.graph.segments import activation_name
 from ptq.ops.recurrent import CELL, SEQUENCE_LSTM
 from ptq.ops.weights import Patches
-from ptq.runtime import Call, Runner
+from ptq.runtime.activations import Call, Runner
 
 
 def sequence_of(tensor: Tensor) -> Tensor | None:

@@ -23,7 +23,7 @@ from ptq.isolation import isolated
 from ptq.ops import Weights
 from ptq.ops.weights import Patches
 from ptq.progress import listening
-from ptq.runtime import ActivationCache, Call, Runner, fed_states
+from ptq.runtime.activations import ActivationCache, Call, Runner, fed_states
 from ptq.threads import CORES
 
 _BATCH_ROWS = 1024

@@ -20,7 +20,7 @@ from ptq.calibration.store import Key
 from ptq.errors import Error, extra
 from ptq.isolation import isolated
 from ptq.progress import announce
-from ptq.runtime import ActivationCache, Call
+from ptq.runtime.activations import ActivationCache, Call
 from ptq.threads import CORES
 
 Measures = list[tuple[Key, Measure]]

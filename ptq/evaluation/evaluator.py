@@ -32,7 +32,7 @@ from ptq.graph import Array, Model, Signature, Tensor
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.progress import announce
 from ptq.record import Record
-from ptq.runtime import Feedback, backend_for, open_backend, run_real
+from ptq.runtime.backends import Feedback, backend_for, open_backend, run_real
 from ptq.text import counted
 from ptq.threads import CORES
 

@@ -14,7 +14,7 @@ from ptq.errors import CheckError, RecipeError, listing
 from ptq.evaluation.evaluator import Comparison
 from ptq.evaluation.labels import Accuracy
 from ptq.evaluation.metrics import MAX_DB, OutputError, decibels
-from ptq.recipe import LoadedRecipe
+from ptq.recipe.loading import LoadedRecipe
 
 FLOOR_DB = 15
 STREAM_FLOOR_DB = 20

@@ -19,7 +19,7 @@ from ptq.formats.metadata import Description, custom_options, descriptions, labe
 from ptq.graph import Array, Model, Operator, Signature, Tensor
 from ptq.graph.segments import successor
 from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of, weights_of
-from ptq.runtime import exposed
+from ptq.runtime.probes import exposed
 
 LOGITS = "\nlogits"
 """Added to an output's name, it names the logits from which that output is made."""

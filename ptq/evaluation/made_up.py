@@ -21,7 +21,7 @@ from ptq.graph import Array, DType, Model, Tensor
 from ptq.ops import weights_of
 from ptq.ops.weights import multiplications
 from ptq.planning.ranges import Limits
-from ptq.runtime import load_stream
+from ptq.runtime.backends import load_stream
 
 SAMPLES = 2, 16
 """The least and the most samples; in between, as many as `_WORK` pays for."""

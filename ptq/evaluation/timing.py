@@ -20,11 +20,10 @@ from ptq.graph import Array, Model, Operator
 from ptq.graph.segments import Cuts, Segment, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure, isolated
 from ptq.ops import CONVERSIONS
-from ptq.ops.limits import Status
 from ptq.record import Record
-from ptq.runtime import exposed
 from ptq.runtime.backends import refusals
-from ptq.targets import Target, load_target
+from ptq.runtime.probes import exposed
+from ptq.targets import Status, Target, load_target
 
 _BURST_SECONDS = 2e-4
 """Calls are timed in runs of this length, or of `_TICKS` steps of the clock if that is more."""

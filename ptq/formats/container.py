@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, ClassVar, Protocol
 
-from ptq.files import MODEL_FILE, FileKind, PathLike, Scratch, using_temporary_room
+from ptq.files import MODEL_FILE, FileKind, PathLike, Scratch
 from ptq.formats.reader import read_model
 from ptq.formats.writer import ModelFile
 from ptq.graph import Model
@@ -100,10 +100,7 @@ class SingleModel:
         if not isinstance(self._source, bytes):
             return Path(self._source)
         self._scratch = Scratch()
-        path = self._scratch.path / "model.tflite"
-        with using_temporary_room():
-            path.write_bytes(self._source)
-        return path
+        return self._scratch.put("model.tflite", self._source)
 
     def model(self, section: Section) -> Model:
         return self._model

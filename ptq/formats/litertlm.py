@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, cast
 
 from ptq.errors import ModelError, extra
-from ptq.files import BUNDLE_FILE, FileKind, PathLike, Scratch, using_temporary_room
+from ptq.files import BUNDLE_FILE, FileKind, PathLike, Scratch
 from ptq.formats import ModelFile
 from ptq.formats.container import MODEL, Section
 from ptq.formats.layouts import IDENTIFIER
@@ -124,10 +124,7 @@ def is_bundle(source: PathLike | bytes) -> bool:
 def read_bundle(source: PathLike | bytes) -> Bundle:
     if isinstance(source, bytes):
         scratch = Scratch()
-        path = scratch.path / "float.litertlm"
-        with using_temporary_room():
-            path.write_bytes(source)
-        return _read(path, "the bundle", scratch)
+        return _read(scratch.put("float.litertlm", source), "the bundle", scratch)
     try:
         return _read(Path(source), str(source), None)
     except OSError as error:

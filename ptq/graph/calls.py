@@ -49,8 +49,7 @@ def slots_of(op: Operator, model: Model) -> Iterator[Slot]:
 
 def called_by(op: Operator, model: Model) -> list[Subgraph]:
     """The subgraphs that an operator runs. For WHILE, the condition and then the body."""
-    numbers = op.options.callees if op.options else ()
-    return [model.subgraphs[n] for n in numbers if 0 <= n < len(model.subgraphs)]
+    return [model.subgraphs[n] for n in op.callees if 0 <= n < len(model.subgraphs)]
 
 
 def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
@@ -58,7 +57,7 @@ def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
     found: set[int] = set()
     waiting = list(operators)
     for op in waiting:
-        for callee in set(op.options.callees if op.options else ()) - found:
+        for callee in set(op.callees) - found:
             found.add(callee)
             waiting += model.subgraphs[callee].operators
     return sorted(found)
@@ -126,7 +125,7 @@ def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> li
             op = waiting.pop()
             if op.kind == "STABLEHLO_COMPOSITE" and is_chosen(op):
                 inlined.append(op)
-                emptied.update(op.options.callees if op.options else ())
+                emptied.update(op.callees)
                 waiting += reversed(_body(op, *called_by(op, model)))
             else:
                 graph.operators.append(op)

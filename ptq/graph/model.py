@@ -156,6 +156,11 @@ class Operator:
         return list(filter(None, self.inputs))
 
     @property
+    def callees(self) -> list[int]:
+        """The positions of the subgraphs that it runs."""
+        return [] if self.options is None else self.options.callees
+
+    @property
     def name(self) -> str:
         return self.outputs[0].name if self.outputs else ""
 
@@ -223,6 +228,10 @@ class Model:
         return [op for subgraph in self.subgraphs for op in subgraph.operators]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for subgraph in self.subgraphs for tensor in subgraph.tensors]
+
+    @property
     def entries(self) -> list[Signature]:
         """The ways to call the model: its signatures, or its first subgraph by tensor names."""
         main = self.subgraphs[0]
@@ -230,7 +239,7 @@ class Model:
 
     def copy(self) -> Model:
         """A graph that can be changed without changing this one. Buffers are shared."""
-        twins = {old: replace(old) for graph in self.subgraphs for old in graph.tensors}
+        twins = {old: replace(old) for old in self.tensors}
         for tensor in twins.values():
             tensor.block_scales = tensor.block_scales and twins[tensor.block_scales]
 

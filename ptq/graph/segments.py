@@ -213,8 +213,7 @@ def as_model(*segments: Segment, make: Callable[[Model], Model] = Model.copy) ->
 
 def has_state(model: Model) -> bool:
     """Whether a call leaves something behind for the next."""
-    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
-    return any(tensor.is_variable or tensor.dtype is DType.RESOURCE for tensor in tensors)
+    return any(tensor.is_variable or tensor.dtype is DType.RESOURCE for tensor in model.tensors)
 
 
 def _subgraph(segment: Segment) -> Subgraph:

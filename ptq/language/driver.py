@@ -16,7 +16,7 @@ from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
 from ptq.language.text import Tokenizer
-from ptq.runtime import Backend, open_backend, run_real
+from ptq.runtime.backends import Backend, open_backend, run_real
 from ptq.threads import CORES
 
 SEED = 0

@@ -1,4 +1,4 @@
-"""The types in which an operator stores and computes."""
+"""The types in which an operator stores and computes, and the numeric limits of its kernels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,15 @@ from ptq.ops.table import CONVERSIONS, WEIGHT_ROLES, Role, spec_of
 Mode = Literal["float", "weight_only", "dynamic", "static"]
 Granularity = Literal["tensor", "channel"] | int
 """A number is a block size."""
+
+ACCUMULATOR_LIMITS = {DType.INT32: 0.9 * 2**31, DType.INT64: 0.9 * 2**39}
+"""The largest safe sum, by the type of the bias. Some NPUs keep only 40 bits of an int64."""
+LEAST_MULTIPLIER = 2.0**-30
+"""Kernels round much smaller multipliers to 0, which loses the bias of a dead channel."""
+MOST_QUANTIZED_STEPS = 2.0**30
+"""At twice this many steps above 0, QUANTIZE overflows and gives the least integer."""
+LEAST_STEP = 2.0**-50
+"""The smallest scale. The product of two is still a normal float32 number."""
 
 
 class Precision(NamedTuple):

@@ -14,8 +14,7 @@ from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Buffer, Editor, Model, Operator, Tensor
 from ptq.graph.editing import OpBuilder, pruning
 from ptq.ops import Precision
-from ptq.ops.limits import Status
-from ptq.targets import Target
+from ptq.targets import Status, Target
 from ptq.text import listed
 
 Answer = TypeVar("Answer")

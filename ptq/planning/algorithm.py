@@ -14,7 +14,8 @@ from ptq.calibration.sequential import Drift
 from ptq.graph import FLOAT, Buffer, DType, Form, Operator, Tensor
 from ptq.ops import Mode, Precision, Role, Weights
 from ptq.planning.ranges import Constants
-from ptq.recipe import ActivationSettings, Settings, WeightSettings
+from ptq.recipe.matching import Settings
+from ptq.recipe.schema import ActivationSettings, WeightSettings
 
 
 class Transformation(Enum):

@@ -15,7 +15,8 @@ from ptq.graph.calls import traceable
 from ptq.ops import FLOAT_PRECISION, Precision, Weights, data_inputs, data_outputs, precision_of
 from ptq.planning.job import asked_of, candidates, float_weights, unquantizable
 from ptq.planning.ranges import Constants
-from ptq.recipe import ActivationSettings, Settings, WeightSettings
+from ptq.recipe.matching import Settings
+from ptq.recipe.schema import ActivationSettings, WeightSettings
 from ptq.targets import Target
 
 _FLOAT16_MAX = 65504.0

@@ -24,13 +24,13 @@ from ptq.ops import (
     spec_of,
     weights_of,
 )
-from ptq.ops.limits import Status
 from ptq.ops.recurrent import states_of
 from ptq.passes import PassManager
 from ptq.planning.algorithm import Config, algorithm_name, algorithm_of
 from ptq.planning.ranges import Constants
-from ptq.recipe import LoadedRecipe, Matches, Settings, match_rules
-from ptq.targets import Target, load_target
+from ptq.recipe.loading import LoadedRecipe
+from ptq.recipe.matching import Matches, Settings, match_rules
+from ptq.targets import Status, Target, load_target
 
 _WIDTHS = (DType.INT2, DType.INT4, DType.INT8)
 _MODES: dict[tuple[Mode, DType | None], tuple[Mode, ...]] = {

@@ -18,7 +18,7 @@ from ptq.calibration import Range, Request
 from ptq.errors import RecipeError
 from ptq.graph import Array, DType, Form, Operator, Tensor
 from ptq.ops import Role, Weights, recurrent, spec_of
-from ptq.ops.limits import ACCUMULATOR_LIMITS, LEAST_MULTIPLIER
+from ptq.ops.precision import ACCUMULATOR_LIMITS, LEAST_MULTIPLIER
 from ptq.ops.recurrent import CELL_POWERS, GATE_STEP, GATES, NORMALIZED_STEP, PROJECTION, LstmGate
 from ptq.planning.algorithm import (
     Context,

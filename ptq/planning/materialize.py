@@ -37,7 +37,7 @@ from ptq.planning.ranges import Constants, Limits, Ranges, all_ranges
 from ptq.planning.solve import IntegerTypes, Scales
 from ptq.planning.subgraphs import SubgraphBoundary
 from ptq.progress import tracked
-from ptq.recipe import Settings
+from ptq.recipe.matching import Settings
 from ptq.targets import Target
 
 Params = list[TensorTransformationParams]

@@ -13,7 +13,7 @@ from ptq.calibration import Measure, Moments, Products, Request
 from ptq.graph import Array, Form, Tensor
 from ptq.ops import Weights
 from ptq.planning.algorithm import Context, Layer
-from ptq.recipe import Settings
+from ptq.recipe.matching import Settings
 
 Kind = TypeVar("Kind", bound=Measure)
 

@@ -20,7 +20,7 @@ from ptq.graph.buffers import results
 from ptq.graph.calls import CALLS, Slot
 from ptq.graph.forms import blocked
 from ptq.ops import Scale, bias_of, data_inputs, data_outputs, spec_of, weights_of
-from ptq.ops.limits import LEAST_STEP
+from ptq.ops.precision import LEAST_STEP
 
 Limits = tuple[float, float]
 

@@ -13,9 +13,9 @@ from ptq.formats.litertlm import Bundle, short_name
 from ptq.graph import Model
 from ptq.language.calls import executor_metadata
 from ptq.planning.job import Job
-from ptq.recipe import LoadedRecipe, Settings, WeightSettings
-from ptq.recipe.matching import can_match
-from ptq.recipe.schema import Rule, Select
+from ptq.recipe.loading import LoadedRecipe
+from ptq.recipe.matching import Settings, can_match
+from ptq.recipe.schema import Rule, Select, WeightSettings
 
 _CACHE_NAMES = (
     "prefill_input_name",

@@ -17,7 +17,7 @@ from ptq.analysis.bounds import EVERYTHING, clamp_of, cut
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import bias_of, data_inputs, data_outputs, spec_of
-from ptq.ops.limits import MOST_QUANTIZED_STEPS
+from ptq.ops.precision import MOST_QUANTIZED_STEPS
 from ptq.planning.algorithm import Layer
 from ptq.planning.ranges import Limits, Ranges, form_for, read_domains, union
 from ptq.planning.subgraphs import SubgraphBoundary

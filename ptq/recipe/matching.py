@@ -204,7 +204,7 @@ def _float_tensors(model: Model) -> dict[str, list[Tensor]]:
     named = [
         end for entry in model.entries for end in (*entry.inputs.items(), *entry.outputs.items())
     ]
-    inner = [(tensor.name, tensor) for graph in model.subgraphs for tensor in graph.tensors]
+    inner = [(tensor.name, tensor) for tensor in model.tensors]
     for name, tensor in named + inner:
         if tensor.is_float:
             names.setdefault(name, []).append(tensor)

@@ -13,9 +13,9 @@ from ptq.files import PathLike
 from ptq.formats.opening import open_container
 from ptq.graph import Buffer, DType, Model, Operator, Tensor
 from ptq.ops import CONVERSIONS, precision_of
-from ptq.ops.limits import Status
 from ptq.ops.precision import unconverted
 from ptq.record import Record
+from ptq.targets import Status
 from ptq.text import byte_size, counted, listed, printable, shortened, table
 
 if TYPE_CHECKING:

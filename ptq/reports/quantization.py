@@ -20,10 +20,9 @@ from ptq.evaluation.timing import Timing
 from ptq.export.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
 from ptq.ops import FLOAT_PRECISION, Precision, precision_of, weights_of
-from ptq.ops.limits import Status
 from ptq.planning.choose import Choice
 from ptq.record import Record
-from ptq.targets import Target
+from ptq.targets import Status, Target
 from ptq.text import byte_size, counted, listed, printable
 
 _NO_FLOATS = "no float tensors"

@@ -41,13 +41,8 @@ class Call(NamedTuple):
     carried: tuple[Carried, ...] = ()
     offset: int = 0
     """The sample's place in its passage."""
-    continues: bool = False
-    """Whether an earlier sample of the passage has run these segments."""
-
-    @property
-    def is_first(self) -> bool:
-        """Whether it starts a passage, so that all state is cleared before it."""
-        return not self.continues
+    is_first: bool = True
+    """Whether it is the first of its passage to run these segments, so that state is cleared."""
 
     def only(self, names: Iterable[str]) -> Call:
         return self._replace(values={name: self.values[name] for name in names})
@@ -138,7 +133,7 @@ class ActivationCache:
                 fed = self._fed(row, [name for name in names if name in row.inputs])
                 values = fed | {n: stored(n)[row.slot] for n in names if n not in fed}
                 place = row.number, row.subgraph, row.slot
-                yield Call(*place, values, row.carried, row.offset, row is not rows[0])
+                yield Call(*place, values, row.carried, row.offset, row is rows[0])
 
     def _fed(self, row: _Row, names: list[str]) -> dict[str, Array]:
         if not names:

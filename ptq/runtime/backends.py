@@ -126,7 +126,7 @@ def load_stream(
     scratch = Scratch()
     if (path := model.path) is None:
         assert model.source is not None
-        (path := scratch.path / "model.tflite").write_bytes(model.source.read().data)
+        path = scratch.put("model.tflite", model.source.read().data)
     try:
         return replace(Samples.spool(isolated(_with_state, path, backend, samples)), feedback=state)
     except RuntimeFailure as failure:

@@ -94,7 +94,7 @@ class LiteRT:
 
 
 def _is_tiny(model: Model) -> bool:
-    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    tensors = model.tensors
     is_fixed = all(-1 not in tensor.open_shape for tensor in tensors)
     return is_fixed and sum(tensor.size for tensor in tensors) < _THREADED_VALUES
 

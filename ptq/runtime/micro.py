@@ -53,7 +53,7 @@ def _arena(model: Model) -> int:
 
     That is a 64-bit sum for each value of an output, or narrow weights unpacked.
     """
-    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    tensors = model.tensors
     activations = sum(t.dtype.nbytes(t.size) for t in tensors if t.producer or not t.is_constant)
     multipliers = 8 * sum(tensor.form.scale.size for tensor in tensors)
     scratch = 8 * max(tensor.size for tensor in tensors)

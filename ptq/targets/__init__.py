@@ -1,10 +1,11 @@
 """Targets: what each runtime or chip can run, and how well."""
 
 from ptq.targets.legality import Finding, caveats, findings, shortcomings, variant_notes, violations
-from ptq.targets.target import Support, Target, load_target
+from ptq.targets.target import Status, Support, Target, load_target
 
 __all__ = [
     "Finding",
+    "Status",
     "Support",
     "Target",
     "caveats",

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from ptq.analysis.structure import faults
 from ptq.graph import Model, Operator
 from ptq.graph.calls import slots_of, variables_of
-from ptq.ops.limits import Status
 from ptq.ops.table import holds_reals
-from ptq.targets.target import Target, load_target
+from ptq.targets.target import Status, Target, load_target
 from ptq.text import listed
 
 

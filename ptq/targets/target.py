@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
 from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,16 +11,7 @@ from typing import Any, NamedTuple
 from ptq.errors import RecipeError, listing, suggestion
 from ptq.files import PathLike
 from ptq.graph import DType, Form, Operator, Tensor
-from ptq.ops import (
-    CONVERSIONS,
-    Precision,
-    Role,
-    Scale,
-    precision_of,
-    spec_of,
-    weights_of,
-)
-from ptq.ops.limits import Status
+from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, weights_of
 from ptq.ops.precision import granularity_of, is_stored
 from ptq.ops.recurrent import SEQUENCE_LSTM
 from ptq.ops.table import OPERATORS, holds_reals
@@ -29,6 +21,16 @@ from ptq.targets.limits import Condition, Limit, common_limits
 from ptq.targets.migration import RECURRENT_IDS
 from ptq.targets.runtimes import first_runtime, parse_release
 from ptq.targets.scales import bad_form, recurrent_problem, scale_problem
+
+
+class Status(IntEnum):
+    """How well a target runs an operator, from best to worst."""
+
+    FAST = 0
+    SLOW = 1
+    RISKY = 2
+    """It runs, but is wrong or aborts for some values. Planning avoids it where it can."""
+    REFUSED = 3
 
 
 class Support(NamedTuple):

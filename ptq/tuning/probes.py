@@ -31,9 +31,10 @@ from ptq.isolation import RuntimeFailure, isolated
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.progress import listening, tracked
-from ptq.runtime import ActivationCache, Call, Runner, backend_for, open_backend
+from ptq.runtime.activations import ActivationCache, Call, Runner
+from ptq.runtime.backends import backend_for, open_backend
 from ptq.threads import CORES
-from ptq.transform import transform
+from ptq.transform.transformer import transform
 
 _CHILDREN = min(CORES, 4)
 """How many processes run probes. Each holds the float model."""
@@ -207,7 +208,7 @@ class _OpenChain:
         self._stateless: dict[Path, Runner] = {}
         runners = list(map(self._runner, self._paths))
         # No call is a sample's first, so that state carries over as in a stream.
-        calls = (_through(runners, call._replace(continues=True)) for call in chain.samples)
+        calls = (_through(runners, call._replace(is_first=False)) for call in chain.samples)
         self._calls = [call._replace(values=dict(call.values)) for call in calls]
 
     def compared(self, patch: Patch) -> Iterator[tuple[int, int, _Values, _Values]]:

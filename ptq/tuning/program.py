@@ -16,11 +16,10 @@ import numpy as np
 from ptq.graph import Array, DType, Operator, Tensor
 from ptq.isolation import isolated
 from ptq.ops import Precision, data_inputs, spec_of, weights_of
-from ptq.ops.limits import Status
 from ptq.ops.weights import multiplications
 from ptq.planning.choose import Choice
 from ptq.planning.job import Job
-from ptq.targets import Target
+from ptq.targets import Status, Target
 from ptq.tuning.sensitivity import Sensitivity
 from ptq.tuning.space import Selection, Space, activations, weight_bits
 

@@ -20,11 +20,11 @@ from ptq.formats import ModelFile
 from ptq.graph import DType, Model, Tensor
 from ptq.models import Draft
 from ptq.ops import Precision, data_inputs
-from ptq.ops.limits import Status
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
 from ptq.reports.quantization import Repair, Report
+from ptq.targets import Status
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import ORDINARY, Effort, Sensitivity

@@ -19,7 +19,8 @@ from ptq.pipeline import Pipeline
 from ptq.planning.algorithm import Config, algorithm_of
 from ptq.planning.choose import Choice, store_tables_once
 from ptq.planning.job import Cache, Job, asked_of
-from ptq.recipe import LoadedRecipe, Settings, match_rules
+from ptq.recipe.loading import LoadedRecipe
+from ptq.recipe.matching import Settings, match_rules
 from ptq.recipe.schema import Rule
 from ptq.reports.quantization import Repair
 from ptq.tuning.start import Changes, Start, with_rules

@@ -13,9 +13,10 @@ from ptq.files import RECIPE_NOTICE, PathLike, relative_path
 from ptq.graph import DType
 from ptq.ops import Precision
 from ptq.planning.choose import Choice
-from ptq.recipe import Images, LoadedRecipe, RecipeSource, Settings, built_in, load_recipe
 from ptq.recipe.fields import KeyGroup, spelled_out
-from ptq.recipe.schema import Rule
+from ptq.recipe.loading import LoadedRecipe, RecipeSource, built_in, load_recipe
+from ptq.recipe.matching import Settings
+from ptq.recipe.schema import Images, Rule
 from ptq.text import printable
 
 DEFAULT = "int8-static-accurate"

@@ -24,7 +24,7 @@ from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
 from ptq.reports.tuning import Point, Tuning
-from ptq.runtime import load_stream
+from ptq.runtime.backends import load_stream
 from ptq.targets import load_target
 from ptq.text import counted
 from ptq.tuning.ram import OutOfRam, require_arena

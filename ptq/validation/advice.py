@@ -21,7 +21,7 @@ from ptq.ops import FLOAT_PRECISION, Precision, precision_of
 from ptq.ops.precision import unconverted
 from ptq.passes import FoldConstants
 from ptq.planning.job import Cache, float_weights
-from ptq.recipe import load_recipe
+from ptq.recipe.loading import load_recipe
 from ptq.text import counted
 from ptq.tuning.program import Program
 from ptq.tuning.sensitivity import ORDINARY, Sensitivity

@@ -28,7 +28,8 @@ from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
 from ptq.reports.inspection import operator_bytes
 from ptq.reports.validation import LayerError, Layers, TensorHistogram
-from ptq.runtime import Feedback, Probe
+from ptq.runtime.backends import Feedback
+from ptq.runtime.probes import Probe
 from ptq.tuning.start import rules_text
 from ptq.validation.advice import Diagnosis, advise, diagnose
 from ptq.validation.attribution import Attribution, Fetch, OperatorError, findings

@@ -35,7 +35,8 @@ from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.precision import is_stored
 from ptq.progress import tracked
 from ptq.record import Record
-from ptq.runtime import Probe, backend_for, load_stream
+from ptq.runtime.backends import backend_for, load_stream
+from ptq.runtime.probes import Probe
 from ptq.text import counted, printable, table
 
 LISTED_KEYS = 20

@@ -21,7 +21,7 @@ from ptq.graph import Model
 from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus
 from ptq.reports.validation import LanguageValidation, Validation
-from ptq.runtime import backend_for, load_stream
+from ptq.runtime.backends import backend_for, load_stream
 from ptq.targets import load_target
 from ptq.transform.metadata import misread_inputs
 

@@ -3,7 +3,7 @@ import pytest
 
 from ptq import Quantizer
 from ptq.formats import model_bytes, read_model
-from ptq.runtime import open_backend
+from ptq.runtime.backends import open_backend
 from tests.builder import small_cnn
 from tests.decoders import Decoder, with_caches
 from tests.shortcuts import quantized

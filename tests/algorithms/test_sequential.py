@@ -10,8 +10,8 @@ from ptq.formats import model_bytes, read_model
 from ptq.graph import Model
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache, Job
-from ptq.recipe import load_recipe
-from ptq.runtime import open_backend
+from ptq.recipe.loading import load_recipe
+from ptq.runtime.backends import open_backend
 from tests.builder import Net, small_cnn
 from tests.decoders import Decoder, with_caches
 from tests.judges import worst_snr

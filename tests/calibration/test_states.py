@@ -4,7 +4,8 @@ import pytest
 from ptq.calibration import Workers, calibrator
 from ptq.calibration.store import Key
 from ptq.data import Samples
-from ptq.runtime import fed_states, open_backend
+from ptq.runtime.activations import fed_states
+from ptq.runtime.backends import open_backend
 from tests.calibration.test_sweeps import measured
 from tests.decoders import Decoder, with_caches
 

@@ -19,7 +19,7 @@ from ptq.data import load_samples
 from ptq.formats import model_bytes
 from ptq.graph.segments import Cuts, as_model
 from ptq.ops.weights import Patches
-from ptq.runtime import ActivationCache
+from ptq.runtime.activations import ActivationCache
 from tests.builder import Net
 from tests.runtime.segment_cases import MODELS, built, residual
 

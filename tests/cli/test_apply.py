@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from ptq import Quantizer
-from ptq.recipe import built_in
+from ptq.recipe.loading import built_in
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import command
 

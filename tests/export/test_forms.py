@@ -11,7 +11,7 @@ from onnx.numpy_helper import to_array
 from ptq import Quantizer
 from ptq.formats import read_model
 from ptq.graph import DType, Form, Tensor
-from ptq.runtime import open_backend
+from ptq.runtime.backends import open_backend
 from tests.builder import Net, small_cnn
 from tests.export.runtimes import exported, kinds, on_onnxruntime, on_opencv, onnx_outputs
 from tests.judges import SHARED, needs_zoo, outputs, snr

@@ -8,7 +8,7 @@ from ptq.errors import RecipeError
 from ptq.formats import read_model
 from ptq.graph import DType, Form
 from ptq.ops.recurrent import CELL, SEQUENCE_LSTM
-from ptq.runtime import backend_for, open_backend, run_real
+from ptq.runtime.backends import backend_for, open_backend, run_real
 from ptq.targets import load_target, violations
 from tests.builder import Net
 from tests.judges import snr

@@ -7,8 +7,7 @@ from ptq import Quantizer
 from ptq.evaluation.timing import _costliest
 from ptq.formats import read_model
 from ptq.graph import Options
-from ptq.ops.limits import Status
-from ptq.targets import load_target
+from ptq.targets import Status, load_target
 from ptq.targets.keys import TargetKeys
 from ptq.targets.legality import findings
 from tests.builder import Net

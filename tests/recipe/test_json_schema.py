@@ -4,7 +4,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from ptq.recipe import built_in
+from ptq.recipe.loading import built_in
 from tests.evaluation.pairs import command
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from ptq import Quantizer, Recipe
 from ptq.formats import read_model
-from ptq.recipe import built_in
+from ptq.recipe.loading import built_in
 from tests.builder import small_cnn
 from tests.judges import worst_snr
 from tests.shortcuts import extended, operators, quantized

@@ -8,7 +8,7 @@ from ptq.graph import FLOAT, DType, Form, Model, Operator, Options, Subgraph
 from ptq.ops import CONVERSIONS, OPERATORS
 from ptq.reference import LITERT, MICRO, Interpreter, run_operator
 from ptq.reference.kernel import KERNELS
-from ptq.runtime import open_backend
+from ptq.runtime.backends import open_backend
 from tests.builder import Net
 from tests.ops.cases import CASES
 from tests.reference.trials import INT8, Trial, assert_follows

@@ -6,7 +6,8 @@ import pytest
 from ptq import Quantizer
 from ptq.errors import ModelError
 from ptq.formats import read_model
-from ptq.runtime import exposed, open_backend
+from ptq.runtime.backends import open_backend
+from ptq.runtime.probes import exposed
 from tests.judges import SHARED, needs_zoo
 from tests.reference.trials import MICRO, assert_follows
 

@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.forms import PLAIN
 from ptq.reference import run_operator
-from ptq.runtime import open_backend
+from ptq.runtime.backends import open_backend
 from ptq.runtime.litert import LiteRT
 from tests.judges import snr
 

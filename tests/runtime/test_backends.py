@@ -6,7 +6,8 @@ import pytest
 from ptq.errors import Error, ModelError
 from ptq.formats import read_model, save_model
 from ptq.graph import Model
-from ptq.runtime import BACKENDS, exposed, open_backend, run_real
+from ptq.runtime.backends import BACKENDS, open_backend, run_real
+from ptq.runtime.probes import exposed
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr
 from tests.ops.cases import CASES

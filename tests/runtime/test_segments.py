@@ -8,7 +8,8 @@ from ptq import Quantizer
 from ptq.data import load_samples
 from ptq.formats import model_bytes, read_model
 from ptq.graph.segments import Cuts, as_model, sharing_state
-from ptq.runtime import ActivationCache, Runner, open_backend, run_real
+from ptq.runtime.activations import ActivationCache, Runner
+from ptq.runtime.backends import open_backend, run_real
 from tests.builder import small_cnn
 from tests.runtime.segment_cases import MODELS, built
 

@@ -7,7 +7,7 @@ import pytest
 
 from ptq import Error, Quantizer
 from ptq.formats import model_bytes, read_model
-from ptq.runtime import open_backend, run_real
+from ptq.runtime.backends import open_backend, run_real
 from tests.builder import Net
 from tests.evaluation.pairs import command
 from tests.judges import outputs, snr

@@ -6,7 +6,7 @@ import pytest
 from ptq import Error, Quantizer
 from ptq.formats import read_model
 from ptq.graph import Form
-from ptq.runtime import open_backend, run_real
+from ptq.runtime.backends import open_backend, run_real
 from ptq.targets import load_target, violations
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, operators, quantized, reasons

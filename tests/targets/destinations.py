@@ -12,8 +12,7 @@ import pytest
 
 from ptq.export.onnx.conversion import to_onnx
 from ptq.formats import read_model
-from ptq.ops.limits import Status
-from ptq.targets import findings, load_target
+from ptq.targets import Status, findings, load_target
 from tests.builder import Net
 from tests.judges import outputs, snr
 from tests.shortcuts import extended, quantized

@@ -9,11 +9,10 @@ import ptq.targets
 from ptq.errors import RecipeError
 from ptq.graph import DType
 from ptq.ops import Precision
-from ptq.ops.limits import Status
 from ptq.ops.recurrent import LSTM_FEATURES
 from ptq.recipe.fields import read_built_in_yaml, read_yaml
 from ptq.recipe.loading import built_in
-from ptq.targets import load_target
+from ptq.targets import Status, load_target
 from ptq.targets.keys import OnnxKeys, TargetKeys
 from ptq.targets.limits import COMPARISONS, PROPERTY_NAMES, KernelEntry, Limit
 from tests.builder import Net

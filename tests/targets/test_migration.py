@@ -10,8 +10,7 @@ import yaml
 from ptq.errors import RecipeError
 from ptq.graph import DType, Form, Operator, Options, Tensor
 from ptq.ops import Precision
-from ptq.ops.limits import Status
-from ptq.targets import load_target
+from ptq.targets import Status, load_target
 from ptq.targets.migration import TRAITS
 from tests.recurrent_layers import lstm, svdf
 from tests.targets.shapes import arg_max, conv, index, reduce, resize, transpose_conv

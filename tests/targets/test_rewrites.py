@@ -6,8 +6,7 @@ import pytest
 from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.formats import model_bytes, read_model
-from ptq.ops.limits import Status
-from ptq.targets import findings, load_target, violations
+from ptq.targets import Status, findings, load_target, violations
 from ptq.targets.runtimes import needed_runtime
 from tests.builder import Net
 from tests.judges import outputs, snr, worst_snr

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ptq.formats import read_model
-from ptq.runtime import backend_for
+from ptq.runtime.backends import backend_for
 from ptq.targets import load_target, violations
 from tests.builder import Net, small_cnn
 from tests.judges import outputs, snr, worst_snr

@@ -51,7 +51,7 @@ def aligned(count: int, alignment: int = ALIGNMENT) -> int:
 class Lifetimes:
     def __init__(self, model: Model, needs: Mapping[Operator, Needs]) -> None:
         self._model = model
-        tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+        tensors = model.tensors
         self.tensors = {
             tensor: Block(aligned(nbytes(tensor)), offset)
             for tensor, offset in zip(tensors, _fixed_offsets(model, len(tensors)), strict=True)
@@ -91,7 +91,7 @@ class Lifetimes:
             self.steps.append(op)
             written = [*map(self.tensors.get, op.outputs), *self._scratch.get(op, ())]
             self._use(written)
-            for callee in op.options.callees if op.options else ():
+            for callee in op.callees:
                 self.steps.append(op)
                 self._walk(self._model.subgraphs[callee], (*callers, graph))
             self._use([*written, *map(self.tensors.get, op.operands)])
@@ -156,7 +156,7 @@ class Arena(NamedTuple):
 def arena_of(model: Model) -> Arena:
     needs = {op: needs_of(op) for op in model.operators}
     lifetimes = Lifetimes(model, needs)
-    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    tensors = model.tensors
     names = len(variable_names(model))
 
     tail = _ALLOCATORS + _VARIABLES * bool(names) + _VARIABLE * names

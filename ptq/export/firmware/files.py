@@ -65,7 +65,7 @@ def rewritable(model: Model) -> Model:
 
 def has_short_zero_points(model: Model) -> bool:
     """Whether a file has one zero point for several scales, which LiteRT refuses to load."""
-    forms = (tensor.form for graph in model.subgraphs for tensor in graph.tensors)
+    forms = (tensor.form for tensor in model.tensors)
     return any(form.axis is not None and form.zero_point.size == 1 for form in forms)
 
 
@@ -101,9 +101,8 @@ def drop_signatures(model: Model) -> None:
     model.signatures = []
     if not is_compiled(model):
         keep_subgraphs(model, sorted({0, *callees_of(model, model.subgraphs[0].operators)}))
-    for graph in model.subgraphs:
-        for tensor in graph.tensors:
-            tensor.shape_signature, tensor.has_rank = None, False
+    for tensor in model.tensors:
+        tensor.shape_signature, tensor.has_rank = None, False
 
 
 def _drop_metadata(model: Model) -> None:

@@ -19,9 +19,7 @@ _WORTH_SAYING = 0.02
 
 def multiplications(model: Model) -> int:
     """The multiplications of one call. A loop counts once, and an IF by its heavier branch."""
-    calls = [
-        [op for op in g.operators if op.options and op.options.callees] for g in model.subgraphs
-    ]
+    calls = [[op for op in graph.operators if op.callees] for graph in model.subgraphs]
     own = [sum(map(_of_operator, graph.operators)) for graph in model.subgraphs]
     totals = own
     for _ in range(_MOST_DEPTH * any(calls)):
@@ -32,8 +30,7 @@ def multiplications(model: Model) -> int:
 
 
 def _of_call(op: Operator, totals: list[int]) -> int:
-    assert op.options is not None
-    counts = [totals[callee] for callee in op.options.callees]
+    counts = [totals[callee] for callee in op.callees]
     return 0 if op.kind == "CALL_ONCE" else max(counts) if op.kind == "IF" else sum(counts)
 
 
@@ -122,8 +119,7 @@ class Footprint(Record):
 
 def footprint_of(model: Model, compiler: str = "") -> Footprint:
     """What a model takes of a microcontroller. `compiler` is the target's, if it has one."""
-    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
-    buffers = {tensor.buffer for tensor in tensors if tensor.buffer and not tensor.producer}
+    buffers = {tensor.buffer for tensor in model.tensors if tensor.buffer and not tensor.producer}
     arena = None if compiler and not is_compiled(model) else arena_of(model)
     return Footprint(
         weight_bytes=sum(buffer.nbytes for buffer in buffers),

@@ -12,11 +12,10 @@ from ptq.calibration import Range
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import Precision, Scale, data_inputs, data_outputs, spec_of
-from ptq.ops.limits import Status
 from ptq.planning.choose import Choice
 from ptq.planning.job import candidates
 from ptq.planning.ranges import Ranges
-from ptq.targets import Target
+from ptq.targets import Status, Target
 
 FEW_LEVELS = 8
 _JOIN_LEVELS = {DType.INT8: 32, DType.INT16: 512}

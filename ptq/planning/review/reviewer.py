@@ -11,7 +11,6 @@ from ptq.analysis.masks import find_masks
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
-from ptq.ops.limits import Status
 from ptq.planning.choose import Choice, Chooser
 from ptq.planning.io import ModelIO
 from ptq.planning.job import Job, candidates
@@ -28,7 +27,7 @@ from ptq.planning.review.hazards import (
 )
 from ptq.planning.review.saturation import saturate_masks
 from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
-from ptq.targets import Target
+from ptq.targets import Status, Target
 
 _UNROUNDED = ("weight_only", "float")
 
