@@ -23,11 +23,13 @@ def test_site_builds_with_every_link_and_anchor(tmp_path):
     assert built.returncode == 0, built.stderr
 
 
+@pytest.mark.slow
 def test_first_page(tmp_path):
     shutil.copytree(ROOT / "examples/digits", tmp_path / "examples/digits")
     follow(ROOT / "docs/index.md", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_guide(page, tmp_path):
     if page.stem == "language-model":
