@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from ptq.analysis.folding import fold_constants
 from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator
 from ptq.errors import DataError
@@ -17,7 +18,6 @@ from ptq.formats import ModelFile
 from ptq.formats.container import Container, OutputFile, Section
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
-from ptq.passes import FoldConstants
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
@@ -86,7 +86,7 @@ class FloatModels:
                 )
                 continue
             model = file.model(section)
-            FoldConstants().run(model)
+            fold_constants(model)
             if not is_main and already_quantized(model):
                 self._notes.append(
                     f"{section.name}: left unchanged, since it is already quantized."

@@ -128,7 +128,7 @@ class Pipeline:
     def _adapt_to_samples(self) -> None:
         """Hands the samples to sequential rounding, or makes do with the file's own ranges."""
         calibrator = self._cache.calibrator
-        self._manager.round_in_sequence(calibrator.samples)
+        self._manager.samples = calibrator.samples
         if calibrator.samples is None and not calibrator.is_saved:
             do_without_data(
                 self.choices.values(), self.chooser, self._prequantized, self.ranges.stated

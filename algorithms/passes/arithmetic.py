@@ -50,14 +50,28 @@ class FuseGelu(Pass):
     note = "GELU replaces the formula that ends in {}."
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
-        return _fused(op, context)
+        """Returns a replacement if `op` is the last MUL of a formula for a multiple of GELU."""
+        if not (result := op.outputs[0]).is_float or _is_only_scaled(result):
+            return None
+        for x in _factors(op):
+            may_be_input = len(x.readers) > 1 and x.shape == result.shape
+            found = probed(result, x, _X) if may_be_input else None
+            if found is None or found.shape != _X.shape or not (gain := found[-1] / _X[-1]):
+                continue
+            errors = [np.abs(found / gain - each).max() for each in (_EXACT, _BY_TANH)]
+            if min(errors) < 2e-4 and context.needs_integers(op):
+                new = OpBuilder(op)
+                options = Options("GeluOptions", approximate=bool(errors[1] < errors[0]))
+                gelu = new.add("GELU", x, options=options)
+                if abs(gain - 1) > 1e-6:
+                    new.binary("MUL", gelu, gain)
+                return new
+        return None
 
 
 class ApproximateGelu(Pass):
     """Approximates GELU with LOGISTIC, where the target has no good integer kernel for it."""
 
-    keeps_activations = True
-    is_optional = True
     prunes = True
     replaces_if = (Status.REFUSED,)
     replaces = ("GELU",)
@@ -81,25 +95,6 @@ class ApproximateGelu(Pass):
             logit = new.binary("MUL", cut, new.binary("ADD", cubic, _LINEAR * _REACH))
         new.binary("MUL", x, new.add("LOGISTIC", logit))
         yield new
-
-
-def _fused(op: Operator, context: PassContext) -> OpBuilder | None:
-    """Returns a replacement if `op` is the last MUL of a formula for a multiple of GELU."""
-    if not (result := op.outputs[0]).is_float or _is_only_scaled(result):
-        return None
-    for x in _factors(op):
-        found = probed(result, x, _X) if len(x.readers) > 1 and x.shape == result.shape else None
-        if found is None or found.shape != _X.shape or not (gain := found[-1] / _X[-1]):
-            continue
-        errors = [np.abs(found / gain - each).max() for each in (_EXACT, _BY_TANH)]
-        if min(errors) < 2e-4 and context.needs_integers(op):
-            new = OpBuilder(op)
-            options = Options("GeluOptions", approximate=bool(errors[1] < errors[0]))
-            gelu = new.add("GELU", x, options=options)
-            if abs(gain - 1) > 1e-6:
-                new.binary("MUL", gelu, gain)
-            return new
-    return None
 
 
 def _is_only_scaled(tensor: Tensor) -> bool:
@@ -134,8 +129,6 @@ class LowerArithmetic(Pass):
 class _ReplaceArithmetic(Pass):
     """Replaces divisions, roots and powers by MUL, SUB, RSQRT and SOFTMAX."""
 
-    keeps_activations = True
-    is_optional = True
     prunes = True
     replaces_if = (Status.REFUSED,)
     replaces = ("DIV", "NEG", "POW", "SQRT", "SQUARE", "SQUARED_DIFFERENCE")
@@ -221,7 +214,7 @@ def _reciprocal(new: OpBuilder, x: Tensor) -> Tensor | None:
 
 
 def _quotient(new: OpBuilder, dividend: Tensor, divisor: Tensor) -> None:
-    result, fused = new.old.outputs[0], new.old.option("fused_activation_function", "NONE")
+    result, fused = new.old.outputs[0], new.old.fused
     if fused == "NONE" and _is_softmax(dividend, divisor) and dividend.producer:
         new.add("SOFTMAX", _logits(dividend.producer), options=Options("SoftmaxOptions", beta=1.0))
     elif reciprocal := _reciprocal(new, divisor):
@@ -240,8 +233,7 @@ def _logits(exponential: Operator) -> Tensor:
     shifted = exponential.operands[0]
     if (op := shifted.producer) and op.kind == "SUB":
         logits, greatest = op.operands
-        is_plain = op.option("fused_activation_function", "NONE") == "NONE"
-        if is_plain and _reduced_from(greatest, "REDUCE_MAX") is logits:
+        if op.fused == "NONE" and _reduced_from(greatest, "REDUCE_MAX") is logits:
             return logits
     return shifted
 
@@ -279,7 +271,7 @@ def _is_never_negative(tensor: Tensor, depth: int = 12) -> bool:
     inputs = [each for each in op.operands if each.is_float]
     is_even = op.kind == "POW" and (scalar(inputs[1]) or 1) % 2 in (0, 0.5, 1.5)
     is_square = op.kind == "SQUARED_DIFFERENCE" or (op.kind == "MUL" and len({*inputs}) == 1)
-    is_clamped = op.option("fused_activation_function") in _NEVER_NEGATIVE
+    is_clamped = op.fused in _NEVER_NEGATIVE
     if op.kind in _NEVER_NEGATIVE or is_even or is_square or is_clamped:
         return True
     signs = (_is_never_negative(each, depth - 1) for each in inputs)
@@ -301,10 +293,10 @@ def _subtract_once(editor: Editor, context: PassContext) -> None:
     fixed = {*context.pinned, *editor.graph.outputs}
     first: dict[object, Operator] = {}
     for op in [op for op in editor.graph.operators if op.kind == "SUB" and op.outputs[0].is_float]:
-        key = *op.operands, op.option("fused_activation_function", "NONE"), context.asked(op)
+        key = *op.operands, op.fused, context.asked(op)
         if (twin := first.setdefault(key, op)) is op:
             continue
-        # The model's fixed tensor is the one to keep, since statistics and users know it.
+        # The model's own tensor is the one to keep, since statistics and users know it.
         spare, kept = sorted(
             [twin.outputs[0], op.outputs[0]], key=lambda t: t in editor.graph.tensors
         )

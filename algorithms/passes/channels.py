@@ -1,4 +1,4 @@
-"""OpBuilder a factor for each channel between layers, without changing the model's function.
+"""Moves a factor for each channel between layers, without changing the model's function.
 
 Dividing a channel where it is written and multiplying it where it is read changes nothing, as long
 as every operator in between treats channels separately and f(a x) = a f(x) for a > 0.
@@ -29,7 +29,6 @@ _HOMOGENEOUS = (
     *("RELU", "LEAKY_RELU", "PRELU", "ABS", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
     *("RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "PAD", "MEAN", "SUM"),
 )
-_SUMS = ("ADD", "SUB")
 
 
 @dataclass(eq=False)
@@ -47,17 +46,15 @@ class ChannelGroup:
         factors = factors.astype(np.float32)
         for op in self.writers:
             if weights := layer_weights(op):
-                shape = [
-                    -1 if axis == weights.axis else 1 for axis in range(len(weights.tensor.shape))
-                ]
+                rank = len(weights.tensor.shape)
+                shape = [-1 if axis == weights.axis else 1 for axis in range(rank)]
                 self._multiply(op, weights.position, 1 / factors.reshape(shape))
                 self._multiply(op, spec_of(op).bias, 1 / factors)
             else:
                 self._multiply(op, constant_position(op), 1 / factors)
         for op in self.readers:
             if weights := layer_weights(op):
-                by_input = np.broadcast_to(_spread(factors, weights), _matrix_shape(weights))
-                self._multiply(op, weights.position, weights.from_matrix(by_input), factors)
+                self._multiply(op, weights.position, _spread(factors, weights), factors)
             else:
                 self._multiply(op, constant_position(op), factors)
 
@@ -165,19 +162,15 @@ class ChannelGroups:
                 return False
             if member.shape[-1:] != channels or not member.is_float:
                 return False
-            neighbours = [
-                (member.producer, group.writers),
-                *((op, group.readers) for op in member.readers),
-            ]
-            for op, side in neighbours:
+            neighbours = [(member.producer, True), *((op, False) for op in member.readers)]
+            for op, is_writer in neighbours:
                 if any(operand in keep for operand in op.operands if operand.is_constant):
                     return False
                 if layer_weights(op) or constant_position(op) is not None:
-                    if side is group.writers and not is_linear(op):
+                    if is_writer and not is_linear(op):
                         return False
-                    side.append(op)
+                    (group.writers if is_writer else group.readers).append(op)
                     twins = [twin for twin in self.twins(op) if twin is not op]
-                    is_writer = side is group.writers
                     joined = [twin.outputs[0] if is_writer else input_of(twin) for twin in twins]
                 elif member not in (joined := carried(op)):
                     return False
@@ -192,17 +185,13 @@ def _product(source: Tensor, result: Tensor) -> Operator:
     return Operator("MUL", [source, ones], [result], Options("MulOptions"))
 
 
-def _matrix_shape(weights: Weights) -> tuple[int, int, int]:
-    patches = weights.patches
-    assert patches is not None
-    return patches.groups, weights.channels // patches.groups, patches.width
-
-
 def _spread(factors: Array, weights: Weights) -> Array:
-    """Repeats the factors of the input channels, to give one for each column of the matrix."""
+    """Repeats the factors of the input channels, to give one for each weight."""
     patches = weights.patches
     assert patches is not None
-    return np.tile(factors.reshape(patches.groups, 1, -1), patches.width // patches.depth)
+    row = np.tile(factors.reshape(patches.groups, 1, -1), patches.width // patches.depth)
+    shape = patches.groups, weights.channels // patches.groups, patches.width
+    return weights.from_matrix(np.broadcast_to(row, shape))
 
 
 def layer_weights(op: Operator) -> Weights | None:
@@ -234,7 +223,7 @@ def exact_in_int8(factors: Array) -> Array:
 
 def is_linear(op: Operator) -> bool:
     """Whether the fused activation commutes with a positive factor."""
-    return op.option("fused_activation_function", "NONE") in ("NONE", "RELU")
+    return op.fused in ("NONE", "RELU")
 
 
 def input_of(layer: Operator) -> Tensor:
@@ -247,7 +236,7 @@ def carried(op: Operator) -> list[Tensor]:
     """Returns the operator's tensors that must be rescaled together; none if it blocks a factor."""
     if not is_linear(op):
         return []
-    if op.kind in _SUMS:
+    if op.kind in ("ADD", "SUB"):
         return op.operands + op.outputs
     if op.kind == "MUL" and len({*op.operands}) == 2:
         # A product follows either factor. In a gate, the one straight from a layer is the free one.

@@ -65,11 +65,11 @@ class UnfuseBias(Pass):
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
         if bias := bias_of(op):
-            new, function = OpBuilder(op), op.option("fused_activation_function", "NONE")
+            new = OpBuilder(op)
             options = op.options and op.options.replace(fused_activation_function="NONE")
             product = new.add(op.kind, *op.inputs[:2], None, options=options)
             new.ops[0].version = op.version
-            new.binary("ADD", product, bias, fused=function)
+            new.binary("ADD", product, bias, fused=op.fused)
             yield new
 
 
@@ -94,10 +94,9 @@ class UnfuseActivations(Pass):
     note = "unfuse_activations: the activation of {} became an operator of its own."
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
-        function = op.option("fused_activation_function")
-        if op.options and function in ("RELU", "RELU6", "RELU_N1_TO_1"):
+        if op.options and op.fused in ("RELU", "RELU6", "RELU_N1_TO_1"):
             new, options = OpBuilder(op), op.options.replace(fused_activation_function="NONE")
-            new.add(function, new.add(op.kind, *op.inputs, options=options))
+            new.add(op.fused, new.add(op.kind, *op.inputs, options=options))
             # Version 4 of TRANSPOSE_CONV stands for the activation, and a GPU takes only 3.
             new.ops[0].version = 3 if op.kind == "TRANSPOSE_CONV" else op.version
             yield new
@@ -122,8 +121,9 @@ class GroupDepthwise(Pass):
             for op in [op for op in editor.graph.operators if _needs_groups(op, context)]:
                 if (old := op.operands[1]) not in filters:
                     filters[old] = Tensor.constant(old.name, old.stored().swapaxes(0, 3).copy())
-                if context.runs_as_asked(grouped := _grouped(op, filters[old])):
-                    editor.replace(op, grouped)
+                new = as_convolution(op, filters[old], *op.inputs[2:])
+                if context.runs_as_asked(new.ops[0]):
+                    new.apply(editor)
                     numbers.append(f"#{op.number}")
         note = (
             "DEPTHWISE_CONV_2D cannot take an int32 bias with int16 activations, so these became "
@@ -138,10 +138,12 @@ def _needs_groups(op: Operator, context: PassContext) -> bool:
     return context.asked(op).activations is DType.INT16 and not context.runs_as_asked(op)
 
 
-def _grouped(op: Operator, filters: Tensor) -> Operator:
-    fields = {key: value for key, value in (op.options or {}).items() if key != "depth_multiplier"}
-    inputs, options = [op.inputs[0], filters, *op.inputs[2:]], Options("Conv2DOptions", **fields)
-    return Operator("CONV_2D", inputs, op.outputs[:], options, number=op.number)
+def as_convolution(depthwise: Operator, *constants: Tensor | None) -> OpBuilder:
+    """Returns a CONV_2D with these filters and bias, and the options of the depthwise layer."""
+    new, fields = OpBuilder(depthwise), dict(depthwise.options or {})
+    fields.pop("depth_multiplier", None)
+    new.add("CONV_2D", depthwise.inputs[0], *constants, options=Options("Conv2DOptions", **fields))
+    return new
 
 
 class UngroupConvolutions(Pass):

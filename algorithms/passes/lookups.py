@@ -9,15 +9,12 @@ import numpy as np
 from ptq.plugin import (
     Array,
     DType,
-    Editor,
     Form,
-    Model,
     OpBuilder,
     Operator,
     Options,
     Pass,
     PassContext,
-    Rewrite,
     Tensor,
     weights_of,
 )
@@ -35,46 +32,33 @@ class GatherAsLookup(Pass):
     """
 
     keeps_activations = True
+    replaces = ("GATHER", "GATHER_ND")
+    note = "EMBEDDING_LOOKUP replaces {}, so that its table is stored once."
 
-    def matches(self, model: Model, context: PassContext) -> bool:
-        return bool(_tied_gathers(model, context))
-
-    def run(self, model: Model, context: PassContext) -> Rewrite:
-        wanted = _tied_gathers(model, context)
-        for editor in map(Editor, model.subgraphs):
-            for op in [op for op in editor.graph.operators if op in wanted]:
-                _lookup(op).apply(editor)
-        numbers = ", ".join(f"#{op.number}" for op in wanted)
-        return Rewrite(f"EMBEDDING_LOOKUP replaces {numbers}, so that its table is stored once.")
-
-
-def _tied_gathers(model: Model, context: PassContext) -> list[Operator]:
-    """Returns the gathers whose table is also the weights of a layer, and is to be blockwise."""
-    if not (gathers := list(filter(_takes_rows, model.operators))):
-        return []
-    layers = {w.tensor.buffer for op in model.operators for w in weights_of(op) if w.input}
-    return [
-        op
-        for op in gathers
-        if op.operands[0].buffer in layers
-        and isinstance((asked := context.asked(op)).granularity, int)
-        and all(
-            context.target.check(new, asked if new.kind == "EMBEDDING_LOOKUP" else None).runs
-            for new in _lookup(op).ops
-        )
-    ]
+    def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
+        if not (_takes_rows(op) and isinstance((asked := context.asked(op)).granularity, int)):
+            return None
+        layers = (w for each in context.model.operators for w in weights_of(each) if w.input)
+        if op.operands[0].buffer not in (weights.tensor.buffer for weights in layers):
+            return None
+        new = _lookup(op)
+        wanted = ((each, asked if each.kind == "EMBEDDING_LOOKUP" else None) for each in new.ops)
+        return new if all(context.target.check(*each).runs for each in wanted) else None
 
 
 def _takes_rows(op: Operator) -> bool:
-    if op.kind not in ("GATHER", "GATHER_ND") or len(op.operands) != 2:
+    if len(op.operands) != 2 or op.outputs[0].open_shape.count(-1) > 1:
         return False
     table, indices = op.operands
-    if not (table.is_constant and table.is_float and len(table.shape) == 2):
+    if not _is_table(table):
         return False
     if op.kind == "GATHER_ND":
-        return indices.open_shape[-1:] == (1,) and op.outputs[0].open_shape.count(-1) < 2
-    is_plain = op.option("axis", 0) % 2 == 0 and not op.option("batch_dims")
-    return is_plain and op.outputs[0].open_shape.count(-1) < 2
+        return indices.open_shape[-1:] == (1,)
+    return op.option("axis", 0) % 2 == 0 and not op.option("batch_dims")
+
+
+def _is_table(tensor: Tensor) -> bool:
+    return tensor.is_constant and tensor.is_float and len(tensor.shape) == 2
 
 
 def _lookup(op: Operator) -> OpBuilder:
@@ -108,8 +92,7 @@ class FlattenGather(Pass):
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
         (table, indices), [result] = op.operands[:: 1 if op.kind == "GATHER" else -1], op.outputs
-        is_plain = len(table.shape) == 2 and op.option("axis", 0) % 2 == 0
-        if not (is_plain and table.is_constant and table.is_float) or op.option("batch_dims"):
+        if not _is_table(table) or op.option("axis", 0) % 2 or op.option("batch_dims"):
             return
         if indices.dtype is not DType.INT32 or result.open_shape.count(-1) > 1:
             return
@@ -147,11 +130,10 @@ class BalanceTables(Pass):
 
 def _column_factors(op: Operator, context: PassContext) -> Array | None:
     """Returns the factor to divide each column by, or None if the table should stay as it is."""
-    takes_rows = op.kind == "GATHER" and op.option("axis", 0) == op.option("batch_dims", 0) == 0
-    if not (takes_rows or op.kind == "EMBEDDING_LOOKUP"):
+    if op.option("axis") or op.option("batch_dims"):
         return None
     table = op.operands[op.kind == "EMBEDDING_LOOKUP"]
-    if not (table.is_constant and table.is_float and table.size and len(table.shape) == 2):
+    if not (_is_table(table) and table.size):
         return None
     # In int8, the product would be as coarse as the table was.
     is_wide = context.needs_integers(op) and context.asked(op).activations is DType.INT16

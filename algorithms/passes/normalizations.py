@@ -40,8 +40,6 @@ _ROUGH_SPREAD = 64
 _WIDEST_SPREAD = 2**22
 """Beyond this, int16 holds neither the tokens nor their factors."""
 _ROUNDS = 4
-
-
 _STEPS = 2**15
 
 
@@ -92,11 +90,8 @@ def _floors(variance: Variance, context: PassContext) -> Iterator[float]:
         # It also covers the squares that round to 0. As a power of two, it suits other samples too.
         floor = 2.0 ** ceil(log2(max(high / _ROUGH_SPREAD, peak / _STEPS)))
         yield floor
-        low, high, peak = (
-            low / (low + floor),
-            high / (high + floor),
-            min(count, peak / (low + floor)),
-        )
+        peak = min(count, peak / (low + floor))
+        low, high = low / (low + floor), high / (high + floor)
 
 
 def _in_rounds(variance: Variance, floors: list[float]) -> OpBuilder:

@@ -106,7 +106,7 @@ def stream_of(model: Model, graph: Subgraph, start: Tensor) -> Stream:
         op = tensor.producer
         if op and (table := table_of(op)):
             stream.tables.append(table)
-        elif op and is_plain(op) and (weights := matrix_of(op)):
+        elif op and op.fused == "NONE" and (weights := matrix_of(op)):
             stream.writers.append(weights)
         elif op and (operands := carried(op, width)):
             stream.sums += sum(value_of(operand) is None for operand in operands) > 1
@@ -140,12 +140,14 @@ def gain_of(model: Model, op: Operator) -> Vector | None:
     return None
 
 
-def _vector(op: Operator, given: dict[Tensor, Array] | None = None) -> tuple[int, Array] | None:
+def _vector(op: Operator, given: Mapping[Tensor, Array] = {}) -> tuple[int, Array] | None:
     """Returns the position and values of a constant operand with one value for each channel."""
     for position, tensor in enumerate(op.operands):
-        other, value = op.operands[1 - position], value_of(tensor, given or {})
+        other, value = op.operands[1 - position], value_of(tensor, given)
         if value is not None and other.shape[-1:] == value.shape[-1:] == (value.size,):
-            is_wanted = is_plain(op) and value.size >= _LEAST_WIDTH and value_of(other) is None
+            is_wanted = (
+                op.fused == "NONE" and value.size >= _LEAST_WIDTH and value_of(other) is None
+            )
             return (position, value) if is_wanted else None
     return None
 
@@ -206,11 +208,6 @@ def table_of(op: Operator) -> Weights | None:
     return None
 
 
-def is_plain(op: Operator) -> bool:
-    """Whether the operator has no fused activation."""
-    return bool(op.option("fused_activation_function", "NONE") == "NONE")
-
-
 def value_of(tensor: Tensor, given: Mapping[Tensor, Array] = {}) -> Array | None:
     """Returns the values of a constant, or of a sum of constants such as 1 + gain, or None."""
     if tensor in given or (tensor.is_constant and tensor.is_float and not tensor.sparsity):
@@ -224,7 +221,7 @@ def value_of(tensor: Tensor, given: Mapping[Tensor, Array] = {}) -> Array | None
         return None
     total = np.zeros((), np.float32)
     for term in terms:
-        if (value := value_of(term, given)) is None or not is_plain(op):
+        if (value := value_of(term, given)) is None or op.fused != "NONE":
             return None
         total = total + value.ravel()
     return total.reshape(tensor.shape)
@@ -232,7 +229,7 @@ def value_of(tensor: Tensor, given: Mapping[Tensor, Array] = {}) -> Array | None
 
 def carried(op: Operator, width: int) -> list[Tensor]:
     """Returns the operands whose rotation rotates the output; none if the operator blocks it."""
-    if not is_plain(op) or [t.shape[-1:] for t in op.outputs] != [(width,)]:
+    if op.fused != "NONE" or [t.shape[-1:] for t in op.outputs] != [(width,)]:
         return []
     wide = [t for t in op.operands if t.is_float and t.shape[-1:] == (width,)]
     if op.kind in ("ADD", "SUB"):

@@ -249,9 +249,8 @@ def _multiply_before(
 
 def _product(
     editor: ModelEditor, new: OpBuilder, source: Tensor, result: Tensor, matrix: Array
-) -> Tensor:
+) -> None:
     weights = editor.constant(f"{result.name}_matrix", matrix.tobytes(), lambda: matrix.T)
     options = Options("FullyConnectedOptions", keep_num_dims=len(source.shape) != 2)
     new.add("FULLY_CONNECTED", source, weights, None, options=options, result=result)
     new.ops[-1].version = _WITHOUT_BIAS
-    return result

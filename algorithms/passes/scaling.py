@@ -185,7 +185,7 @@ class Smooth(Pass):
         groups = ChannelGroups(model, context.pinned)
         for graph in model.subgraphs:
             for tensor, layers in _candidates(groups, graph).items():
-                yield from _requests(tensor)
+                yield from (Request(Peaks, tensor), _moments(tensor))
                 yield from (Request(Peaks, layer.outputs[0]) for layer in layers)
 
     def run(self, model: Model, context: PassContext) -> Rewrite | None:
@@ -217,10 +217,8 @@ class Smooth(Pass):
         strengths = _STRENGTHS if self.strength is None else [self.strength]
         tries: Counter[ChannelGroup | None] = Counter()
         for tensor, layers in candidates.items():
-            peaks, moments = map(measured.get, _requests(tensor))
-            if not (isinstance(peaks, Peaks) and isinstance(moments, Moments)):
-                continue
-            if tensor in rescaled:
+            peaks, moments = measured.get(Request(Peaks, tensor)), measured.get(_moments(tensor))
+            if tensor in rescaled or not (peaks and moments):
                 continue
             group = groups.of(tensor)
             tries[group] += 1
@@ -270,8 +268,8 @@ def _candidates(groups: ChannelGroups, graph: Subgraph) -> _Candidates:
     return {t: ops for t, ops in products.items() if not (is_cnn and t.size == t.shape[-1])}
 
 
-def _requests(tensor: Tensor) -> tuple[Request[Measure], ...]:
-    return Request(Peaks, tensor), Request(Moments, tensor, Patches(tensor.shape[-1]))
+def _moments(tensor: Tensor) -> Request[Moments]:
+    return Request(Moments, tensor, Patches(tensor.shape[-1]))
 
 
 def _is_elementwise(op: Operator) -> bool:

@@ -19,6 +19,8 @@ from ptq.plugin import (
     sides_of,
 )
 
+from .layers import as_convolution
+
 _HOSTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MAX_POOL_2D")
 """Every runtime honours these operators' `fused_activation_function`, in every precision."""
 _WIDEST_SPREAD = 5
@@ -37,13 +39,11 @@ class FuseActivations(Pass):
     note = "For speed, fused into the operator before: {}."
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
-        if not op.operands[0].is_float:
-            return None
         between = op.operands[0]
         host = between.producer
         if host is None or host.kind not in _HOSTS or host.options is None:
             return None
-        if host.option("fused_activation_function") != "NONE":
+        if not between.is_float or host.option("fused_activation_function") != "NONE":
             return None
         if context.status(op) is not Status.SLOW or context.is_named(op):
             return None
@@ -123,9 +123,8 @@ class PointwiseAsMatmul(Pass):
         if is_strided or not is_pointwise or not _has_plain_values(filters):
             return
         matrix = Tensor(filters.name, filters.shape[::3], filters.form, filters.buffer)
-        activation = op.option("fused_activation_function")
         options = Options(
-            "FullyConnectedOptions", fused_activation_function=activation, keep_num_dims=True
+            "FullyConnectedOptions", fused_activation_function=op.fused, keep_num_dims=True
         )
         new = OpBuilder(op)
         new.add("FULLY_CONNECTED", image, matrix, op.input(2), options=options)
@@ -147,12 +146,9 @@ class ScalingAsConvolution(Pass):
             return
         if op.options is None or filters.shape[:3] != (1, 1, 1) or filters.size > _MOST_CHANNELS:
             return
-        new, depth = OpBuilder(op), image.shape[-1]
+        depth = image.shape[-1]
         matrix = np.eye(depth).repeat(filters.size // depth, 0) * filters.stored().reshape(-1, 1)
-        fields = {key: value for key, value in op.options.items() if key != "depth_multiplier"}
-        weights, options = new.constant(matrix[:, None, None]), Options("Conv2DOptions", **fields)
-        new.add("CONV_2D", image, weights, op.input(2), options=options)
-        yield new
+        yield as_convolution(op, OpBuilder(op).constant(matrix[:, None, None]), op.input(2))
 
 
 class SplitDepthwise(Pass):
@@ -198,7 +194,7 @@ def _in_pieces(op: Operator, counts: tuple[int, int]) -> OpBuilder:
         bias = new.constant(np.zeros(shape[3]))
     total = parts[0]
     for part in parts[1:]:
-        activation = op.option("fused_activation_function") if part is parts[-1] else "NONE"
+        activation = op.fused if part is parts[-1] else "NONE"
         total = new.binary("ADD", total, part, fused=activation)
     return new
 
@@ -227,10 +223,9 @@ def _as_mean(pool: Operator) -> OpBuilder:
 
 
 def _is_global_average(op: Operator) -> bool:
-    if op.option("fused_activation_function") != "NONE":
-        return False
     image, window = op.operands[0], (op.option("filter_height"), op.option("filter_width"))
-    return image.open_shape[1:3] == window and op.outputs[0].shape[1:3] == (1, 1)
+    is_global = image.open_shape[1:3] == window and op.outputs[0].shape[1:3] == (1, 1)
+    return is_global and op.fused == "NONE"
 
 
 class SlowPoolAsMean(Pass):

@@ -23,7 +23,6 @@ from ptq.plugin import (
 
 from .shapes import has_fixed_shapes
 
-_ACTIVATION = "fused_activation_function"
 _MOST_WEIGHTS = 1 << 20
 """The greatest size of a matrix that resizes one axis."""
 
@@ -37,12 +36,10 @@ class LowerWindows(Pass):
     note = "lower_windows: rewrote {}, since the target limits strides, padding and windows."
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
-        if not has_fixed_shapes(op):
-            return
-        if not (sides := sides_of(op)):
+        if not has_fixed_shapes(op) or not (sides := sides_of(op)):
             return
         is_whole = all(s.result == 1 and s.taps - s.padding[0] >= s.size for s in sides)
-        if op.kind.endswith("POOL_2D") and is_whole and op.option(_ACTIVATION) == "NONE":
+        if op.kind.endswith("POOL_2D") and is_whole and op.fused == "NONE":
             yield _as_reduction(op)
         is_padded = any(any(side.padding) for side in sides)
         if op.kind == "AVERAGE_POOL_2D" and is_padded:
@@ -68,9 +65,8 @@ def _without_padding(old: Operator, op: Operator, sides: list[Side]) -> Iterator
         x = new.pad(op.operands[0], [side.padding for side in sides], mirrors=mirrors)
         steps = [side.stride // stride for side, stride in zip(sides, strides, strict=True)]
         if steps == [1, 1] and not mirrors:
-            x = new.concatenate(
-                [x], 3
-            )  # A copy, which keeps a compiler from merging the PAD back in.
+            # A copy, which keeps a compiler from merging the PAD back in.
+            x = new.concatenate([x], 3)
         axes = zip(x.shape[1:3], sides, strides, strict=True)
         shape = (x.shape[0], *((n - side.reach) // stride + 1 for n, side, stride in axes), depth)
         options = op.options.replace(padding="VALID", stride_h=strides[0], stride_w=strides[1])
@@ -87,7 +83,7 @@ def _as_depthwise(pool: Operator, sides: list[Side]) -> Iterator[OpBuilder]:
     plain.depthwise(pool.operands[0], taps, pool.outputs[0].shape, **fields)
     for new in [plain, *_without_padding(pool, plain.ops[0], sides)]:
         factors = new.constant(1 / _coverage(sides)[None, :, :, None])
-        new.binary("MUL", new.ops[-1].outputs[0], factors, fused=pool.option(_ACTIVATION))
+        new.binary("MUL", new.ops[-1].outputs[0], factors, fused=pool.fused)
         yield new
 
 
@@ -158,13 +154,8 @@ class LowerTransposedConvolutions(Pass):
             rows, columns * depth, down.taps, across.taps, -1
         )
         offsets = np.tile(bias.real().ravel() if bias else np.zeros(depth), columns)
-        options = Options(
-            "Conv2DOptions",
-            padding="VALID",
-            stride_h=1,
-            stride_w=1,
-            fused_activation_function=op.option("fused_activation_function"),
-        )
+        dense = Options("Conv2DOptions", padding="VALID", stride_h=1, stride_w=1)
+        options = dense.replace(fused_activation_function=op.fused)
         x = new.pad(x, [down.padding, across.padding])
         shape = (x.shape[0], down.length, across.length, columns * depth)
         parts = [

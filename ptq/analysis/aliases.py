@@ -151,7 +151,6 @@ class Aliases:
 
 def shared_matrices(model: Model) -> set[Buffer]:
     """The buffers of constants of rank 2 or more that several operators read."""
-    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
-    matrices = (tensor for tensor in tensors if tensor.is_constant and len(tensor.shape) > 1)
+    matrices = (tensor for tensor in model.tensors if tensor.is_constant and len(tensor.shape) > 1)
     readers = Counter(tensor.buffer for tensor in matrices for _ in tensor.readers)
     return {buffer for buffer, count in readers.items() if buffer is not None and count > 1}

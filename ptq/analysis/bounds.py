@@ -23,7 +23,7 @@ _FUNCTIONS = {"LOGISTIC": (0, 1), "SOFTMAX": (0, 1), "TANH": (-1, 1)}
 
 def fused_bounds(op: Operator) -> Domain:
     """The bounds of the operator's fused activation."""
-    return _FUSED.get(op.option("fused_activation_function"), EVERYTHING)
+    return _FUSED.get(op.fused, EVERYTHING)
 
 
 def clamp_of(op: Operator) -> Domain:

@@ -33,15 +33,8 @@ def fold_constants(model: Model) -> None:
     for op in model.operators:
         if op.kind in _FOLDED and _can_fold(op):
             source, output = op.operands[0], op.outputs[0]
-            key = (
-                source.buffer,
-                source.shape,
-                source.form,
-                id(source.sparsity),
-                output.form,
-                _axes(op),
-                Levels.of_fake_quant(op),
-            )
+            stored = source.buffer, source.shape, source.form, id(source.sparsity)
+            key = stored, output.form, _axes(op), Levels.of_fake_quant(op)
             output.buffer = shared.setdefault(key, _values(op))
 
 

@@ -24,19 +24,8 @@ from ptq.ops import Scale, spec_of
 DETECTION = "TFLite_Detection_PostProcess"
 """A custom operator that gives boxes, classes, scores and their count, all as floats."""
 GIVE_WHOLE_NUMBERS = (*ROUNDERS, "FLOOR_DIV", "FLOOR_MOD")
-_KEEP_WHOLE = (
-    "ADD",
-    "SUB",
-    "MUL",
-    "CAST",
-    "FLOOR_MOD",
-    "SUM",
-    "CUMSUM",
-    "ADD_N",
-    "NEG",
-    "ABS",
-    "RELU",
-)
+_SUMS = ("ADD", "SUB", "ADD_N", "SUM", "CUMSUM")
+_KEEP_WHOLE = (*_SUMS, "MUL", "CAST", "FLOOR_MOD", "NEG", "ABS", "RELU")
 _INDEX_TYPES = {DType.INT32, DType.INT64}
 
 

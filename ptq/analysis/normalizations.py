@@ -92,7 +92,7 @@ def is_row_statistic(op: Operator) -> bool:
     if op.kind == "SQUARED_DIFFERENCE":
         squares = any(tensor.shape[-1:] in ((), (1,)) for tensor in op.operands)
     else:
-        squares = _is_exact_square(op) and op.option("fused_activation_function", "NONE") == "NONE"
+        squares = _is_exact_square(op) and op.fused == "NONE"
     readers = op.outputs[0].readers if squares else []
     return bool(readers) and all(map(_sums_rows, readers))
 

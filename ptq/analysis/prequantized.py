@@ -149,13 +149,12 @@ def prequantized_form(weights: Weights, precision: Precision) -> Form | None:
     ):
         form = Form(dtype, np.resize(rounding.steps, weights.channels), axis=weights.axis)
     else:
-        form = None
+        return None
+    if form is None:
+        return None
     # Training leaves a few weights at 128 steps, which int8 kernels cannot take. They lose one.
-    least, greatest = dtype.limits
-    if (
-        form is None
-        or not least <= rounding.bounds()[0] <= rounding.bounds()[1] <= greatest + is_int8
-    ):
+    (least, greatest), (low, high) = dtype.limits, rounding.bounds()
+    if not least <= low <= high <= greatest + is_int8:
         return None
     return replace(form, narrow_range=is_int8)
 
@@ -300,9 +299,8 @@ def untouchable(model: Model, asked: Callable[[Operator], Precision]) -> set[Ten
     found = set(forms)
     for op in model.operators:
         weights = weights_of(op)
-        if any(prequantized_of(each.tensor) for each in weights) and keeps_integers(
-            weights, asked(op)
-        ):
+        is_rounded = any(prequantized_of(each.tensor) for each in weights)
+        if is_rounded and keeps_integers(weights, asked(op)):
             found.update(each.tensor for each in weights)
         elif weights and not forms.keys().isdisjoint(op.operands + op.outputs):
             # Rescaling such a layer would add an activation, and that would need data.

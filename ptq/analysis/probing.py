@@ -59,7 +59,7 @@ def probed(result: Tensor, source: Tensor, values: Array) -> Array | None:
         return known[tensor]
 
     def computed(op: Operator, depth: int) -> Array:
-        output, fused = op.outputs[0], op.option("fused_activation_function", "NONE")
+        output, fused = op.outputs[0], op.fused
         if op.kind in _FUNCTIONS and fused in _FUSED:
             found = _FUNCTIONS[op.kind](*(of(tensor, depth) for tensor in op.operands))
             return found if fused == "NONE" else np.asarray(np.clip(found, *_FUSED[fused]))

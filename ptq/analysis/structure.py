@@ -55,7 +55,7 @@ def seem_swapped(original: Model, quantized: Model) -> bool:
 
 def already_quantized(model: Model) -> Operator | None:
     """An operator that computes in integers, if the model has one."""
-    quantized = [t for graph in model.subgraphs for t in graph.tensors if t.form.is_quantized]
+    quantized = [tensor for tensor in model.tensors if tensor.form.is_quantized]
     return next((op for t in quantized for op in t.readers if computes_in_integers(op)), None)
 
 
@@ -66,8 +66,7 @@ def computes_in_integers(op: Operator) -> bool:
 
 
 def _is_open(op: Operator) -> bool:
-    has_floats = any(tensor.is_float for tensor in op.operands + op.outputs)
-    return has_floats and op.kind in OPERATORS and not is_folded(op)
+    return op.has_floats and op.kind in OPERATORS and not is_folded(op)
 
 
 def _quantized(label: object, op: Operator, rest: str = "") -> ModelError:
@@ -100,15 +99,13 @@ def _fault_of(op: Operator) -> str | None:
         return None
     if not all(map(op.input, spec.required)) or not (op.outputs or op.kind == "ASSIGN_VARIABLE"):
         return "lacks an operand"
-    for weights in weights_of(op):
-        if weights.input and (fault := _fault_of_layer(weights)):
-            return fault
-    return None
+    return next(filter(None, map(_fault_of_layer, weights_of(op))), None)
 
 
 def _fault_of_layer(weights: Weights) -> str | None:
     op, shape, data = weights.op, weights.tensor.shape, weights.input
-    assert data is not None
+    if data is None:
+        return None
     is_convolution = op.kind in _CONVOLUTIONS
     if len(shape) != _WEIGHT_RANKS.get(op.kind, max(len(shape), 2)):
         return f"has weights of shape {list(shape)}"

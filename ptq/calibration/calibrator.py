@@ -176,7 +176,7 @@ def activations(model: Model, samples: Samples, *, is_exact: bool) -> Activation
 
     Users may clear state tensors before each sample or never, so both are seen.
     """
-    streams = any(tensor.is_variable for graph in model.subgraphs for tensor in graph.tensors)
+    streams = any(tensor.is_variable for tensor in model.tensors)
     if not (is_exact or streams or _is_streaming(model)):
         samples = samples.in_canonical_order(model)
     return ActivationCache.of(model, samples, streams=streams)

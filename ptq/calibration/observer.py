@@ -37,10 +37,7 @@ class Cells:
         fold_constants(copy := model.copy())
         self._sequence = sequence_of(cell)
         self._op = copy.operators[model.operators.index(cell.readers[0])]
-        self._evaluator = Interpreter(copy)
-
-    def reset(self) -> None:
-        self._evaluator.reset()
+        self.interpreter = Interpreter(copy)
 
     def of(self, values: Mapping[Tensor, Array]) -> Array:
         """From the values of one call, the states that it passes through."""
@@ -48,8 +45,8 @@ class Cells:
         op, x, found = self._op, values[self._sequence], []
         time = 0 if op.option("time_major") else 1
         for step in range(x.shape[time]):
-            self._evaluator.apply(op, {op.operands[0]: x.take([step], time)})
-            found.append(self._evaluator.memory[op.inputs[CELL]])
+            self.interpreter.apply(op, {op.operands[0]: x.take([step], time)})
+            found.append(self.interpreter.memory[op.inputs[CELL]])
         return np.array(found, np.float32)
 
 
@@ -95,7 +92,7 @@ def observe(
         runner = Runner(Tracer(model, watched, opened, lambda _, values: see(values)))
     for call in calls:
         for each in cells.values() if call.is_first else ():
-            each.reset()
+            each.interpreter.reset()
         done, given = runner.run(call), outputs[call.subgraph]
         see({tensor: done.values[name] for name, tensor in given.items()})
         yield done.only(filter(given.__contains__, stored))

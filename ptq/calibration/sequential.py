@@ -220,8 +220,7 @@ class Streams:
     def _residual(self, weights: Weights) -> Tensor | None:
         """What the layer's output is added to, if that is computed first."""
         op, [output] = weights.op, weights.op.outputs
-        is_linear = op.option("fused_activation_function", "NONE") == "NONE"
-        if not is_linear or [reader.kind for reader in output.readers] != ["ADD"]:
+        if op.fused != "NONE" or [reader.kind for reader in output.readers] != ["ADD"]:
             return None
         for other in output.readers[0].operands:
             is_earlier = not other.producer or self._places[other.producer] < self._places[op]

@@ -161,6 +161,15 @@ class Operator:
         return [] if self.options is None else self.options.callees
 
     @property
+    def has_floats(self) -> bool:
+        return any(tensor.is_float for tensor in self.operands + self.outputs)
+
+    @property
+    def fused(self) -> str:
+        """The name of its fused activation, or "NONE"."""
+        return str(self.option("fused_activation_function", "NONE"))
+
+    @property
     def name(self) -> str:
         return self.outputs[0].name if self.outputs else ""
 

@@ -2,13 +2,5 @@
 
 from ptq.passes.base import Pass, PassContext, Rewrite
 from ptq.passes.manager import PassManager, Prepared
-from ptq.passes.standard import FoldConstants
 
-__all__ = [
-    "FoldConstants",
-    "Pass",
-    "PassContext",
-    "PassManager",
-    "Prepared",
-    "Rewrite",
-]
+__all__ = ["Pass", "PassContext", "PassManager", "Prepared", "Rewrite"]

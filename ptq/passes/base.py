@@ -82,7 +82,7 @@ class PassContext:
 
     def rules_out_float(self, op: Operator) -> bool:
         """Whether the operator has float tensors, but the recipe or the target allows it none."""
-        if not any(tensor.is_float for tensor in op.operands + op.outputs):
+        if not op.has_floats:
             return False
         return self.needs_integers(op) or not self.target.check(op, Precision("float")).runs
 
@@ -104,11 +104,8 @@ class PassContext:
 
         A changed copy of such a matrix for each reader would make the model larger.
         """
-        tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
         buffers = shared_matrices(self.model)
-        shared = {
-            tensor for tensor in tensors if tensor.buffer in buffers and len(tensor.shape) > 1
-        }
+        shared = {t for t in self.model.tensors if t.buffer in buffers and len(t.shape) > 1}
         return shared.union(self.pinned)
 
     @cached_property
@@ -117,8 +114,8 @@ class PassContext:
 
         A pass that gives all readers of a matrix one changed copy may use this in place of `keep`.
         """
-        tensors = (tensor for graph in self.model.subgraphs for tensor in graph.tensors)
-        named = {t for t in tensors if t.name in self._kept_names or t.buffer in self._kept_names}
+        kept = self._kept_names
+        named = {t for t in self.model.tensors if t.name in kept or t.buffer in kept}
         return named | untouchable(self.model, self.asked)
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:

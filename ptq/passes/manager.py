@@ -86,7 +86,7 @@ class PassManager:
         model = before.model.copy()
         context = context.on(model)
         twins = dict(zip(before.model.operators, model.operators, strict=True))
-        known = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+        known = {tensor.buffer for tensor in model.tensors}
         requests: list[Request[Measure]] = list(step.requests(model, context))
         if requests and self._is_dry:
             return before.noting(f"{name}: not shown, since it needs data.")
@@ -97,8 +97,7 @@ class PassManager:
             return before.noting(rewrite) if rewrite else before
         for graph in model.subgraphs:
             graph.link()
-        buffers = (tensor.buffer for graph in model.subgraphs for tensor in graph.tensors)
-        made = [each for each in buffers if each and each not in known]
+        made = [t.buffer for t in model.tensors if t.buffer and t.buffer not in known]
         stage = _stage_after(before, model, name, step, made, has_data=bool(requests))
         needs_measures = not step.keeps_activations or _adds_activations(model, stage)
         if step.is_optional and needs_measures and not self._calibrator.covers(stage):
@@ -121,7 +120,7 @@ def _stage_after(
 ) -> Stage:
     """The stage of the `model` that a pass left. Saved statistics depend on these names."""
     counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
-    added = sum(len(graph.tensors) for graph in model.subgraphs) - sum(counts)
+    added = len(model.tensors) - sum(counts)
     if step.keeps_activations:
         # What it adds may follow from the samples.
         digest = f":{fingerprint(*made)[:16]}" if has_data and step.is_optional else ""

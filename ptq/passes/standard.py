@@ -31,10 +31,9 @@ class InlineComposites(Pass):
         )
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        inlined = counted(
-            len(inline_composites(model, partial(_must_inline, context))), "composite"
-        )
+        count = len(inline_composites(model, partial(_must_inline, context)))
         fold_constants(model)
+        inlined = counted(count, "composite")
         return Rewrite(f"inline_composites: {inlined} replaced by the operators inside.")
 
 
@@ -87,15 +86,6 @@ def _is_dense_constant(tensor: Tensor | None) -> bool:
     return bool(tensor and tensor.is_constant and tensor.is_float and not tensor.sparsity)
 
 
-class FoldConstants(Pass):
-    """Computes what depends only on constants. Runs first: rules select layers by their weights."""
-
-    keeps_activations = True
-
-    def run(self, model: Model, context: PassContext | None = None) -> None:
-        fold_constants(model)
-
-
 class ExpandConstants(Pass):
     """Stores the values of a constant, if the target lacks the operator that decodes it."""
 
@@ -138,9 +128,8 @@ class DropClampedRelus(Pass):
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
         for editor in map(Editor, model.subgraphs):
-            for op in [
-                op for op in editor.graph.operators if _is_redundant_relu(op, editor.graph.outputs)
-            ]:
+            graph = editor.graph
+            for op in [op for op in graph.operators if _is_redundant_relu(op, graph.outputs)]:
                 for reader in op.outputs[0].readers[:]:
                     editor.set_input(reader, 0, op.operands[0])
                 editor.erase(op)

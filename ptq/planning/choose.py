@@ -53,6 +53,10 @@ class Choice:
         """Whether it multiplies by constant weights."""
         return any(weights.input is not None for weights in self.weights)
 
+    @property
+    def is_lookup(self) -> bool:
+        return any(weights.is_lookup for weights in self.weights)
+
 
 class Chooser:
     """Finds the precisions that both ptq and the target can give to operators."""
@@ -70,7 +74,7 @@ class Chooser:
         for op, rule in settings.items():
             if is_folded(op):
                 continue
-            if any(tensor.is_float for tensor in op.operands + op.outputs):
+            if op.has_floats:
                 weights = float_weights(op)
                 choices[op] = Choice(op, rule, weights, asked_of(op, rule, weights))
                 self.settle(choices[op])

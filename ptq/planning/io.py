@@ -48,8 +48,8 @@ class ModelIO:
         self.inputs = _integers(dict.fromkeys(inputs, job.inputs))
         self.outputs = _integers(dict.fromkeys(outputs, job.outputs) | fed_back)
         """Like `inputs`: the float tensors that become integers with a calibrated scale."""
-        self.ids = IdForms(aliases, Ids(aliases))
-        self.ids.claim(self.inputs, self.outputs, job.target, ranges.stated)
+        self.ids = IdForms(aliases, Ids(aliases), job.target, ranges.stated, self.inputs)
+        self.ids.claim(self.outputs)
         self.kv_caches = KVCaches(DType(job.recipe.kv_cache), aliases, ranges.stated)
 
     def add_to(self, plan: Plan, ranges: Ranges) -> None:
@@ -70,11 +70,8 @@ class ModelIO:
             }
             # The first input is the signal, even where an output has its shape.
             for name, tensor in entry.inputs.items():
-                if (
-                    tensor in plan.inputs
-                    and tensor not in named
-                    and tensor is not entry.subgraph.inputs[0]
-                ):
+                is_signal = tensor is entry.subgraph.inputs[0]
+                if tensor in plan.inputs and tensor not in named and not is_signal:
                     found = successor(tensor, free.values())
                     output = next((key for key in free if free[key] is found), None)
                     if output and plan.outputs[free.pop(output)] != plan.inputs[tensor]:
@@ -162,24 +159,21 @@ class IdForms:
 
     aliases: Aliases
     found: Ids
+    target: Target
+    stated: Collection[Tensor]
+    inputs: IntegerTypes
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _forms: dict[Tensor, Form] = field(default_factory=dict)
 
-    def claim(
-        self,
-        inputs: IntegerTypes,
-        outputs: IntegerTypes,
-        target: Target,
-        stated: Collection[Tensor],
-    ) -> None:
+    def claim(self, outputs: IntegerTypes) -> None:
         """Removes from `inputs` and `outputs` the ids, whose scale must not be calibrated."""
-        has_float = DType.FLOAT32 in target.io
-        free = {*inputs, *outputs} - {*stated}
+        has_float = DType.FLOAT32 in self.target.io
+        free = {*self.inputs, *outputs} - {*self.stated}
         reasons = self._always_float() if has_float else ()
         floats = {tensor: why for tensor, why in reasons if tensor in free}
         for tensor, dtype in outputs.items():
-            if tensor in floats or tensor in stated or not self.found.are_in(tensor):
+            if tensor in floats or tensor in self.stated or not self.found.are_in(tensor):
                 continue
             limits = self.found.bounds_of(tensor)
             if form := _in_steps_of_one(limits, dtype):
@@ -188,45 +182,39 @@ class IdForms:
             elif has_float:
                 floats[tensor] = f"since {dtype} could change ids or counts"
             else:
-                self._without_float(tensor, limits, target)
-        self._leave_float(floats, inputs)
+                self._without_float(tensor, limits)
+        self._leave_float(floats)
         for tensor in self._forms:
             outputs.pop(tensor, None)
 
-    def claim_exact(
-        self,
-        readers: Mapping[Tensor, Operator],
-        inputs: IntegerTypes,
-        target: Target,
-        stated: Collection[Tensor],
-    ) -> None:
+    def claim_exact(self, readers: Mapping[Tensor, Operator]) -> None:
         """Removes from `inputs` the tensors whose exact values one of the `readers` needs."""
         states = {tensor for group in self.aliases.states for tensor in group}
         floats = {}
         for tensor, op in readers.items():
-            if tensor not in inputs:
+            if tensor not in self.inputs:
                 continue
             cause = f"the values of the input {tensor} reach {op}, which needs them exact"
-            if tensor in stated or tensor in states:
+            if tensor in self.stated or tensor in states:
                 self.warnings.append(f"{cause}, but its range or its state makes it an integer")
-            elif DType.FLOAT32 in target.io:
+            elif DType.FLOAT32 in self.target.io:
                 floats[tensor] = f"since #{op.number} {op.kind} needs exact values"
             else:
                 raise RecipeError(
-                    f"{cause}, and {target.name} takes no float32; accept rounded ones by naming "
-                    "the input under `ranges`"
+                    f"{cause}, and {self.target.name} takes no float32; accept rounded ones by "
+                    "naming the input under `ranges`"
                 )
-        self._leave_float(floats, inputs)
+        self._leave_float(floats)
 
     def add_to(self, plan: Plan) -> None:
         plan.outputs |= {tensor: form for tensor, form in self._forms.items() if form != FLOAT}
 
-    def _leave_float(self, reasons: Mapping[Tensor, str], inputs: IntegerTypes) -> None:
+    def _leave_float(self, reasons: Mapping[Tensor, str]) -> None:
         for why in dict.fromkeys(reasons.values()):
             names = ", ".join(str(tensor) for tensor in reasons if reasons[tensor] == why)
             self.notes.append(f"Left in float32, {why}: {names}.")
         for tensor in reasons:
-            inputs.pop(tensor, None)
+            self.inputs.pop(tensor, None)
             self._forms[tensor] = FLOAT
 
     def _always_float(self) -> Iterator[tuple[Tensor, str]]:
@@ -239,15 +227,15 @@ class IdForms:
         for group in self.found.states:
             yield from ((tensor, "as state that holds ids or counts") for tensor in group)
 
-    def _without_float(self, tensor: Tensor, limits: Domain, target: Target) -> None:
+    def _without_float(self, tensor: Tensor, limits: Domain) -> None:
         """Gives an output the widest type with scale 1, unless that is known to change its ids."""
-        widest = max(map(DType, target.io), key=lambda dtype: dtype.bits)
+        widest = max(map(DType, self.target.io), key=lambda dtype: dtype.bits)
         form = _in_steps_of_one(limits, widest)
         if tensor not in self.found.whole or (form is None and limits[1] - limits[0] < _UNBOUNDED):
             raise RecipeError(
-                f"the output {tensor} holds ids or counts, and {target.name} gives no type that "
-                "keeps them; export them as an int32 output of their own, or accept rounded ones "
-                "by naming the output under `ranges`"
+                f"the output {tensor} holds ids or counts, and {self.target.name} gives no type "
+                "that keeps them; export them as an int32 output of their own, or accept rounded "
+                "ones by naming the output under `ranges`"
             )
         self._forms[tensor] = form = form or Form.per_tensor(widest, 1)
         self.notes.append(

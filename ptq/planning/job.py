@@ -96,7 +96,7 @@ class Job:
         return any(self.target.check(op, each).runs for each in self._nearest(op))
 
     def status(self, op: Operator) -> Status:
-        if not any(tensor.is_float for tensor in op.operands + op.outputs):
+        if not op.has_floats:
             return self.target.check(op).status
         weights = float_weights(op)
         made = (

@@ -11,6 +11,7 @@ import numpy as np
 
 from ptq.analysis.aliases import Aliases
 from ptq.analysis.masks import HUGE
+from ptq.analysis.prequantized import keeps_integers
 from ptq.calibration import Measure, Request
 from ptq.calibration.sequential import Streams
 from ptq.data import Samples
@@ -32,7 +33,7 @@ from ptq.planning.algorithm import (
 )
 from ptq.planning.choose import Choice
 from ptq.planning.layers import RecurrentLayer, cell_requests, completed
-from ptq.planning.prequantized import KeepingIntegers
+from ptq.planning.prequantized import with_own_integers
 from ptq.planning.ranges import Constants, Limits, Ranges, all_ranges
 from ptq.planning.solve import IntegerTypes, Scales
 from ptq.planning.subgraphs import SubgraphBoundary
@@ -52,14 +53,11 @@ class AlgorithmManager:
     def __init__(
         self, aliases: Aliases, target: Target, inputs: IntegerTypes, outputs: IntegerTypes
     ) -> None:
-        self.aliases, self._model, self._target = aliases, aliases.model, target
+        self._aliases, self._model, self._target = aliases, aliases.model, target
         self.inputs, self.outputs = inputs, outputs
-        self._algorithm = cache(lambda settings: KeepingIntegers(algorithm_of(settings)))
-        self._samples: Samples | None = None
-
-    def round_in_sequence(self, samples: Samples | None) -> None:
-        """Sets the samples for `sequential`, which has no effect without them."""
-        self._samples = samples
+        self._algorithm = cache(algorithm_of)
+        self.samples: Samples | None = None
+        """For `sequential`, which has no effect without them."""
 
     def requests(
         self, choices: Iterable[Choice], stated: Iterable[Tensor]
@@ -78,7 +76,9 @@ class AlgorithmManager:
         for layer in layers:
             if layer.precision.mode == "static" and spec_of(layer.op).recurrent:
                 yield from cell_requests(layer.op)
-            for request in self._algorithm(layer.settings).calibrate(layer):
+            is_rounded = keeps_integers(layer.weights, layer.precision)
+            rest = replace(layer, weights=[]) if is_rounded else layer
+            for request in self._algorithm(layer.settings).calibrate(rest):
                 if request.patches or request.tensor not in stated:
                     yield request
 
@@ -101,7 +101,7 @@ class AlgorithmManager:
         outputs = {tensor for graph in self._model.subgraphs for tensor in graph.outputs}
         # An LSTM reads its own output again, whatever its readers would discard of it.
         outputs.update(op.outputs[0] for op in static if op.kind == SEQUENCE_LSTM)
-        scales = Scales(static, self._target, self.aliases, ranges, masks, calibrated, outputs)
+        scales = Scales(static, self._target, self._aliases, ranges, masks, calibrated, outputs)
         for tensor, dtype in (self.inputs | self.outputs).items():
             _refuse_mask(tensor, dtype, scales)
         scales.solve(_signed(self.inputs), _signed(self.outputs), boundaries)
@@ -134,10 +134,12 @@ class AlgorithmManager:
 
     def _materialized(self, layers: Collection[Layer], context: Context) -> dict[Layer, Params]:
         def materialize(layer: Layer, context: Context) -> Params:
+            if keeps_integers(layer.weights, layer.precision):
+                return list(with_own_integers(layer))
             return list(self._algorithm(layer.settings).materialize(layer, context))
 
-        if self._samples and any(layer.is_sequential for layer in layers):
-            return in_sequence(self._model, self._samples, layers, context, materialize)
+        if self.samples and any(layer.is_sequential for layer in layers):
+            return in_sequence(self._model, self.samples, layers, context, materialize)
         return {layer: materialize(layer, context) for layer in tracked("Quantizing", layers)}
 
     def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
@@ -145,12 +147,12 @@ class AlgorithmManager:
         return {
             choice.op: Layer(
                 choice.op,
-                choice.settings if self._samples else _in_parallel(choice.settings),
+                choice.settings if self.samples else _in_parallel(choice.settings),
                 choice.got,
                 choice.weights if choice.got.weights else [],
                 self._target.bias_type(choice.got.activations),
-                is_sequential=bool(choice.settings.weights.sequential and self._samples)
-                and choice.op in able(self._samples),
+                is_sequential=bool(choice.settings.weights.sequential and self.samples)
+                and choice.op in able(self.samples),
             )
             for choice in choices
             if choice.got.mode != "float" and not choice.is_prequantized
@@ -229,8 +231,8 @@ def in_sequence(
     context: Context,
     materialize: Callable[[Layer, Context], Params],
 ) -> dict[Layer, Params]:
-    # A table that a layer shares is rounded for that layer. Until then its rows count as exact.
     """Materializes the layers in order, so that each makes up for the errors of those before."""
+    # A table that a layer shares is rounded for that layer. Until then its rows count as exact.
     followers = {
         reader
         for group in context.sharers.values()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
 
 from ptq.analysis.prequantized import (
     PrequantizedActivations,
@@ -13,18 +12,10 @@ from ptq.analysis.prequantized import (
     prequantized_of,
 )
 from ptq.analysis.structure import computes_in_integers
-from ptq.calibration import Measure, Request
 from ptq.graph import Buffer, Model, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
+from ptq.ops import Precision, data_tensors, spec_of
 from ptq.ops.precision import unconverted
-from ptq.planning.algorithm import (
-    Algorithm,
-    Config,
-    Context,
-    Layer,
-    TensorTransformationParams,
-    Transformation,
-)
+from ptq.planning.algorithm import Layer, TensorTransformationParams, Transformation
 from ptq.planning.choose import Choice, Chooser
 from ptq.text import counted, listed
 
@@ -59,7 +50,7 @@ def _follow_activations(
     tensors = data_tensors(choice.op)
     if spec_of(choice.op).keeps:  # The bound of a clamp is rounded with the result anyway.
         tensors = [tensor for tensor in tensors if not tensor.is_constant]
-    if not tensors or not prequantized.exact.issuperset(tensors) or _is_lookup(choice):
+    if not tensors or not prequantized.exact.issuperset(tensors) or choice.is_lookup:
         return
     dtype = max(
         (prequantized.forms[tensor].dtype for tensor in tensors), key=lambda each: each.bits
@@ -109,38 +100,13 @@ def do_without_data(
                 chooser.settle(choice, f"the model has no scale for {tensor}; --data gives it one")
 
 
-def _is_lookup(choice: Choice) -> bool:
-    return any(weights.is_lookup for weights in choice.weights)
-
-
-@dataclass
-class KeepingIntegers(Algorithm):
-    """Wraps an algorithm, so that prequantized weights keep their integers."""
-
-    algorithm: Algorithm
-
-    def refusal(self, config: Config) -> str | None:
-        return self.algorithm.refusal(config)
-
-    def calibrate(self, layer: Layer) -> Iterable[Request[Measure]]:
-        is_prequantized = keeps_integers(layer.weights, layer.precision)
-        return self.algorithm.calibrate(replace(layer, weights=[]) if is_prequantized else layer)
-
-    def activation_range(
-        self, tensor: Tensor, layer: Layer, context: Context
-    ) -> tuple[float, float]:
-        return self.algorithm.activation_range(tensor, layer, context)
-
-    def materialize(self, layer: Layer, context: Context) -> Iterable[TensorTransformationParams]:
-        if not keeps_integers(layer.weights, layer.precision):
-            return self.algorithm.materialize(layer, context)
-        is_weight_only = layer.precision.mode == "weight_only"
-        how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
-        return [
-            TensorTransformationParams(operand, how, form)
-            for operand in layer.operands
-            if operand.weights and (form := prequantized_form(operand.weights, layer.precision))
-        ]
+def with_own_integers(layer: Layer) -> Iterator[TensorTransformationParams]:
+    """Stands in for the algorithm, for a layer whose prequantized weights keep their integers."""
+    is_weight_only = layer.precision.mode == "weight_only"
+    how = Transformation.ADD_DEQUANTIZE if is_weight_only else Transformation.QUANTIZE
+    for operand in layer.operands:
+        if operand.weights and (form := prequantized_form(operand.weights, layer.precision)):
+            yield TensorTransformationParams(operand, how, form)
 
 
 def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterator[str]:
@@ -150,7 +116,7 @@ def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterato
     rounded = [
         choice
         for choice in choices.values()
-        if choice.got != FLOAT_PRECISION and not choice.is_prequantized and choice.got.granularity
+        if choice.got.granularity and not choice.is_prequantized
         if any(prequantized_of(weights.tensor) for weights in choice.weights)
     ]
     if same := [c.op for c in rounded if keeps_integers(c.weights, c.got)]:

@@ -176,7 +176,7 @@ class Constants:
                 raise _broken(weights.tensor, weights.op)
         for op in ops:
             bias = bias_of(op)
-            if bias and bias.is_constant and bias.is_float and _has_nan(bias.stored()):
+            if bias and bias.is_constant and bias.is_float and np.isnan(bias.stored()).any():
                 raise _broken(bias, op)
 
     def range(self, tensor: Tensor) -> Range:
@@ -216,10 +216,6 @@ class Constants:
 def _of_rows(key: _Key, values: Array, rows: slice) -> tuple[_Key, Array, Array]:
     channels = blocked(values, key[-1])
     return key, channels.min((0, 2)), channels.max((0, 2))
-
-
-def _has_nan(values: Array) -> bool:
-    return bool(np.count_nonzero(np.isnan(values)))
 
 
 def _broken(tensor: Tensor, op: Operator) -> ModelError:

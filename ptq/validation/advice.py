@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from ptq.analysis.folding import is_folded
+from ptq.analysis.folding import fold_constants, is_folded
 from ptq.calibration import Calibrator
 from ptq.errors import Error
 from ptq.files import PathLike
@@ -19,7 +19,6 @@ from ptq.graph import DType, Model, Operator
 from ptq.graph.calls import callees_of
 from ptq.ops import FLOAT_PRECISION, Precision, precision_of
 from ptq.ops.precision import unconverted
-from ptq.passes import FoldConstants
 from ptq.planning.job import Cache, float_weights
 from ptq.recipe.loading import load_recipe
 from ptq.text import counted
@@ -171,7 +170,7 @@ def advise(
     """A line for each fault, and the cheapest rules that the target runs. It changes `model`."""
     if not (faults := diagnosis.faults):
         return ["No operator has a large error of its own."], []
-    FoldConstants().run(model)
+    fold_constants(model)
     recipe = load_recipe({"rules": _rules_of(diagnosis.precisions, model)}, target=target)
     start = Start(recipe)
     involved = {number for fault in faults for cause in fault.causes for number in cause.needs}

@@ -36,7 +36,7 @@ class Exactness:
     ranges: Ranges
     aliases: Aliases
     outputs: Collection[Tensor]
-    wants_integers: bool = False
+    wants_integers: bool
     compared: dict[Tensor, Operator] = field(default_factory=dict)
     """Tensors whose exact values decide something, each with the operator that decides."""
 
@@ -110,11 +110,9 @@ class Exactness:
         def levels(tensor: Tensor, dtype: DType = dtype) -> float:
             """The steps between 0 and the tensor's value that is nearest to it."""
             seen = self.ranges.of(tensor)
-            return (
-                self.ranges.levels(max(seen.low, -seen.high, 0), tensor, dtype)
-                if seen
-                else _TABLE_LEVELS
-            )
+            if seen is None:
+                return _TABLE_LEVELS
+            return self.ranges.levels(max(seen.low, -seen.high, 0), tensor, dtype)
 
         def terms(producer: Operator) -> Iterator[Tensor]:
             """The inputs that come close to 0 too."""
@@ -147,7 +145,7 @@ class Exactness:
         clamped = (
             cut(seen.limits, union(*map(clamp_of, output.readers))) if is_inner else seen.limits
         )
-        if clamped == seen.limits and op.option("fused_activation_function", "NONE") == "NONE":
+        if clamped == seen.limits and op.fused == "NONE":
             return
         span = max(clamped[1], 0) - min(clamped[0], 0)
         if span and (levels := self.ranges.levels(span, inputs[0], dtype)) < _CLAMPED_LEVELS:

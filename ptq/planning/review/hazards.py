@@ -55,7 +55,7 @@ class Hazards:
     target: Target
     ranges: Ranges
     masks: dict[Tensor, float]
-    wants_integers: bool = False
+    wants_integers: bool
 
     def __iter__(self) -> Iterator[Hazard]:
         """Lazy, so that each hazard is looked for after the earlier ones were avoided."""

@@ -30,6 +30,7 @@ from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
 from ptq.targets import Status, Target
 
 _UNROUNDED = ("weight_only", "float")
+_BYTES = (DType.INT8, DType.UINT8)
 
 
 @dataclass
@@ -51,8 +52,23 @@ class Reviewer:
         self._calls = SubgraphCalls(self.choices, self.chooser, self.aliases, self.ranges)
 
     def after_calibration(self) -> None:
+        """Takes out of static mode what no sample ran, or had a tensor that was always empty."""
         self.warnings += self._calls.leave_unreached()
-        self.warnings += leave_unfilled(self.choices.values(), self.chooser, self.ranges)
+        unfilled: list[Tensor] = []
+        for op, choice in self.choices.items():
+            if choice.is_static and (own := list(filter(self._is_unfilled, data_tensors(op)))):
+                self.chooser.settle(choice, "one of its tensors was empty in every sample")
+                unfilled += own
+        if unfilled:
+            self.warnings.append(
+                f"{unfilled[0]} was empty in every sample, so the operators around it keep float "
+                "activations; add samples that fill it"
+            )
+
+    def _is_unfilled(self, tensor: Tensor) -> bool:
+        can_hold_values = not tensor.is_constant and 0 not in tensor.open_shape
+        seen = self.ranges.of(tensor) if can_hold_values else None
+        return seen is not None and seen.low > seen.high
 
     def review(self, keep_float: Sequence[Operator], prequantized: Collection[Tensor]) -> None:
         """Revises the choices. Passes name the operators to `keep_float`."""
@@ -63,15 +79,13 @@ class Reviewer:
         )
         has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
         if has_integers:
-            self._avoid_hazards(keep_float, exactness, outputs)
+            self._avoid_hazards(keep_float, exactness)
         avoid_slow_kernels(choices.values(), self.chooser, job)
         if has_integers:
             self._spare_floats(exactness, [*self.model_io.inputs, *prequantized])
         enforce(choices.values(), job.recipe.strict, job.target)
 
-    def _avoid_hazards(
-        self, keep_float: Sequence[Operator], exactness: Exactness, outputs: Collection[Tensor]
-    ) -> None:
+    def _avoid_hazards(self, keep_float: Sequence[Operator], exactness: Exactness) -> None:
         choices, job, aliases = self.choices, self.job, self.aliases
         reason = "it holds outliers that `prepare` took out of a layer"
         outliers = Hazard(keep_float, reason, ignores_rules=True, widens=job.wants_integers)
@@ -79,14 +93,11 @@ class Reviewer:
         ids = Hazard(self.model_io.ids.found.before_outputs(), reason)
         self.warnings += self._avoid(chain([outliers], state_hazards(aliases), exactness, [ids]))
         if job.wants_integers:
-            self.notes += saturate_masks(choices, self.ranges, outputs)
+            self.notes += saturate_masks(choices, self.ranges, exactness.outputs)
         self.masks = find_masks(aliases.model.operators, self.ranges)
         rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
         self.warnings += self._avoid(rest)
-        model_io = self.model_io
-        model_io.ids.claim_exact(
-            exactness.compared, model_io.inputs, job.target, self.ranges.stated
-        )
+        self.model_io.ids.claim_exact(exactness.compared)
 
     def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
         """Keeps variables, moves and calls from rounding what a float operator reads."""
@@ -103,40 +114,39 @@ class Reviewer:
             self.boundaries = self._calls.settle({*exact, *self.masks})
 
     def _avoid(self, hazards: Iterable[Hazard]) -> list[str]:
-        narrow = {tensor for tensor, dtype in self.model_io.outputs.items() if dtype.bits == 8}
-        return avoid(hazards, self.choices, self.chooser, narrow)
+        """Gives the hazards' operators int16 or float. Returns warnings for those that stay."""
+        choices, chooser = self.choices, self.chooser
+        warnings: dict[str, str] = {}
+        for hazard in hazards:
+            members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
+            if hazard.is_fatal:
+                for choice in members:
+                    chooser.settle(choice, hazard.reason)
+                continue
+            if hazard.widens:
+                members = [choice for choice in members if not _widen(choice, hazard, chooser)]
+            ways = {choice: _way_out(choice, chooser) for choice in members}
+            forced = {
+                choice: why
+                for choice, way in ways.items()
+                if (why := self._forced_by(choice, hazard, way))
+            }
+            for choice, why in forced.items():
+                warnings.setdefault(
+                    hazard.reason, f"{choice.op} stays in integers: {hazard.reason}; {why}"
+                )
+            for choice, way in ways.items():
+                if way and choice not in forced and not (forced and hazard.is_indivisible):
+                    choice.got, choice.reasons = way, [hazard.reason]
+        return list(warnings.values())
 
-
-def avoid(
-    hazards: Iterable[Hazard],
-    choices: dict[Operator, Choice],
-    chooser: Chooser,
-    narrow_outputs: Collection[Tensor],
-) -> list[str]:
-    """Gives the hazards' operators int16 or float. Returns a warning where one cannot change."""
-    warnings: dict[str, str] = {}
-    for hazard in hazards:
-        members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
-        if hazard.is_fatal:
-            for choice in members:
-                chooser.settle(choice, hazard.reason)
-            continue
-        if hazard.widens:
-            members = [choice for choice in members if not _widen(choice, hazard, chooser)]
-        ways = {choice: _way_out(choice, chooser) for choice in members}
-        forced = {
-            choice: why
-            for choice, way in ways.items()
-            if (why := _forced_by(choice, hazard, way, narrow_outputs))
-        }
-        for choice, why in forced.items():
-            warnings.setdefault(
-                hazard.reason, f"{choice.op} stays in integers: {hazard.reason}; {why}"
-            )
-        for choice, way in ways.items():
-            if way and choice not in forced and not (forced and hazard.is_indivisible):
-                choice.got, choice.reasons = way, [hazard.reason]
-    return list(warnings.values())
+    def _forced_by(self, choice: Choice, hazard: Hazard, way: Precision | None) -> str | None:
+        """Why the operator has to stay in integers, if it does."""
+        if choice.settings.is_pinned and not hazard.ignores_rules:
+            return "a rule asks for this, so change that rule to avoid it"
+        if any(self.model_io.outputs.get(t) in _BYTES for t in choice.op.outputs):
+            return "the 8-bit output asks for this, so use float32 outputs to avoid it"
+        return None if way else "the target has no way around this"
 
 
 def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
@@ -158,16 +168,6 @@ def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
     return next((each for each in ways if chooser.against(choice, each) is None), None)
 
 
-def _forced_by(
-    choice: Choice, hazard: Hazard, way: Precision | None, narrow_outputs: Collection[Tensor]
-) -> str | None:
-    if choice.settings.is_pinned and not hazard.ignores_rules:
-        return "a rule asks for this, so change that rule to avoid it"
-    if any(tensor in narrow_outputs for tensor in choice.op.outputs):
-        return "the 8-bit output asks for this, so use float32 outputs to avoid it"
-    return None if way else "the target has no way around this"
-
-
 def leave_unmeasured(
     choices: Iterable[Choice], chooser: Chooser, manager: AlgorithmManager, ranges: Ranges
 ) -> None:
@@ -180,26 +180,6 @@ def leave_unmeasured(
             requests = manager.requests([choice], ranges.stated)
             if not all(each.is_optional or ranges.measurements.get(each) for each in requests):
                 chooser.settle(choice, "the statistics lack its ranges; run `ptq calibrate` again")
-
-
-def leave_unfilled(choices: Iterable[Choice], chooser: Chooser, ranges: Ranges) -> list[str]:
-    """Takes operators out of static mode if a tensor was empty in all samples. Returns warnings."""
-
-    def is_unfilled(tensor: Tensor) -> bool:
-        can_hold_values = not tensor.is_constant and 0 not in tensor.open_shape
-        seen = ranges.of(tensor) if can_hold_values else None
-        return seen is not None and seen.low > seen.high
-
-    unfilled: list[Tensor] = []
-    for choice in choices:
-        if choice.is_static and (own := list(filter(is_unfilled, data_tensors(choice.op)))):
-            chooser.settle(choice, "one of its tensors was empty in every sample")
-            unfilled += own
-    return [
-        f"{tensor} was empty in every sample, so the operators around it keep float activations; "
-        "add samples that fill it"
-        for tensor in unfilled[:1]
-    ]
 
 
 def unite_variables(choices: dict[Operator, Choice], chooser: Chooser, aliases: Aliases) -> None:
@@ -227,7 +207,7 @@ def enforce(choices: Iterable[Choice], strict: bool, target: Target) -> None:
 
 def _is_met(choice: Choice) -> bool:
     """Whether it has what its rule asks. A lookup only copies rows, in the table's one form."""
-    if choice.is_static and any(weights.is_lookup for weights in choice.weights):
+    if choice.is_static and choice.is_lookup:
         return choice.got.weights is choice.asked.weights
     return choice.got == choice.asked
 

@@ -128,7 +128,7 @@ class _MaskPath:
         if not (op and op in self.choices and self.choices[op].is_static):
             return []
         inputs, spec = list(data_inputs(op).values()), spec_of(op)
-        if op.option("fused_activation_function", "NONE") != "NONE":
+        if op.fused != "NONE":
             return []
         if op.kind == "SUB":
             return [_Term(inputs[0], gain), _Term(inputs[1], -gain)]
