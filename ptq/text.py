@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def quoted(name: str) -> str:
-    """A tensor's name for a message. Converters make very long ones, whose ends tell the most."""
+    """A tensor's name for a message. A very long one is cut to its end, which tells the most."""
     return f"'{printable(name if len(name) <= 80 else f'...{name[-60:]}')}'"
 
 

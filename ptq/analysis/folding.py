@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ptq.analysis.prequantized import Levels, Prequantized, PrequantizedBuffer, prequantized_of
-from ptq.formats.sparsity import densified, index_bytes
+from ptq.formats.reader import densified, index_bytes
 from ptq.graph import FLOAT, Array, Buffer, DType, Editor, Model, Operator, Tensor
 from ptq.graph.buffers import Computed
 from ptq.ops.table import CONVERSIONS

@@ -18,7 +18,7 @@ from ptq.text import counted
 ANY_SIZE = -1
 
 Feeds = dict[int, dict[str, Any]]
-"""By the position of a signature and the name of an input, its values or their key."""
+"""`feeds[signature's position][input name]` is the input's values, or their key in a sample."""
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -50,7 +50,8 @@ def converted(values: Array, form: Form, what: str, is_mask: bool = False) -> Ar
         return np.array(texts, np.bytes_).reshape(values.shape)
     widest = np.complex128 if dtype.numpy.kind == "c" else np.float64
     if not np.can_cast(values.dtype, widest, "same_kind") or dtype is DType.STRING:
-        raise DataError(f"{what} has the type {values.dtype}; give {_held_as(form)} values")
+        wanted = DType.FLOAT32 if form.is_quantized else dtype
+        raise DataError(f"{what} has the type {values.dtype}; give {wanted} values")
     if not (np.isfinite(values).all() or (is_mask and (values < np.inf).all())):
         found = "NaN" if np.isnan(values).any() else "infinity"
         raise DataError(f"{what} holds {found}; remove the sample or correct its preprocessing")
@@ -62,10 +63,6 @@ def converted(values: Array, form: Form, what: str, is_mask: bool = False) -> Ar
     if dtype.numpy.kind in "fc":
         return form.decode(_floats(values, dtype, what))
     raise DataError(f"{what} cannot be fed, as its type is {dtype}; export it as float32")
-
-
-def _held_as(form: Form) -> DType:
-    return DType.FLOAT32 if form.is_quantized else form.dtype
 
 
 def _floats(values: Array, dtype: DType, what: str) -> Array:
@@ -107,13 +104,15 @@ def _refuse_stored(values: Array, form: Form, what: str) -> None:
 
 
 class Feeder:
+    """Matches a user's samples, in any of their forms, to the inputs of a model's signatures."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.entries = model, model.entries
         # An entry without inputs, such as one that resets state, runs only where it is named.
         with_inputs = [i for i, entry in enumerate(self.entries) if entry.inputs]
         self._default = with_inputs or list(range(len(self.entries)))
         self._masks = {tensor for tensor in mask_inputs(model) if tensor.is_float}
-        self._aliases = [_tensor_names(entry) for entry in self.entries]
+        self._other_names = [_tensor_names(entry) for entry in self.entries]
         self._orders = [_input_order(entry) for entry in self.entries]
 
     def located(self, sample: Any, what: str) -> tuple[Mapping[Any, Any], Feeds]:
@@ -195,7 +194,10 @@ class Feeder:
         """Which of the `given` keys holds each input, for the entries that find all of theirs."""
         positions = self._positions(signature, what)
         found: Feeds = {
-            i: {name: name if name in given else alias for name, alias in self._aliases[i].items()}
+            i: {
+                name: name if name in given else alias
+                for name, alias in self._other_names[i].items()
+            }
             for i in positions
         }
         missing = {i: [name for name, key in found[i].items() if key not in given] for i in found}

@@ -37,7 +37,7 @@ _MODES = {1: "L", 3: "RGB"}
 _log = logging.getLogger(__name__)
 
 
-def listed(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[Path]:
+def files_in(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[Path]:
     """The visible files with these suffixes; `2.npy` comes before `10.npy`."""
     paths = [
         path
@@ -95,7 +95,7 @@ class _ImageLayout(NamedTuple):
 
 
 def image_files(folder: Path) -> list[Path]:
-    return listed(folder, IMAGE_SUFFIXES, "**/*")
+    return files_in(folder, IMAGE_SUFFIXES, "**/*")
 
 
 def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from ptq.data.arrays import ARRAY_SUFFIXES, FileArray, open_arrays
 from ptq.data.feeding import Feeder, as_array
-from ptq.data.images import IMAGE_SUFFIXES, ImageFolder, image_files, image_samples, listed
+from ptq.data.images import IMAGE_SUFFIXES, ImageFolder, files_in, image_files, image_samples
 from ptq.data.samples import Sample, Samples
 from ptq.errors import DataError, Error, suggestion
 from ptq.files import PathLike
@@ -27,7 +27,7 @@ from ptq.graph import Array, Model
 from ptq.progress import announce, tracked
 from ptq.text import byte_size, counted, printable
 
-_FORM = re.compile(r"(.+\.py):([^:/\\]*)", re.DOTALL)
+_SCRIPT_AND_FUNCTION = re.compile(r"(.+\.py):([^:/\\]*)", re.DOTALL)
 
 Data: TypeAlias = (
     PathLike | ImageFolder | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
@@ -41,7 +41,7 @@ _STAGE = "Reading samples"
 
 def names_code(text: str) -> bool:
     """Whether loading `text` as data would run code, also once it is tidied as a path."""
-    return _FORM.fullmatch(str(Path(text))) is not None
+    return _SCRIPT_AND_FUNCTION.fullmatch(str(Path(text))) is not None
 
 
 def script_path(text: str) -> Path:
@@ -126,9 +126,9 @@ def data_files(data: Data | None) -> list[Path]:
         return []
     if isinstance(data, str) and names_code(data):
         return [script_path(data)]
-    if not _is_folder(data):
-        return [Path(data)]
-    return (image_files if _holds_images(Path(data)) else _array_files)(Path(data))
+    if not _is_folder(path := Path(data)):
+        return [path]
+    return image_files(path) if _holds_images(path) else files_in(path, ARRAY_SUFFIXES)
 
 
 def _is_folder(path: PathLike) -> bool:
@@ -139,7 +139,11 @@ def _read(data: Any, feeder: Feeder) -> Iterator[Sample]:
     if isinstance(data, ImageFolder):
         return image_samples(data, feeder)
     if isinstance(data, str | os.PathLike):
-        return _path(Path(data), feeder)
+        if _is_folder(path := Path(data)):
+            return _folder(path, feeder)
+        if path.suffix == ".py":
+            raise DataError(f"{path} is a script; name its function too, as in {path}:FUNCTION")
+        return _stacked(open_arrays(path), feeder, str(path))
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
         return _stacked(data, feeder, "the data")
     if isinstance(data, Iterable | Sized) and not isinstance(data, bytes):
@@ -150,29 +154,17 @@ def _read(data: Any, feeder: Feeder) -> Iterator[Sample]:
     )
 
 
-def _path(path: Path, feeder: Feeder) -> Iterator[Sample]:
-    if _is_folder(path):
-        return _folder(path, feeder)
-    if path.suffix == ".py":
-        raise DataError(f"{path} is a script; name its function too, as in {path}:FUNCTION")
-    return _stacked(open_arrays(path), feeder, str(path))
-
-
-def _array_files(folder: Path) -> list[Path]:
-    return listed(folder, ARRAY_SUFFIXES)
-
-
 def _holds_images(folder: Path) -> bool:
     """Whether a folder's samples are its images, though it may hold arrays too, such as labels."""
-    count = len(_array_files(folder))
-    return len(listed(folder, IMAGE_SUFFIXES) if count > 1 else image_files(folder)) > count
+    count = len(files_in(folder, ARRAY_SUFFIXES))
+    return len(files_in(folder, IMAGE_SUFFIXES) if count > 1 else image_files(folder)) > count
 
 
 def _folder(folder: Path, feeder: Feeder) -> Iterator[Sample]:
     if _holds_images(folder):
         yield from image_samples(ImageFolder(folder), feeder)
         return
-    if not (paths := _array_files(folder)):
+    if not (paths := files_in(folder, ARRAY_SUFFIXES)):
         raise DataError(f"{folder} holds no samples; put .npy files, .npz files or images there")
     for number, path in enumerate(tracked(_STAGE, paths)):
         what = printable(f"sample {number} ({path})")

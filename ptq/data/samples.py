@@ -96,7 +96,7 @@ class Samples:
         return found
 
     def are_a_stream(self, model: Model) -> bool:
-        """Whether each leaves something behind for the next, so that their order counts."""
+        """Whether state carries over from sample to sample, so that their order matters."""
         return bool(self.feedback) or has_state(model)
 
     def state_names(self, model: Model) -> set[str]:

@@ -30,12 +30,12 @@ WEIGHTS = "TFLiteWeights"
 MAIN = "prefill_decode"
 """The section that holds the language model itself."""
 ALIGNMENT = 16 << 10
-"""Of sections in the file, since the runtime maps each one separately."""
+"""Sections start at multiples of this, since the runtime maps each one separately."""
 _PREAMBLE = struct.Struct("<8sIII4xQ")
 """The magic, three parts of the version, and where the header ends."""
 _MAX_HEADER_BYTES = 1 << 26
 _OFFSET_SLOTS = (6, 8)
-"""Of a section's begin and end, in the table that describes it."""
+"""The vtable slots of a section's begin and end."""
 
 
 def short_name(model_type: str) -> str:

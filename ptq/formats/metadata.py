@@ -24,6 +24,12 @@ from ptq.graph.buffers import Stored
 from ptq.graph.forms import Array, DType, Form
 from ptq.graph.model import Model, Operator, Tensor
 
+ENTRY = "TFLITE_METADATA"
+_IDENTIFIER = b"M001"
+_IMAGE, _BOXES = 2, 3
+_NORMALIZATION = 1
+_AXIS_LABELS = 2
+
 MAX_ARCHIVE_BYTES = 1 << 30
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_BYTES = 22
@@ -99,13 +105,6 @@ def custom_options(op: Operator) -> dict[str, Any]:
         return {}
 
 
-ENTRY = "TFLITE_METADATA"
-_IDENTIFIER = b"M001"
-_IMAGE, _BOXES = 2, 3
-_NORMALIZATION = 1
-_AXIS_LABELS = 2
-
-
 def _offsets(table: str, fields: str) -> Layout:
     return Layout(table, **dict.fromkeys(fields.split(), OFFSET))
 
@@ -147,6 +146,8 @@ class PixelNormalization(NamedTuple):
 
 @dataclass(frozen=True)
 class Description:
+    """What the metadata says about one input or output."""
+
     name: str
     is_image: bool
     is_boxes: bool
@@ -154,7 +155,7 @@ class Description:
     """The attached file that names the classes along one of the axes."""
     normalization: PixelNormalization | None
     stats: Mapping[str, int]
-    """For `min` and `max`, where the metadata keeps its offset to them."""
+    """For `min` and `max`, the position of the offset that points at its values."""
 
 
 def descriptions(model: Model) -> dict[Tensor, Description]:

@@ -1,4 +1,4 @@
-"""Turns a .tflite file into a graph, and refuses one that is damaged."""
+"""Turns a .tflite file into a graph, refuses one that is damaged, and expands sparse constants."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from ptq.formats import layouts
 from ptq.formats.flat import Layout, Parser
 from ptq.formats.metadata import appended_archive
 from ptq.graph.buffers import Buffer, MappedFile, Stored
-from ptq.graph.forms import PLAIN, DType, Form
+from ptq.graph.forms import PLAIN, Array, DType, Form
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import UNIONS, Options, enum_names, slot_count
 
@@ -31,9 +32,11 @@ BUNDLE_MAGIC = b"LITERTLM"
 MAX_TABLES = 2_000_000
 MAX_RANK = 16
 MAX_ELEMENTS = 1 << 36
+MAX_DENSE_VALUES = 1 << 30
 MAX_OPERANDS = 100_000
 MAX_NAME_BYTES = 1 << 16
 _DTYPES = list(DType)
+_DENSE = 0
 
 
 def read_model(source: PathLike | bytes) -> Model:
@@ -313,3 +316,46 @@ class _Reader(Parser):
         if not {*inputs.values()} <= {*graph.inputs} or not {*outputs.values()} <= {*graph.outputs}:
             raise _Damaged("a signature names a tensor that is no input or output")
         return Signature(self.name(fields["signature_key"]), graph, inputs, outputs)
+
+
+def densified(tensor: Tensor) -> Array:
+    """The stored values of a sparse constant, with zeros in the gaps."""
+    assert tensor.buffer is not None
+    try:
+        if tensor.size > MAX_DENSE_VALUES:
+            raise ValueError
+        places = kept_places(tensor)
+        dense = np.zeros(tensor.size, tensor.dtype.numpy)
+        dense[places] = tensor.dtype.unpack(tensor.buffer.read(), places.size)
+    except (ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError):
+        raise ModelError(f"the sparse tensor {tensor} is damaged; export the model again") from None
+    return dense.reshape(tensor.shape)
+
+
+def kept_places(tensor: Tensor) -> Array:
+    """The flat position of each stored value."""
+    sparsity, shape = tensor.sparsity, tensor.shape
+    levels = dict(zip(sparsity.traversalOrder.tolist(), sparsity.dimMetadata, strict=True))
+    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    # A blocked axis is walked twice: from block to block, and later within one.
+    for inner, axis in enumerate(
+        [] if sparsity.blockMap is None else sparsity.blockMap, len(shape)
+    ):
+        strides.append(strides[axis])
+        strides[axis] *= levels[inner].denseSize
+    places = np.zeros(1, np.int64)
+    for axis, level in levels.items():
+        is_dense = level.format == _DENSE
+        counts = level.denseSize if is_dense else np.diff(level.arraySegments.values.astype(int))
+        if np.sum(counts) * (places.size if is_dense else 1) > tensor.size:
+            raise ValueError
+        steps = np.tile(np.arange(counts), places.size) if is_dense else level.arrayIndices.values
+        places = np.repeat(places, counts) + steps.astype(np.int64) * strides[axis]
+    return places
+
+
+def index_bytes(tensor: Tensor) -> int:
+    """The bytes that the indices of a sparse constant take; 0 for a dense one."""
+    levels = (tensor.sparsity and tensor.sparsity.dimMetadata) or ()
+    vectors = [vector for level in levels for vector in (level.arraySegments, level.arrayIndices)]
+    return sum(np.asarray(vector.values).nbytes for vector in vectors if vector)

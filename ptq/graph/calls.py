@@ -1,4 +1,4 @@
-"""Operators that run other subgraphs: what crosses into those, and how to do without them."""
+"""Operators that run other subgraphs: the values that they pass, and how to inline them."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def renumber_callees(model: Model, numbers: Mapping[int, int]) -> None:
 
 
 def keep_subgraphs(model: Model, kept: Sequence[int]) -> None:
-    """Drops all other subgraphs, and renumbers the calls. These must call none of those."""
+    """Drops all other subgraphs, and renumbers the calls. No kept one may call a dropped one."""
     model.subgraphs = [model.subgraphs[number] for number in kept]
     renumber_callees(model, {old: new for new, old in enumerate(kept)})
 
@@ -139,6 +139,7 @@ def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> li
 
 
 def _body(call: Operator, graph: Subgraph) -> list[Operator]:
+    """Copies of a composite's operators, wired to the inputs and outputs of its call."""
     twins = dict(zip(graph.inputs, call.operands, strict=True))
     copies = []
     for inner, outer in zip(graph.outputs, call.outputs, strict=True):
@@ -149,14 +150,7 @@ def _body(call: Operator, graph: Subgraph) -> list[Operator]:
     twins = {tensor: replace(tensor) for tensor in graph.tensors} | twins
     for tensor in twins.values():
         tensor.block_scales = twins.get(scales, scales) if (scales := tensor.block_scales) else None
-    ops = [
-        op.rewired(
-            [tensor and twins[tensor] for tensor in op.inputs],
-            [twins[tensor] for tensor in op.outputs],
-            [twins[tensor] for tensor in op.intermediates],
-        )
-        for op in graph.operators
-    ]
+    ops = [op.mapped(twins) for op in graph.operators]
     # No operator writes these, and the format has none that only copies.
     for inner, outer in copies:
         shape = Tensor.constant(f"{outer.name}_shape", np.array(outer.open_shape, np.int32))

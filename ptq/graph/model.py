@@ -151,6 +151,12 @@ class Operator:
         identity = self.options, self.version, self.number, self.custom_code
         return Operator(self.kind, inputs, outputs, *identity, tuple(intermediates), self.opaque)
 
+    def mapped(self, twins: Mapping[Tensor, Tensor]) -> Operator:
+        """The same operator, with each tensor replaced by its twin."""
+        inputs = [tensor and twins[tensor] for tensor in self.inputs]
+        outputs = [twins[tensor] for tensor in self.outputs]
+        return self.rewired(inputs, outputs, [twins[tensor] for tensor in self.intermediates])
+
     @property
     def operands(self) -> list[Tensor]:
         return list(filter(None, self.inputs))
@@ -261,14 +267,7 @@ class Model:
                 inputs=copied(graph.inputs),
                 outputs=copied(graph.outputs),
                 tensors=copied(graph.tensors),
-                operators=[
-                    op.rewired(
-                        [t and twins[t] for t in op.inputs],
-                        copied(op.outputs),
-                        copied(op.intermediates),
-                    )
-                    for op in graph.operators
-                ],
+                operators=[op.mapped(twins) for op in graph.operators],
             )
             for graph in self.subgraphs
         }

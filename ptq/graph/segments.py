@@ -44,8 +44,8 @@ def states_of(model: Model, names: Collection[str]) -> list[State]:
 
 def feedback_problems(model: Model, state: Mapping[str, str]) -> Iterator[str]:
     """What is wrong with `state`, which names for some inputs the output that is handed back."""
-    inputs = [end for entry in model.entries for end in entry.inputs.items()]
-    outputs = [end for entry in model.entries for end in entry.outputs.items()]
+    inputs = [port for entry in model.entries for port in entry.inputs.items()]
+    outputs = [port for entry in model.entries for port in entry.outputs.items()]
     for pair in state.items():
         tensors = []
         for name, side, ports in zip(pair, ("input", "output"), (inputs, outputs), strict=True):
@@ -89,8 +89,7 @@ class Cuts:
     """Where a subgraph may be cut. Place n lies before operator n."""
 
     def __init__(self, model: Model, subgraph: int, states: Iterable[State] = ()) -> None:
-        """All operators that use one of the `states` stay in one segment, which gives its new
-        value."""
+        """All users of one of the `states` stay in one segment, which gives its new value."""
         self._model, self._subgraph = model, subgraph
         self._graph = graph = model.subgraphs[subgraph]
         self.names = {t: activation_name(subgraph, i) for i, t in enumerate(graph.tensors)}
@@ -299,7 +298,7 @@ class Walk:
                 places[number] = min(places[number], self.cuts[number].before(first))
 
     def _ahead(self, stops: Places) -> Places:
-        """The first cuts from `places` on before which all subgraphs have passed equal states."""
+        """The first cuts from `stops` on before which all subgraphs have passed equal states."""
         spans = [(n, *each) for n in stops for each in self.cuts[n].spans.items()]
         while True:
             begun = {name for n, name, (first, _) in spans if first < stops[n]}

@@ -36,7 +36,7 @@ SCORED_PASSAGE_TOKENS = 128
 VALIDATED_PASSAGES = 16
 CHECKED_PASSAGES = 4
 MADE_UP_BYTES = 1.2e9
-"""Without the user's text, this over the bundle's size is the number of passages to check."""
+"""Without the user's text, this divided by the bundle's size gives the passages to check."""
 
 
 Item = TypeVar("Item")

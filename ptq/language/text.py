@@ -21,7 +21,7 @@ _LENGTH_BYTES = 8
 _HELP = "give a UTF-8 .txt file, or in Python a list of strings"
 _MAX_CHARACTERS = 1 << 20
 _EXCERPTS = 256
-"""Of a longer text, only this many stretches are tokenized."""
+"""A text above `_MAX_CHARACTERS` is sampled in this many excerpts."""
 
 
 class _Vocabulary(NamedTuple):

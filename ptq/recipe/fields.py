@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -12,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -158,11 +160,21 @@ def _operator_name(value: Any) -> Any:
     return one_of(name, OPERATOR_NAMES.values(), "operator")
 
 
-def _as_list(value: Any) -> Any:
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression ({error}); escape it with \\") from None
+    return pattern
+
+
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
 class _OrJustOne:
+    """Lets the JSON schema of a list also accept a single item."""
+
     def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
         several = handler(core)
         return {"anyOf": [several["items"], several]}
@@ -202,7 +214,8 @@ def spelled_out(name: str) -> Any:
     return {str(name): options} if (options := getattr(name, "options", None)) else str(name)
 
 
-OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list), _OrJustOne()]
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(as_list), _OrJustOne()]
+Regex = Annotated[str, AfterValidator(_compiles)]
 OperatorName = Annotated[
     str, BeforeValidator(_operator_name), WithJsonSchema({"enum": sorted(OPERATOR_NAMES.values())})
 ]

@@ -16,8 +16,8 @@ from pydantic import (
 
 from ptq.errors import RecipeError, listing
 from ptq.ops import Mode
-from ptq.recipe.fields import KeyGroup, one_of, problems_in, read_yaml
-from ptq.recipe.schema import IO, RecipeKeys, Rule, Select
+from ptq.recipe.fields import KeyGroup, Regex, one_of, problems_in, read_yaml
+from ptq.recipe.schema import IO, RecipeKeys, Rule
 
 _MATRICES = {"CONV_2D", "FULLY_CONNECTED"}
 LAYERS = _MATRICES | {"DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
@@ -103,15 +103,10 @@ class OpConfig(KeyGroup):
 
 
 class ForeignRule(KeyGroup):
-    regex: str
+    regex: Regex
     operation: Annotated[str, BeforeValidator(_operation)]
     algorithm_key: str
     op_config: OpConfig = Field(default_factory=OpConfig)
-
-    @field_validator("regex")
-    @classmethod
-    def _compiles(cls, pattern: str) -> str:
-        return Select._compiles(pattern)
 
     @field_validator("algorithm_key")
     @classmethod
@@ -161,7 +156,9 @@ class Entries(KeyGroup):
     rules: tuple[ForeignRule, ...]
 
 
-class _ForeignRule(Rule):
+class _TranslatedRule(Rule):
+    """A rule that only warns if it matches nothing."""
+
     must_match: ClassVar[bool] = False
 
 
@@ -237,7 +234,7 @@ def _translated(entries: tuple[ForeignRule, ...], section: str | None) -> Transl
 
 def _rule(keys: dict[str, Any], section: str | None) -> Rule:
     select = keys["select"] | ({"section": section} if section else {})
-    return _ForeignRule.model_validate(keys | {"select": select})
+    return _TranslatedRule.model_validate(keys | {"select": select})
 
 
 def _by_priority(entries: tuple[ForeignRule, ...]) -> list[tuple[int, ForeignRule]]:

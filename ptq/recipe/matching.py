@@ -1,8 +1,8 @@
 """Which rules cover which operator, and what they add up to."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 from ptq.analysis.roles import find_roles
@@ -31,7 +31,7 @@ class Settings:
 
     @property
     def is_named(self) -> bool:
-        """Whether it computes as its rules ask, even if that is slow."""
+        """Whether a rule singles it out, so that it is obeyed even where that is slow."""
         return self.is_pinned or self.has_own_methods
 
     def after(self, rule: Rule, label: str) -> "Settings":
@@ -45,8 +45,7 @@ class Settings:
             mode = "static" if rule.activations or mode == "static" else mode
             mode = "weight_only" if rule.weights and mode == "float" else mode
         sets_type = rule.mode or (rule.activations and "dtype" in rule.activations.given())
-        return replace(
-            self,
+        return Settings(
             mode=mode,
             weights=weights,
             activations=activations,
@@ -87,7 +86,7 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
     found = Matches(dict.fromkeys(operators + absent, Settings()), [], [])
     for rule, label in zip(recipe.rules, recipe.rule_labels, strict=True):
         select = rule.select or Select()
-        if problems := [*_unmatched(select, operators), *_unmatched_parts(select, model)]:
+        if problems := list(_unmatched(select, model)):
             said = found.problems if rule.must_match else found.warnings
             said += [f"{label}.select.{problem}" for problem in problems]
             continue
@@ -107,19 +106,12 @@ def match_rules(recipe: LoadedRecipe, model: Model) -> Matches:
 
 
 def can_match(select: Select, model: Model) -> bool:
-    return not [*_unmatched(select, model.operators), *_unmatched_parts(select, model)]
+    return not list(_unmatched(select, model))
 
 
 def _with_role(select: Select, model: Model, ops: list[Operator]) -> list[Operator]:
     roles = find_roles(model) if select.role else {}
     return [op for op in ops if roles.get(op) in select.role] if select.role else ops
-
-
-def _unmatched_parts(select: Select, model: Model) -> Iterator[str]:
-    if select.section:
-        yield "section: only a .litertlm bundle has sections; remove it"
-    if select.role and not _with_role(select, model, model.operators):
-        yield f"role: no layer is found to be {' or '.join(select.role)}; select by name or layer"
 
 
 def _selected(
@@ -155,7 +147,9 @@ def _layers(ops: list[Operator]) -> list[list[Operator]]:
     return list(layers.values())
 
 
-def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
+def _unmatched(select: Select, model: Model) -> Iterator[str]:
+    """A message for each condition that selects nothing in this model."""
+    ops = model.operators
     count, layers = _count(ops), len(_layers(ops)) if select.layer else 0
     for place in select.layer or ():
         if layers and not -layers <= place < layers:
@@ -170,6 +164,10 @@ def _unmatched(select: Select, ops: list[Operator]) -> Iterable[str]:
     elif not wrong and (select.index or select.name) and not _selected(any_size, ops):
         keys = " and ".join(sorted(select.given()))
         yield f"{keys} together match nothing; `ptq inspect` lists the operators"
+    if select.section:
+        yield "section: only a .litertlm bundle has sections; remove it"
+    if select.role and not _with_role(select, model, model.operators):
+        yield f"role: no layer is found to be {' or '.join(select.role)}; select by name or layer"
 
 
 def _demands(rule: Rule, label: str, selected: dict[Operator, Settings]) -> Iterator[Demand]:
@@ -202,7 +200,7 @@ def _float_tensors(model: Model) -> dict[str, list[Tensor]]:
     """The float tensors by their own names, and by those that signatures give them."""
     names: dict[str, list[Tensor]] = {}
     named = [
-        end for entry in model.entries for end in (*entry.inputs.items(), *entry.outputs.items())
+        port for entry in model.entries for port in (*entry.inputs.items(), *entry.outputs.items())
     ]
     inner = [(tensor.name, tensor) for tensor in model.tensors]
     for name, tensor in named + inner:

@@ -1,7 +1,6 @@
 """The keys of a recipe."""
 
 import os
-import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -26,9 +25,11 @@ from ptq.recipe.fields import (
     OneOrMore,
     OperatorName,
     PassName,
+    Regex,
     RoundingName,
     WeightRangeName,
     WeightType,
+    as_list,
     one_of,
     problems_in,
 )
@@ -45,7 +46,7 @@ class Select(KeyGroup):
 
     ops: OneOrMore[OperatorName] | None = None
     """Operator types, such as CONV_2D."""
-    name: str | None = None
+    name: Regex | None = None
     """A regular expression, searched in the names of the operator's outputs."""
     index: OneOrMore[StrictInt] | None = None
     """Operator numbers as `ptq inspect` shows them; negative ones count from the end."""
@@ -61,17 +62,7 @@ class Select(KeyGroup):
     @field_validator("role", mode="before")
     @classmethod
     def _with_underscores(cls, value: Any) -> Any:
-        roles = value if isinstance(value, list | tuple) else [value]
-        return ["feed_forward" if role == "feed-forward" else role for role in roles]
-
-    @field_validator("name")
-    @classmethod
-    def _compiles(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"not a regular expression ({error}); escape it with \\") from None
-        return pattern
+        return ["feed_forward" if role == "feed-forward" else role for role in as_list(value)]
 
     @field_validator("ops", "index", "layer", "role", "section")
     @classmethod

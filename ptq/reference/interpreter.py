@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ptq.errors import ModelError, listing
-from ptq.formats.sparsity import densified
+from ptq.formats.reader import densified
 from ptq.graph import Array, Model, Operator, Subgraph, Tensor
 from ptq.reference import (  # noqa: F401 (importing a family registers its kernels)
     activations,

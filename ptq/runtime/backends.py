@@ -1,13 +1,13 @@
-"""The protocol that all backends follow, their names, and the loop of state that is handed back."""
+"""The protocol that all backends follow, their names, and outputs fed back as inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from ptq.graph.segments import feedback_problems
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.recurrent import is_beyond_litert
 from ptq.threads import CORES
+
+Key = TypeVar("Key")
 
 BACKENDS = {
     "litert": "ptq.runtime.litert:default_kernels",
@@ -42,6 +44,24 @@ class Backend(Protocol):
         """Clears the state tensors of recurrent operators."""
 
 
+class LazyArrays(Mapping[Key, Array]):
+    """Arrays that stay in the runtime until they are asked for."""
+
+    def __init__(self, keys: Collection[Key], fetch: Callable[[Key], Array]) -> None:
+        self._keys, self._fetch = keys, fetch
+
+    def __getitem__(self, key: Key) -> Array:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._fetch(key)
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
 @contextmanager
 def refusals() -> Iterator[None]:
     """Turns a native runtime's errors into RuntimeFailure. Wrap only the calls into it."""
@@ -58,7 +78,7 @@ def backend_for(model: Model) -> str:
     [entry, *others] = model.entries
     is_fixed = all(-1 not in tensor.open_shape for tensor in entry.inputs.values())
     if is_fixed and not others and entry.subgraph is model.subgraphs[0]:
-        with suppress(Error):  # The package is missing, or another operator.
+        with suppress(Error):  # Its package may be missing, or it may lack another operator.
             list(isolated(_load, "tflite-micro", model.path or model_bytes(model)))
             return "tflite-micro"
     return "numpy-micro"
@@ -89,7 +109,7 @@ def run_real(backend: Backend, entry: int, inputs: Mapping[str, Array]) -> dict[
 
 
 class Feedback:
-    """The real values that one model has handed back so far."""
+    """Feeds a model's outputs back to its state inputs, from one sample to the next."""
 
     def __init__(self, samples: Samples) -> None:
         self._pairs, self._values = samples.feedback, dict[str, Array]()
@@ -110,7 +130,7 @@ class Feedback:
 def load_stream(
     data: Data, model: Model, state: Mapping[str, str], backend: str = "litert"
 ) -> Samples:
-    """The samples, with the inputs that `state` names as the model makes them from zeros.
+    """Loads samples, and fills in the inputs that `state` names by running the model from zeros.
 
     Whatever takes one sample at a time, as calibration does, then sees the values of the loop.
     """

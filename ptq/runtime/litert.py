@@ -1,6 +1,6 @@
 """LiteRT's interpreter as a backend."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ptq.analysis.folding import without_fake_quant
 from ptq.formats import model_bytes
 from ptq.graph import Array, Model
-from ptq.runtime.backends import refusals
+from ptq.runtime.backends import LazyArrays, refusals
 
 _REFERENCE_VERSIONS = {
     "ABS": 3,
@@ -78,7 +78,7 @@ class LiteRT:
                 return np.asarray(native.tensor(native, index, graph))
             return np.asarray(native.GetTensor(index, graph))
 
-        return _Outputs(signature.outputs, fetch)
+        return LazyArrays(signature.outputs, fetch)
 
     def repeater(self, entry: int) -> Callable[[], object]:
         """The last call of an entry again, without copying inputs or outputs: for timing."""
@@ -97,24 +97,6 @@ def _is_tiny(model: Model) -> bool:
     tensors = model.tensors
     is_fixed = all(-1 not in tensor.open_shape for tensor in tensors)
     return is_fixed and sum(tensor.size for tensor in tensors) < _THREADED_VALUES
-
-
-class _Outputs(Mapping[str, Array]):
-    """Copies an output out of the runtime only when it is asked for."""
-
-    def __init__(self, names: Collection[str], fetch: Callable[[str], Array]) -> None:
-        self._names, self._fetch = names, fetch
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._fetch(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def reference_kernels(model: Model, threads: int) -> LiteRT:

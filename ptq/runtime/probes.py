@@ -16,7 +16,7 @@ from ptq.graph import Array, Model, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS, CONTROL, traceable
 from ptq.graph.segments import Segment, as_model
 from ptq.reference import Interpreter
-from ptq.runtime.backends import Backend, open_backend
+from ptq.runtime.backends import Backend, LazyArrays, open_backend
 from ptq.threads import CORES
 
 Values = Mapping[Tensor, Array]
@@ -29,12 +29,12 @@ class Tracer(Interpreter):
         self,
         model: Model,
         watched: Collection[Tensor],
-        open_stretch: Callable[[Model], Backend],
+        open_segment: Callable[[Model], Backend],
         after_run: Callable[[Subgraph, Values], None],
     ) -> None:
         """`after_run` gets the stored values of a subgraph: its inputs and what is `watched`."""
         super().__init__(model)
-        self._watched, self._open, self._after_run = watched, open_stretch, after_run
+        self._watched, self._open, self._after_run = watched, open_segment, after_run
         self._steps = cache(lambda graph: list(self._divided(graph)))
         self._backends: list[Backend] = []
 
@@ -75,21 +75,21 @@ class Tracer(Interpreter):
             or tensor in graph.outputs
             or (tensor.producer and not own.issuperset(tensor.readers))
         ]
-        ends = (
+        sides = (
             {str(i): t for i, t in enumerate(dict.fromkeys(side))} for side in (inputs, outputs)
         )
-        return Segment(self.model, self.model.subgraphs.index(graph), ops, *ends)
+        return Segment(self.model, self.model.subgraphs.index(graph), ops, *sides)
 
 
 class SubgraphRun(NamedTuple):
-    """One run of a subgraph."""
-
     graph: Subgraph
     values: Mapping[Tensor, Array]
     """The stored values of its inputs, and of the tensors that are watched."""
 
 
 class Probe:
+    """Runs a model on a backend, and also gives the values of the `watched` tensors."""
+
     def __init__(
         self, model: Model, watched: Collection[Tensor], backend: str, threads: int = CORES
     ) -> None:
@@ -115,26 +115,11 @@ class Probe:
         self._runs, signature = [], self._model.entries[entry]
         found = self.backend.run(entry, inputs)
         fed = {tensor: inputs[name] for name, tensor in signature.inputs.items()}
-        values = ChainMap(fed, cast(MutableMapping[Tensor, Array], _Exposed(self._keys, found)))
+        names = set(found)
+        keys = {tensor: key for tensor, key in self._keys.items() if key in names}
+        watched = LazyArrays(keys, lambda tensor: found[keys[tensor]])
+        values = ChainMap(fed, cast(MutableMapping[Tensor, Array], watched))
         return found, self._runs or [SubgraphRun(signature.subgraph, values)]
-
-
-class _Exposed(Mapping[Tensor, Array]):
-    """The watched tensors of one call. Each stays in the runtime until it is read."""
-
-    def __init__(self, keys: Mapping[Tensor, str], outputs: Mapping[str, Array]) -> None:
-        names = set(outputs)
-        self._keys = {tensor: key for tensor, key in keys.items() if key in names}
-        self._outputs = outputs
-
-    def __getitem__(self, tensor: Tensor) -> Array:
-        return self._outputs[self._keys[tensor]]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
 
 
 def exposed(model: Model, tensors: Mapping[str, Tensor]) -> Model:

@@ -19,7 +19,7 @@ _LIBRARIES = "MediaPipe and the Task Library"
 
 
 def refresh_metadata(model: Model, runtime: str | None) -> list[str]:
-    """Updates or drops the metadata that quantization makes stale. Returns notes on the latter."""
+    """Updates or drops the metadata that quantization makes stale. Returns a note for each drop."""
     tensors = [tensor for op in model.operators for tensor in op.outputs]
     has_integers = any(tensor.form.is_quantized for tensor in tensors)
     stale = _STALE | (_STALE_WITH_INTEGERS if has_integers else {})

@@ -14,7 +14,7 @@ import numpy as np
 from ptq.analysis.folding import is_cheaper_computed, is_folded, sparse_source
 from ptq.analysis.prequantized import is_conversion, signed
 from ptq.analysis.structure import computes_in_integers
-from ptq.formats.sparsity import kept_places
+from ptq.formats.reader import kept_places
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
@@ -42,7 +42,7 @@ class _Rewrite:
         # The form in which a tensor bears its own name; by default, the first that is made.
         self._named = {tensor: plan.outputs.get(tensor, tensor.form) for tensor in graph.outputs}
         self._named |= {tensor: plan.inputs.get(tensor, tensor.form) for tensor in graph.inputs}
-        self._ends = set(self._named)
+        self._io = set(self._named)
 
         self._inputs = {t: self._produce(t, self._named[t]) for t in graph.inputs}
         for op in graph.operators:
@@ -77,7 +77,7 @@ class _Rewrite:
         new = self._read(tensor, form)
         if (owner := self._owners[new]) is tensor:
             return new
-        if owner in self._ends and self._named[owner] == form:
+        if owner in self._io and self._named[owner] == form:
             new = self._versions[tensor, form, None] = self._convert(new, self._new(tensor, form))
         new.name, self._owners[new] = tensor.name, tensor
         return new
@@ -150,9 +150,9 @@ class _Rewrite:
         if DType.FLOAT16 in (source.dtype, form.dtype) and FLOAT not in (source.form, form):
             source = self._read(tensor, FLOAT)
         # Every runtime converts between uint8 and int8, and that step is exact.
-        for end, other in ((source.form, form), (form, source.form)):
-            if end.dtype is DType.UINT8 and other != signed(end):
-                source = self._read(tensor, signed(end))
+        for one, other in ((source.form, form), (form, source.form)):
+            if one.dtype is DType.UINT8 and other != signed(one):
+                source = self._read(tensor, signed(one))
                 break
         if (source.dtype, form.dtype) in self._plan.through_float:
             source = self._read(tensor, FLOAT)

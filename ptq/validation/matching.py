@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.formats.sparsity import densified
+from ptq.formats.reader import densified
 from ptq.graph import Array, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS
 from ptq.ops import CONVERSIONS, Role, Weights, bias_of, spec_of

@@ -8,7 +8,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from ptq.formats import model_bytes, read_model
-from ptq.formats.sparsity import densified
+from ptq.formats.reader import densified
 from ptq.graph import DType, Form, Tensor
 from ptq.graph.buffers import Stored
 from tests.builder import Net, small_cnn

@@ -25,18 +25,24 @@ NEVER = -1
 _MOST_BLOCKS = 10_000
 """Placing takes quadratic time. Beyond this, the blocks count as packed without gaps."""
 _MOST_STEPS, _MOST_DEPTH = 1_000_000, 64
-"""These end the walk through a damaged model, whose subgraphs call each other."""
+"""Limits that end the walk through a damaged model, whose subgraphs call each other."""
 
+
+# The sizes of the interpreter's records, with 64-bit pointers.
+_ALLOCATORS = 504
+"""This includes the padding between the allocators and what follows."""
 _SUBGRAPH, _TENSOR, _NODE, _POINTER = 24, 24, 64, 8
 _VARIABLES, _VARIABLE = 16, 40
 _FULL_TENSOR, _QUANTIZATION = 64, 24
-"""What kernels see while they prepare, and the firmware of each input and output."""
+"""A TfLiteTensor, which kernels get while they prepare, and firmware for inputs and outputs."""
 _REQUEST, _SPARE_REQUESTS = 16, 12
 _LIFETIME, _PLACE = 32, 40
 
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """A tensor or a scratch buffer, with the first and the last step that use it."""
+
     nbytes: int
     offset: int = -1
     """Its place in an offline plan; negative where the planner is free to choose."""
@@ -139,11 +145,6 @@ def _lowest_gap(lows: Array, highs: Array, nbytes: int) -> int:
     ends = np.maximum.accumulate(highs)
     [gaps] = (lows[1:] - ends[:-1] >= nbytes).nonzero()
     return int(ends[gaps[0] if len(gaps) else -1])
-
-
-# The sizes of the interpreter's records, with 64-bit pointers.
-_ALLOCATORS = 504
-"""With room for the padding between them and what follows."""
 
 
 class Arena(NamedTuple):

@@ -130,14 +130,14 @@ def save_stripped(
 ) -> Exported:
     check_output(path, MODEL_FILE, inputs := list(inputs))
     result = stripped(model, target)
-    _require_runs(_called(model, result), target)
+    _require_runs(_to_check(model, result), target)
     with atomic_output(path, MODEL_FILE, inputs) as output:
         _file(result, target).write(output)
     result = read_model(path)
     summary = [f"Wrote      {path}", *_savings(model, result, target)]
     if target.microcontroller:
         summary += footprint_of(result).lines(path.stat().st_size)
-    warnings = [*_losses(model, result), *(_chores(result) if target.microcontroller else ())]
+    warnings = [*_losses(model, result), *(_to_register(result) if target.microcontroller else ())]
     return Exported(paths=[str(path)], summary=summary, warnings=warnings)
 
 
@@ -156,7 +156,7 @@ def save_source(
     content = _content(model, target, strip)
     result = read_model(content)
     runner = target if target.microcontroller else load_target(_MICRO)
-    _require_runs(_called(model, result), runner)
+    _require_runs(_to_check(model, result), runner)
     header = source.header(symbol, content, result, model)
     with all_or_none():
         with atomic_output(header_path, SOURCE_FILE, inputs) as file:
@@ -168,7 +168,7 @@ def save_source(
         *(_savings(model, result, target) if strip else ()),
         *footprint_of(result).lines(len(content)),
     ]
-    warnings = [*_losses(model, result), *_chores(result)]
+    warnings = [*_losses(model, result), *_to_register(result)]
     return Exported(paths=[str(path), str(header_path)], summary=summary, warnings=warnings)
 
 
@@ -223,18 +223,18 @@ def _losses(model: Model, result: Model) -> Iterator[str]:
         )
 
 
-def _called(model: Model, result: Model) -> Model:
-    """The original has the names that messages need, unless it holds more than the result."""
+def _to_check(model: Model, result: Model) -> Model:
+    """The original, whose names messages need, or the result if subgraphs were dropped."""
     return model if len(model.subgraphs) == len(result.subgraphs) else result
 
 
-def _chores(model: Model) -> Iterator[str]:
+def _to_register(model: Model) -> Iterator[str]:
     for name in unregistered(model):
         yield f"the firmware has to register the custom operator {name!r} itself"
 
 
 def _require_runs(model: Model, target: Target) -> None:
-    """Raises CheckError if the target cannot run the model. An export changes nothing of that."""
+    """Raises CheckError if the target cannot run the model. Exporting cannot mend that."""
     if target.compiler:
         if not is_compiled(model):
             raise CheckError(

@@ -13,8 +13,8 @@ from ptq.text import byte_size, printable, shortened
 _MOST_DEPTH = 8
 """The deepest nesting of subgraph calls that is followed."""
 
-_WORTH_SAYING = 0.02
-"""The share of the arena that integer inputs and outputs have to save."""
+_LEAST_SAVING = 0.02
+"""`--io` is suggested only if it saves this share of the arena."""
 
 
 def multiplications(model: Model) -> int:
@@ -82,7 +82,7 @@ class Footprint(Record):
     """What `--io` would give, where float inputs and outputs cost RAM."""
     compiler: str | None
     multiplications: int
-    """Of layers, in one call. Those within custom or compiled operators are not seen."""
+    """In the layers, for one call. Custom and compiled operators are not counted."""
     uncounted: list[str]
     """Custom operators, whose kernels may want more of the arena."""
     uncalled: list[str]
@@ -162,7 +162,7 @@ def _integer_io(model: Model, nbytes: int) -> IntegerIO | None:
     for graph in {entry.subgraph for entry in twin.entries}:
         _give_integer_io(graph, Form.per_tensor(dtype, 1))
     less = arena_of(twin).nbytes
-    return IntegerIO(dtype=dtype, arena_bytes=less) if less < (1 - _WORTH_SAYING) * nbytes else None
+    return IntegerIO(dtype=dtype, arena_bytes=less) if less < (1 - _LEAST_SAVING) * nbytes else None
 
 
 def _behind_input(tensor: Tensor) -> Tensor | None:
@@ -180,20 +180,20 @@ def _behind_output(tensor: Tensor) -> Tensor | None:
 def _give_integer_io(graph: Subgraph, form: Form) -> None:
     """Changes the model as `--io` would: each float input or output loses or gains a conversion."""
     gone: set[object] = set()
-    for place, end in enumerate(graph.inputs):
-        if inner := _behind_input(end):
+    for place, port in enumerate(graph.inputs):
+        if inner := _behind_input(port):
             graph.inputs[place] = inner
-            gone |= {end, *end.readers}
-        elif end.is_float:
-            graph.inputs[place] = outer = end.like("", form)
-            graph.operators.insert(0, Operator("DEQUANTIZE", [outer], [end]))
-    for place, end in enumerate(graph.outputs):
-        if inner := _behind_output(end):
+            gone |= {port, *port.readers}
+        elif port.is_float:
+            graph.inputs[place] = outer = port.like("", form)
+            graph.operators.insert(0, Operator("DEQUANTIZE", [outer], [port]))
+    for place, port in enumerate(graph.outputs):
+        if inner := _behind_output(port):
             graph.outputs[place] = inner
-            gone |= {end, end.producer}
-        elif end.is_float:
-            graph.outputs[place] = outer = end.like("", form)
-            graph.operators.append(Operator("QUANTIZE", [end], [outer]))
+            gone |= {port, port.producer}
+        elif port.is_float:
+            graph.outputs[place] = outer = port.like("", form)
+            graph.operators.append(Operator("QUANTIZE", [port], [outer]))
     graph.operators = [op for op in graph.operators if op not in gone]
     graph.tensors = [tensor for tensor in graph.tensors if tensor not in gone]
     graph.link()

@@ -17,7 +17,7 @@ class Needs(NamedTuple):
     record: int
     """What the kernel keeps about any operator of its type."""
     tables: list[int]
-    """What else it keeps for good, once it has seen the tensors."""
+    """Further persistent buffers, whose sizes depend on the tensors."""
     scratch: list[int]
     """Buffers that live only while it runs."""
 

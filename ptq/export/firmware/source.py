@@ -114,7 +114,7 @@ def header(symbol: str, content: bytes, model: Model, original: Model) -> str:
             f"constexpr unsigned int {symbol}_size = {len(content)};",
         ],
         _memory(symbol, model),
-        *_ends(symbol, original),
+        *_inputs_and_outputs(symbol, original),
         _operators(symbol, model),
         [f"#endif  // {guard}"],
     ]
@@ -135,7 +135,7 @@ def _memory(symbol: str, model: Model) -> Iterator[str]:
         yield f"constexpr int {symbol}_variable_count = {count};"
 
 
-def _ends(symbol: str, model: Model) -> Iterator[list[str]]:
+def _inputs_and_outputs(symbol: str, model: Model) -> Iterator[list[str]]:
     main = model.subgraphs[0]
     entries = [entry for entry in model.signatures if entry.subgraph is main][:1]
     yield ["// Inputs and outputs go by their position. real = scale * (stored - zero_point)"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import pi, sqrt
 
 from ptq.export.onnx.graph import BOUNDS, Converter, Graph, real_type
-from ptq.formats.sparsity import densified
+from ptq.formats.reader import densified
 from ptq.graph import DType, Operator, Tensor
 
 
