@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+_NAME_WIDTH = 48
+
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a tensor name cannot drive a terminal."""
@@ -15,17 +17,17 @@ def quoted(name: str) -> str:
     return f"'{printable(name if len(name) <= 80 else f'...{name[-60:]}')}'"
 
 
-def shortened(name: str, width: int = 48) -> str:
+def shortened(name: str) -> str:
     """A name for a table, with `...` where something is left out.
 
     Converters join the names of fused operators with `;`. The first of them tells the layers apart,
     and its start is the same for the whole model.
     """
-    if len(name) <= width:
+    if len(name) <= _NAME_WIDTH:
         return name
     first, _, others = name.partition(";")
     first = f"{first};..." if others else first
-    return first if len(first) <= width else f"...{first[3 - width :]}"
+    return first if len(first) <= _NAME_WIDTH else f"...{first[3 - _NAME_WIDTH :]}"
 
 
 def byte_size(count: float) -> str:
