@@ -43,7 +43,7 @@ class FuseActivations(Pass):
         host = between.producer
         if host is None or host.kind not in _HOSTS or host.options is None:
             return None
-        if not between.is_float or host.option("fused_activation_function") != "NONE":
+        if not between.is_float or host.fused != "NONE":
             return None
         if context.status(op) is not Status.SLOW or context.is_named(op):
             return None
@@ -63,9 +63,8 @@ class FoldScalings(Pass):
     note = "For speed, folded into the convolution after: {}."
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
-        if not _is_scaling(op) or context.status(op) is not Status.SLOW:
-            return None
-        if not _may_vanish(op.outputs[0], context):
+        is_slow_scaling = _is_scaling(op) and context.status(op) is Status.SLOW
+        if not (is_slow_scaling and _may_vanish(op.outputs[0], context)):
             return None
         [host] = op.outputs[0].readers
         return OpBuilder(host, [_folded(op, host)], op) if _folds(op, host, context) else None
@@ -89,7 +88,7 @@ def _is_scaling(op: Operator) -> bool:
     return (
         op.operands[1].shape == (1, 1, 1, *op.operands[0].shape[3:])
         and op.option("stride_h") == op.option("stride_w") == 1
-        and op.option("fused_activation_function") == "NONE"
+        and op.fused == "NONE"
     )
 
 

@@ -114,11 +114,11 @@ def is_mask_fill(tensor: Tensor) -> bool:
 def mask_inputs(model: Model) -> set[Tensor]:
     """The inputs that may hold minus infinity, since it would reach a SOFTMAX."""
     found: set[Tensor] = set()
-    calls = [op for op in model.operators if op.options and op.options.callees]
+    calls = [op for op in model.operators if op.callees]
     while True:
         grown = before_softmax(model.operators, found)
         for op in calls:
-            for callee in (model.subgraphs[i] for i in op.options.callees) if op.options else ():
+            for callee in (model.subgraphs[i] for i in op.callees):
                 pairs = zip(op.operands[op.kind == "IF" :], callee.inputs, strict=False)
                 grown.update(outer for outer, inner in pairs if inner in grown)
         if grown == found:

@@ -61,10 +61,8 @@ def normalized_stream(operators: Iterable[Operator]) -> list[Operator]:
     found = list(dict.fromkeys(op for last in operators for op in _back_to_square(last)))
     seen = set(found)
     for member in found:
-        activations = (
-            t for t in member.operands + member.outputs if t.is_float and not t.is_constant
-        )
-        for op in (op for tensor in activations for op in (tensor.producer, *tensor.readers)):
+        tensors = [t for t in member.operands + member.outputs if t.is_float and not t.is_constant]
+        for op in (op for tensor in tensors for op in (tensor.producer, *tensor.readers)):
             if op and op.kind in _STREAM and op not in seen:
                 seen.add(op)
                 found.append(op)

@@ -62,8 +62,7 @@ def position_lookups(model: Model) -> list[Operator]:
 
 def _attends(op: Operator, model: Model) -> bool:
     """Whether it multiplies two activations as matrices, itself or in a subgraph that it calls."""
-    callees = op.options.callees if op.options else []
-    inner = [each for index in callees for each in model.subgraphs[index].operators]
+    inner = [each for index in op.callees for each in model.subgraphs[index].operators]
     return any(
         each.kind == "BATCH_MATMUL" and not any(map(is_stored, each.operands))
         for each in (op, *inner)

@@ -313,8 +313,7 @@ def pruning(model: Model) -> Iterator[None]:
     for editor in map(Editor, model.subgraphs):
         for op in editor.graph.operators[::-1]:
             is_used = any(t.readers or t in editor.graph.outputs for t in op.outputs)
-            has_subgraphs = op.options and op.options.callees
-            if read.intersection(op.outputs) and not (is_used or has_subgraphs):
+            if read.intersection(op.outputs) and not (is_used or op.callees):
                 editor.erase(op)
 
 

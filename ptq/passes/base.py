@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from ptq.analysis.aliases import shared_matrices
 from ptq.analysis.prequantized import untouchable
@@ -119,8 +119,9 @@ class PassContext:
         return named | untouchable(self.model, self.asked)
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:
-        self._answers.append((question, question(self._rules)))
-        return cast(Answer, self._answers[-1][1])
+        answer = question(self._rules)
+        self._answers.append((question, answer))
+        return answer
 
 
 class Pass:

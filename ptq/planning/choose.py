@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -128,6 +128,9 @@ class Chooser:
             return self.target.cannot_dequantize(choice.asked.activations)
         return None
 
+    def first_possible(self, choice: Choice, precisions: Iterable[Precision]) -> Precision | None:
+        return next((each for each in precisions if self.against(choice, each) is None), None)
+
     def keep_if_smaller(self, choice: Choice) -> None:
         """Leaves the operator as it is, if the file stores its weights in no more room."""
         narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
@@ -167,13 +170,11 @@ def store_tables_once(choices: Collection[Choice], chooser: Chooser) -> None:
             continue
         if not choice.is_static and choice.settings.weights != layer.settings.weights:
             continue  # The rules ask for two forms.
-        for mode in ("dynamic", "weight_only"):
-            shared = layer.got._replace(mode=mode, activations=None)
-            if chooser.against(choice, shared) is None:
-                choice.got = shared
-                choice.settings = replace(choice.settings, weights=layer.settings.weights)
-                choice.reasons = [f"it shares its table with operator #{layer.op.number}"]
-                break
+        ways = (layer.got._replace(mode=m, activations=None) for m in ("dynamic", "weight_only"))
+        if shared := chooser.first_possible(choice, ways):
+            choice.got = shared
+            choice.settings = replace(choice.settings, weights=layer.settings.weights)
+            choice.reasons = [f"it shares its table with operator #{layer.op.number}"]
         else:
             why = f"it cannot read the form of operator #{layer.op.number}, so it has a second copy"
             choice.reasons.append(why)

@@ -54,7 +54,7 @@ class ModelIO:
 
     def add_to(self, plan: Plan, ranges: Ranges) -> None:
         self.kv_caches.add_to(plan, ranges)
-        self.ids.add_to(plan)
+        plan.outputs |= {tensor: form for tensor, form in self.ids.forms.items() if form != FLOAT}
         for forms, side in zip((plan.inputs, plan.outputs), self.sides, strict=True):
             forms |= side.converted()
 
@@ -127,9 +127,8 @@ def _in_type(form: Form, dtype: DType) -> Form:
 
 def pixel_ranges(model: Model, inputs: DType) -> dict[Tensor, Limits]:
     """For image inputs, the range with which the stored values are the pixels."""
-    return (
-        {tensor: form.span for tensor, form in _pixel_forms(model)} if inputs is DType.UINT8 else {}
-    )
+    forms = _pixel_forms(model) if inputs is DType.UINT8 else ()
+    return {tensor: form.span for tensor, form in forms}
 
 
 def clipped_pixels(model: Model, ranges: Ranges) -> Iterator[str]:
@@ -164,7 +163,7 @@ class IdForms:
     inputs: IntegerTypes
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    _forms: dict[Tensor, Form] = field(default_factory=dict)
+    forms: dict[Tensor, Form] = field(default_factory=dict)
 
     def claim(self, outputs: IntegerTypes) -> None:
         """Removes from `inputs` and `outputs` the ids, whose scale must not be calibrated."""
@@ -177,14 +176,14 @@ class IdForms:
                 continue
             limits = self.found.bounds_of(tensor)
             if form := _in_steps_of_one(limits, dtype):
-                self._forms[tensor] = form
+                self.forms[tensor] = form
                 self.notes.append(f"The output {tensor} holds ids or counts, so its scale is 1.")
             elif has_float:
                 floats[tensor] = f"since {dtype} could change ids or counts"
             else:
                 self._without_float(tensor, limits)
         self._leave_float(floats)
-        for tensor in self._forms:
+        for tensor in self.forms:
             outputs.pop(tensor, None)
 
     def claim_exact(self, readers: Mapping[Tensor, Operator]) -> None:
@@ -206,16 +205,13 @@ class IdForms:
                 )
         self._leave_float(floats)
 
-    def add_to(self, plan: Plan) -> None:
-        plan.outputs |= {tensor: form for tensor, form in self._forms.items() if form != FLOAT}
-
     def _leave_float(self, reasons: Mapping[Tensor, str]) -> None:
         for why in dict.fromkeys(reasons.values()):
             names = ", ".join(str(tensor) for tensor in reasons if reasons[tensor] == why)
             self.notes.append(f"Left in float32, {why}: {names}.")
         for tensor in reasons:
             self.inputs.pop(tensor, None)
-            self._forms[tensor] = FLOAT
+            self.forms[tensor] = FLOAT
 
     def _always_float(self) -> Iterator[tuple[Tensor, str]]:
         """Tensors that stay float whatever their bounds are, each with the reason."""
@@ -237,7 +233,7 @@ class IdForms:
                 "that keeps them; export them as an int32 output of their own, or accept rounded "
                 "ones by naming the output under `ranges`"
             )
-        self._forms[tensor] = form = form or Form.per_tensor(widest, 1)
+        self.forms[tensor] = form = form or Form.per_tensor(widest, 1)
         self.notes.append(
             f"The output {tensor} holds ids or counts: {widest} with scale 1, which keeps those "
             f"from {form.span[0]:g} to {form.span[1]:g}."

@@ -194,7 +194,7 @@ def unquantizable(op: Operator, weights: list[Weights], precision: Precision) ->
     if precision.mode == "weight_only":
         return None
     if is_static and not spec.is_static:
-        if op.options and op.options.callees:
+        if op.callees:
             return "values enter and leave its subgraphs as floats"
         return f"there is no kernel for it with {precision.activations} activations"
     if not is_static and weights[0].role is Role.OPERAND:

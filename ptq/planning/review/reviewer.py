@@ -153,7 +153,7 @@ def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
     """Gives the operator int16 if it can. Returns whether it has that now."""
     if choice.got.activations is DType.INT16:
         return True
-    way = next((each for each in widened(choice) if chooser.against(choice, each) is None), None)
+    way = chooser.first_possible(choice, widened(choice))
     if way is None or (choice.settings.is_pinned and not hazard.ignores_rules):
         return False
     choice.got, choice.reasons = way, [hazard.reason]
@@ -165,7 +165,7 @@ def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
     ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in _UNROUNDED]
     if choice.is_layer and choice.got.activations is DType.INT8:
         ways.append(choice.got._replace(activations=DType.INT16))
-    return next((each for each in ways if chooser.against(choice, each) is None), None)
+    return chooser.first_possible(choice, ways)
 
 
 def leave_unmeasured(

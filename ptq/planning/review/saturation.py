@@ -12,6 +12,7 @@ from math import inf, isfinite
 from typing import NamedTuple
 
 from ptq.analysis.masks import DEEP, find_masks, is_switch
+from ptq.analysis.probing import scalar
 from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Scale, data_inputs, spec_of
 from ptq.planning.choose import Choice
@@ -125,11 +126,9 @@ class _MaskPath:
     def _terms(self, term: _Term) -> list[_Term]:
         """The terms that the term's producer adds up or selects from; none unless it is static."""
         op, gain = term.tensor.producer, term.gain
-        if not (op and op in self.choices and self.choices[op].is_static):
+        if not (op and op in self.choices and self.choices[op].is_static) or op.fused != "NONE":
             return []
         inputs, spec = list(data_inputs(op).values()), spec_of(op)
-        if op.fused != "NONE":
-            return []
         if op.kind == "SUB":
             return [_Term(inputs[0], gain), _Term(inputs[1], -gain)]
         if op.kind == "ADD" or (spec.scale is Scale.SAME and not spec.mixes):
@@ -181,6 +180,6 @@ def _is_sum(tensor: Tensor) -> bool:
 def _scaled(op: Operator) -> tuple[Tensor, Tensor, float] | None:
     """For a product with one number: the other factor, the constant, and its value."""
     for tensor, constant in (op.operands, op.operands[::-1]) if op.kind == "MUL" else ():
-        if constant.is_constant and constant.size == 1 and (factor := constant.real().item()):
+        if factor := scalar(constant):
             return tensor, constant, factor
     return None
