@@ -9,16 +9,14 @@ from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ptq.calibration import Calibrator
-from ptq.data import Data, Samples
 from ptq.errors import CheckError, Error
-from ptq.evaluation import made_up, plausibility
+from ptq.evaluation import made_up
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Basis, Gate, Verdict
-from ptq.evaluation.held_out import FOLDS, Dealer, Fold, HeldOut, checked_count
+from ptq.evaluation.held_out import FOLDS, Fold, HeldOut
 from ptq.evaluation.timing import timed
 from ptq.formats.litertlm import Bundle, read_bundle
-from ptq.graph import Array, Model
+from ptq.graph import Model
 from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.pipeline import Pipeline
@@ -73,35 +71,6 @@ def checked(draft: Draft, recipe: LoadedRecipe, check: Check) -> Draft:
     return draft
 
 
-class GivenSamples:
-    """The user's samples, and an evaluator for those of them that results are run on."""
-
-    def __init__(
-        self, original: Path, model: Model, samples: Samples, labels: Array | None = None
-    ) -> None:
-        self._samples, self.dealer = samples, Dealer(model, samples)
-        picked = self.dealer.picked(checked_count(model))
-        self.evaluator = Evaluator(original, picked, labels=labels)
-        self.folds: list[Fold] = []
-
-    def hold_out(self, calibrator: Calibrator) -> None:
-        """Splits the samples into folds. `calibrator` shares its work with the first fold's."""
-        self.folds = self.dealer.folds(self.evaluator.samples, FOLDS, calibrator.workers)
-        calibrator.part = self.folds[0].cache.calibrator if self.folds else None
-
-    def test(self, data: Data, job: Job, *, is_part: bool = False) -> None:
-        """Raises DataError if the samples cannot be what the model will see."""
-        is_static = any(settings.mode == "static" for settings in job.settings.values())
-        plausibility.check(
-            data,
-            self._samples,
-            self.dealer.distinct,
-            self.evaluator,
-            sets_ranges=is_static or job.inputs.is_integer,
-            is_part=is_part,
-        )
-
-
 @dataclass
 class TensorCheck:
     """Checks a model on the user's samples, or else on made-up ones, and repairs it by a search."""
@@ -109,33 +78,34 @@ class TensorCheck:
     original: Path
     source: Cache
     job: Job
-    given: GivenSamples | None
+    given: Evaluator | None
+    """On the user's samples."""
+    folds: list[Fold]
     input_ranges: made_up.InputRanges
     _held_out: HeldOut = field(init=False)
 
     def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
         if self.given:
-            return self._on_given(draft, gate, self.given, self._folds(self.given))
+            return self._on_given(draft, gate, self.given, self._folds_to_run(self.given))
         return self._on_made_up(draft, replace(gate, is_on_made_up_samples=True))
 
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
-        from ptq.tuning.repair import repaired
+        from ptq.tuning.repair import Repairer
 
-        return repaired(draft, self.source, self.job, self._held_out, verdict)
+        return Repairer(draft, self.source, self.job, self._held_out, verdict).run()
 
     def record(self, draft: Draft, verdict: Verdict) -> None:
         draft.report.record(verdict)
         if self.given:
-            samples = self.given.evaluator.samples
+            samples = self.given.samples
             draft.report.timing = timed(self.original, draft.path(), samples, self.job.target)
 
     def _on_given(
-        self, draft: Draft, gate: Gate, given: GivenSamples, folds: list[Fold]
+        self, draft: Draft, gate: Gate, evaluator: Evaluator, folds: list[Fold]
     ) -> Verdict | None:
         def build(cache: Cache) -> Model:
             return Pipeline(cache, self.job).quantize()[0]
 
-        evaluator = given.evaluator
         evaluator.record()
         if _is_random(evaluator, gate):
             _warn_unchecked(draft, _IS_RANDOM)
@@ -151,7 +121,7 @@ class TensorCheck:
         # The recipe needs a sample that a fold holds, such as the only one that takes a branch.
         note = "No sample could be held out, so the error may be larger on others."
         draft.report.notes.append(note)
-        return self._on_given(draft, gate, given, [])
+        return self._on_given(draft, gate, evaluator, [])
 
     def _on_made_up(self, draft: Draft, gate: Gate) -> Verdict | None:
         """The best verdict over several sets of samples, since one that passes is enough."""
@@ -170,7 +140,7 @@ class TensorCheck:
             _warn_unchecked(draft, why)
         return best
 
-    def _folds(self, given: GivenSamples) -> list[Fold]:
+    def _folds_to_run(self, given: Evaluator) -> list[Fold]:
         """The folds to hold out: none if nothing learns from samples, one if a run is costly."""
         calibrator, settings = self.source.calibrator, self.job.settings.values()
         weights = [each.weights for each in settings if each.mode != "float"]
@@ -182,10 +152,10 @@ class TensorCheck:
         if any(each.rounding != "nearest" for each in weights):
             work *= _FITTING_WORK
         if work > _HEAVY_WORK:
-            return given.folds[:1]
-        if given.evaluator.labels is not None:
-            return given.folds[:FOLDS]
-        return given.folds[: ceil(_ENOUGH_HELD_OUT * FOLDS / len(given.evaluator.samples.numbers))]
+            return self.folds[:1]
+        if given.labels is not None:
+            return self.folds
+        return self.folds[: ceil(_ENOUGH_HELD_OUT * FOLDS / len(given.samples.numbers))]
 
 
 @dataclass

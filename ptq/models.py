@@ -77,20 +77,17 @@ class FloatModels:
     def __init__(self, file: Container) -> None:
         self._file = file
         self._models: dict[Section, Model] = {}
-        self._notes: list[str] = []
+        self._unchanged: dict[Section, str] = {}
+        """The other models, and why they are left alone."""
         for section in file.models:
             is_main = section == file.main
             if not is_main and file.has_outside_weights(section):
-                self._notes.append(
-                    f"{section.name}: left unchanged, since its weights lie outside it."
-                )
+                self._unchanged[section] = "its weights lie outside it"
                 continue
             model = file.model(section)
             fold_constants(model)
             if not is_main and already_quantized(model):
-                self._notes.append(
-                    f"{section.name}: left unchanged, since it is already quantized."
-                )
+                self._unchanged[section] = "it is already quantized"
                 continue
             require_float_model(model, file.label_of(section), partly=not file.is_archive)
             self._models[section] = model
@@ -176,7 +173,8 @@ class FloatModels:
         for section, other in reports.items():
             if section != file.main:
                 report.add_section(section.name, other)
-        report.notes += self._notes
+        for section, why in self._unchanged.items():
+            report.notes.append(f"{section.name}: left unchanged, since {why}.")
         report.bytes_before = file.size
         if file.is_archive:
             report.sections = [

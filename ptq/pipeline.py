@@ -58,8 +58,7 @@ class Pipeline:
 
     def quantize(self) -> tuple[Model, Report]:
         """Runs every stage, and returns the quantized model with its report."""
-        self._run_passes()
-        self._choose()
+        self.prepare()
         self._adapt_to_samples()
         self.calibrate()
         self.review()
@@ -74,8 +73,7 @@ class Pipeline:
 
     def plan(self) -> Report:
         """A dry run with assumed ranges. It raises what `quantize` would for the graph alone."""
-        self._run_passes()
-        self._choose()
+        self.prepare()
         self.review()
         assumed = AssumedMeasurements(self.model, self._prepared.stage, Store())
         context = Context(assumed, self._cache.constants, {})
@@ -89,7 +87,7 @@ class Pipeline:
         return report
 
     def prepare(self) -> Pipeline:
-        """Runs the passes and chooses precisions, for a caller that goes on stage by stage."""
+        """Runs the passes and chooses precisions."""
         self._run_passes()
         self._choose()
         return self
@@ -177,12 +175,10 @@ class Pipeline:
         target, constants = self._job.target, self._cache.constants
         is_static = any(choice.is_static for choice in self.choices.values())
         for each in self._prepared.alternatives if is_static else ():
-            choices = Chooser(each.model, target, constants).choose(
-                self._job.settings_in(each.model)
-            )
-            requests = AlgorithmManager(Aliases(each.model), target, {}, {}).requests(
-                choices.values(), ()
-            )
+            settings = self._job.settings_in(each.model)
+            choices = Chooser(each.model, target, constants).choose(settings)
+            manager = AlgorithmManager(Aliases(each.model), target, {}, {})
+            requests = manager.requests(choices.values(), ())
             self._cache.calibrator.measure(each.model, each.stage, requests)
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
@@ -215,12 +211,9 @@ class Pipeline:
         report.needs_runtime = runtime = needed_runtime(result)
         report.notes += refresh_metadata(result, runtime)
         notes, warnings = refresh_descriptions(self.model, result)
-        report.notes += notes
+        report.notes += notes + variant_notes(result, target)
+        report.notes += large_float_constants(result, self.choices)
         report.warnings += warnings
-        report.notes += [
-            *variant_notes(result, target),
-            *large_float_constants(result, self.choices),
-        ]
         report.warnings += [*caveats(result, target), *clipped_pixels(self.model, self.ranges)]
         if target.microcontroller:
             report.footprint = footprint_of(result, target.compiler)

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
-from ptq.checking import Check, GivenSamples, TensorCheck, TextCheck, checked
-from ptq.data import Data, ImageFolder, Samples, data_files, load_labels
+from ptq.checking import Check, TensorCheck, TextCheck, checked
+from ptq.data import Data, ImageFolder, Samples, data_files
 from ptq.errors import DataError, ModelError
 from ptq.evaluation import plausibility
+from ptq.evaluation.held_out import FOLDS, GivenSamples, checked_count
 from ptq.files import PathLike
 from ptq.formats.litertlm import Bundle, read_bundle
 from ptq.formats.opening import open_container
 from ptq.models import Draft, FloatModels
 from ptq.pipeline import Pipeline
-from ptq.planning.job import Cache
+from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe, RecipeSource, load_recipe
 from ptq.recipe.schema import Images
 from ptq.reports.quantization import Report
@@ -98,7 +99,7 @@ class Quantizer:
         draft = self._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
-        inputs = [*self._inputs(loaded, data), *data_files(labels)]
+        inputs = input_files(self._path, loaded, data, labels)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         return Result(self.file, draft, inputs, loaded)
 
@@ -124,7 +125,8 @@ class Quantizer:
             )
         samples, _ = self._samples(data, loaded)
         if data is not None and samples is not None and not (trust_data or self._bundle):
-            GivenSamples(self.file.path, self._main, samples).test(data, job, is_part=True)
+            given = GivenSamples(self.file.path, self._main, samples, checked_count(self._main))
+            plausibility.check(data, given, sets_ranges=_sets_ranges(job), is_part=True)
         calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
         source = Cache(self._main, calibrator)
 
@@ -139,7 +141,7 @@ class Quantizer:
             raise DataError("calibration needs text; give it with --data (in Python, data=...)")
         assert self._main.source is not None
         model, count = fingerprint(self._main.source), len(calibrator.samples.numbers)
-        return Statistics(model, count, calibrator.store, self._inputs(loaded, data))
+        return Statistics(model, count, calibrator.store, input_files(self._path, loaded, data))
 
     def plan(
         self,
@@ -174,17 +176,16 @@ class Quantizer:
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
         """
         from ptq.tuning.search import Goal
-        from ptq.tuning.tuner import input_files, tune
+        from ptq.tuning.tuner import tune
 
         if self._bundle:
             raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         first = Start.of(start, target, io)
         draft, tuning, used = tune(
-            lambda: self.file.path, self._main, data, goal, first, labels, metric, trust_data
+            self.file.path, self._main, data, goal, first, labels, metric, trust_data
         )
-        inputs = [self._path, *input_files(used, data, labels)]
-        return Tuned(self.file, draft, inputs, used.recipe, tuning)
+        return Tuned(self.file, draft, input_files(self._path, used, data, labels), used, tuning)
 
     def _draft(
         self,
@@ -209,13 +210,14 @@ class Quantizer:
 
             built_in = built_in_text(self._bundle, self._main)
         elif check and data is not None and samples is not None:
-            classes = None if labels is None else load_labels(labels, samples)
-            given = GivenSamples(self.file.path, self._main, samples, classes)
+            most = checked_count(self._main)
+            given = GivenSamples(self.file.path, self._main, samples, most, labels)
             if not trust_data:
-                given.test(data, job)
+                plausibility.check(data, given, sets_ranges=_sets_ranges(job))
         source = Cache(self._main, calibrator(samples))
-        if given:
-            given.hold_out(source.calibrator)
+        folds = given.folds(FOLDS, source.calibrator.workers) if given else []
+        if folds:  # The calibration on all samples shares its work with the first fold's.
+            source.calibrator.part = folds[0].cache.calibrator
 
         quantize = partial(models.quantize, self.file.main, source, job)
         main, written_tokens = self._writing_text_if_needed(quantize, source.calibrator)
@@ -238,7 +240,8 @@ class Quantizer:
         if self._bundle:
             method = TextCheck(self._bundle, source, job, text, built_in, main.choices, rebuild)
         else:
-            method = TensorCheck(self.file.path, source, job, given, main.input_ranges)
+            evaluator = given.evaluator if given else None
+            method = TensorCheck(self.file.path, source, job, evaluator, folds, main.input_ranges)
         return checked(draft, recipe, method)
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
@@ -293,9 +296,16 @@ class Quantizer:
             raise plausibility.too_few(merged.samples, merged.samples)
         return partial(saved_calibrator, merged, self._main)
 
-    def _inputs(self, recipe: LoadedRecipe, data: Data | None) -> list[PathLike | None]:
-        """The files that no output may replace."""
-        return [self._path, *recipe.files, recipe.target, *data_files(data)]
+
+def input_files(model: Path | None, recipe: LoadedRecipe, *data: Any) -> list[PathLike | None]:
+    """The files that no output may replace. `data` are the samples, and any labels."""
+    files = (path for each in data for path in data_files(each))
+    return [model, *recipe.files, recipe.target, *files]
+
+
+def _sets_ranges(job: Job) -> bool:
+    """Whether the samples decide the range of the model's inputs."""
+    return job.inputs.is_integer or any(each.mode == "static" for each in job.settings.values())
 
 
 def _data_of(recipe: LoadedRecipe) -> Data | None:

@@ -52,7 +52,8 @@ class Result:
     def save_recipe(self, path: PathLike) -> None:
         """Writes a recipe that gives the same bytes from the same inputs, without a repair."""
         with atomic_output(path, RECIPE_FILE, self._inputs) as file:
-            file.write(self._recipe(Path(path).parent).encode())
+            is_checked = self._draft.needs_no_repair
+            file.write(self._draft.recipe(folder=Path(path).parent, is_checked=is_checked).encode())
 
     def export(self, path: PathLike, *, name: str | None = None, strip: bool = False) -> Exported:
         """Writes C++, a stripped model or ONNX for the recipe's target, as `ptq export` does."""
@@ -89,9 +90,6 @@ class Result:
         """The recipe's target: a built-in name, or a path that holds in any working directory."""
         target = self._loaded.target or "litert"
         return target if target in built_in("target") else self._loaded.cwd / target
-
-    def _recipe(self, folder: Path) -> str:
-        return self._draft.recipe(folder=folder, is_checked=self._draft.needs_no_repair)
 
 
 class Tuned(Result):

@@ -15,9 +15,7 @@ from ptq.text import counted, printable
 @click.command()
 @options.recipe
 @options.model
-@click.option(
-    "-o", "--output", type=options.FILE, help="[default: MODEL.RECIPE.SUFFIX, beside the model]"
-)
+@options.output("[default: MODEL.RECIPE.SUFFIX, beside the model]")
 @options.data(required=False)
 @click.option(
     "--statistics",
@@ -28,12 +26,7 @@ from ptq.text import counted, printable
 @options.target
 @options.io
 @options.strict
-@click.option(
-    "--min-snr",
-    type=float,
-    metavar="DB",
-    help="Repair or refuse a result below this. Under 15, it replaces all default limits.",
-)
+@options.min_snr("Repair or refuse a result below this. Under 15, it replaces all default limits.")
 @click.option(
     "--max-kl",
     type=float,
@@ -111,7 +104,7 @@ def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
 @options.recipe
 @options.model
 @options.data(required=False)
-@click.option("-o", "--output", type=options.FILE, required=True, help="The statistics file.")
+@options.output("The statistics file.", required=True)
 @options.target
 @options.io
 @options.strict
@@ -138,12 +131,7 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @options.labels
 @click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest rules.")
 @click.option("--target", metavar="NAME|FILE", help="The target that the rules of --layers suit.")
-@click.option(
-    "--min-snr",
-    type=float,
-    metavar="DB",
-    help="Exit with 1 if an output, or its small columns, are below this.",
-)
+@options.min_snr("Exit with 1 if an output, or its small columns, are below this.")
 @options.backend
 @options.state
 @click.option("--report", type=options.FILE, help="Write an HTML page; implies --layers.")
@@ -161,7 +149,7 @@ def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) ->
 @click.command()
 @options.model
 @options.data(required=True)
-@click.option("-o", "--output", type=options.FILE, required=True, help="The .npz file to write.")
+@options.output("The .npz file to write.", required=True)
 @options.backend
 @options.state
 @click.option(
@@ -200,7 +188,7 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
 @options.model
 @options.data(required=True)
 @click.option("--max-size", metavar="BYTES", help="The most exact model of this size, as 48KiB.")
-@click.option("--min-snr", type=float, metavar="DB", help="The smallest model with this SNR.")
+@options.min_snr("The smallest model with this SNR.")
 @click.option(
     "--max-drop",
     type=float,
@@ -220,9 +208,7 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
 )
 @options.target
 @options.io
-@click.option(
-    "-o", "--output", type=options.FILE, help="[default: MODEL.tuned.tflite, beside the model]"
-)
+@options.output("[default: MODEL.tuned.tflite, beside the model]")
 @click.option("--save-recipe", type=options.FILE, help="Write the recipe, for `ptq apply`.")
 @click.option("--report", type=options.FILE, help="Write an HTML page of the models tried.")
 @options.as_json
@@ -241,8 +227,8 @@ def tune(
     written.
     """
     from ptq.files import MODEL_FILE, RECIPE_FILE, REPORT_FILE, all_or_none, check_output
+    from ptq.quantizer import input_files
     from ptq.tuning.start import Start
-    from ptq.tuning.tuner import input_files
 
     quantizer = ptq.Quantizer(model)
     output = output or model.with_name(f"{model.stem}.tuned.tflite")
@@ -250,7 +236,7 @@ def tune(
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise click.UsageError("-o, --save-recipe and --report each need a file of their own")
     start = Start.of(settings["start"], settings["target"], settings["io"])
-    inputs = [model, *input_files(start, settings["data"], settings["labels"])]
+    inputs = input_files(model, start.recipe, settings["data"], settings["labels"])
     for path, kind in ((output, MODEL_FILE), (save_recipe, RECIPE_FILE), (report, REPORT_FILE)):
         if path:
             check_output(path, kind, inputs)
@@ -267,9 +253,7 @@ def tune(
 
 @click.command()
 @options.model
-@click.option(
-    "-o", "--output", type=options.FILE, required=True, help="An .onnx, .cc or .tflite file."
-)
+@options.output("An .onnx, .cc or .tflite file.", required=True)
 @click.option(
     "--name", metavar="SYMBOL", help="Of the array in a .cc file.  [default: from the file's name]"
 )

@@ -60,6 +60,14 @@ trust_data = click.option(
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Calibrate on this Dask cluster.")
 
 
+def output(text: str, *, required: bool = False) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", type=FILE, required=required, help=text)
+
+
+def min_snr(text: str) -> Callable[[Command], Command]:
+    return click.option("--min-snr", type=float, metavar="DB", help=text)
+
+
 def data(*, required: bool) -> Callable[[Command], Command]:
     """`--data`, and the scaling of images. The command gets them as one argument, `data`."""
 

@@ -45,7 +45,7 @@ class Detections:
 
     axes: Mapping[str, int]
     """For each, the axis that runs over the detections."""
-    ids: frozenset[str]
+    ids: set[str]
     boxes: tuple[str, int] | None
     """An output, and the first of its four columns."""
     count: str | None = None
@@ -113,9 +113,9 @@ class Detections:
             if self.count and not _is_count(given.get(self.count)):
                 return None
             for name, axis in self.axes.items():
-                if name not in given or not () < given[name].shape[axis : axis + 1] <= (
-                    _MOST_ROWS,
-                ):
+                if name not in given or given[name].ndim <= axis:
+                    return None
+                if given[name].shape[axis] > _MOST_ROWS:
                     return None
                 moved = np.moveaxis(given[name], axis, 0).astype(np.float64)
                 rows[name] = moved.reshape(len(moved), np.prod(moved.shape[1:], dtype=int))

@@ -20,7 +20,7 @@ import numpy as np
 from pydantic import Field
 
 from ptq.data import Sample, Samples
-from ptq.errors import CheckError, DataError, Error, ModelError
+from ptq.errors import CheckError, DataError, ModelError
 from ptq.evaluation.kinds import LOGITS, OutputKinds, picked, sources_of, with_logits
 from ptq.evaluation.labels import Accuracy, LabelTally, Metric, Pair, metric_drop
 from ptq.evaluation.metrics import OutputError
@@ -203,13 +203,9 @@ class Evaluator:
 
     def tallies(self) -> Tallies:
         """An empty tally for each signature that the samples feed."""
+        fed_back = self.samples.feedback.values()
         tallies = {
-            number: EntryTally(
-                self._signature(number),
-                kinds,
-                is_stream=self.is_stream,
-                fed_back=self.samples.feedback.values(),
-            )
+            number: EntryTally(self._signature(number), kinds, self.is_stream, fed_back)
             for number, kinds in self.kinds.items()
         }
         if not any(tally.outputs for tally in tallies.values()):
@@ -256,7 +252,7 @@ class Evaluator:
         for path, numbers in candidates:
             is_whole = numbers is None or self.is_stream
             samples = self.samples if is_whole else self.samples.numbered(numbers or ())
-            found = self._runs(path, samples, backend, "quantized", CheckError)
+            found = self._runs(path, samples, backend, is_float=False)
             with closing(wanted := self._wanted(samples)), closing(found):
                 for want, got in zip(wanted, _announced(stage, found, samples), strict=True):
                     if numbers is None or want.sample.number in numbers:
@@ -266,19 +262,20 @@ class Evaluator:
         if self._recorded is not None:
             yield from map(Run, self._recorded.numbered(samples.numbers))
             return
-        with closing(self._runs(self.original, samples, None, "float", ModelError)) as runs:
+        with closing(self._runs(self.original, samples, None, is_float=True)) as runs:
             for run in runs:
                 _refuse_nan(run.sample)
                 yield run
 
     def _runs(
-        self, path: Path, samples: Samples, backend: str | None, which: str, failure: type[Error]
+        self, path: Path, samples: Samples, backend: str | None, *, is_float: bool
     ) -> Generator[Run, None, None]:
-        """Runs a model in a child. If that fails, it raises `failure`, naming it `which`."""
-        backend, work = self._work(path, samples, backend, is_float=which == "float")
+        """Runs a model in a child process."""
+        backend, work = self._work(path, samples, backend, is_float=is_float)
         try:
             yield from isolated(work)
         except RuntimeFailure as reason:
+            which, failure = ("float", ModelError) if is_float else ("quantized", CheckError)
             raise failure(f"the {which} model does not run on {backend}: {reason}") from None
 
     def _work(
@@ -289,14 +286,8 @@ class Evaluator:
         pairings = {entry: pair_entry(self.model, model, entry) for entry in self.kinds}
         backend = "litert" if is_float else backend or backend_for(model)
         is_mapped = is_float and len(samples) <= _FEW_SAMPLES and path.stat().st_size > _HUGE_BYTES
-        settings = (
-            None if is_mapped else backend,
-            self._threads,
-            samples,
-            pairings,
-            self._most_seconds,
-        )
-        return backend, partial(_model_runs, path, *settings)
+        settings = self._threads, samples, pairings, self._most_seconds
+        return backend, partial(_model_runs, path, None if is_mapped else backend, *settings)
 
     @property
     def _threads(self) -> int:

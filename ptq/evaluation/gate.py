@@ -97,9 +97,8 @@ class Gate:
                 continue
             found += self.stated(output)
             if self.holds_on_other_samples and output.expected_snr_db is not None:
-                expected = _at_least(
-                    output.expected_snr_db, self.floor_db, output, " on other samples"
-                )
+                where = " on other samples"
+                expected = _at_least(output.expected_snr_db, self.floor_db, output, where)
                 found.append(expected._replace(is_tolerated=True))
             if self.floor_db >= FLOOR_DB:
                 found += self._defaults(output)
@@ -182,12 +181,10 @@ def _of_signal(output: OutputError) -> Iterator[Margin]:
         end = _at_least(output.end_snr_db, FLOOR_DB, output, " at the end of the stream")
         yield end._replace(is_tolerated=is_tolerated)
     if output.variation_snr_db is not None:
-        yield _of_variation(output, output.variation_snr_db)
+        yield _at_least(output.variation_snr_db, FLOOR_DB, output, " against its variation")
     # On samples that it was trained on, a classifier is so sure that its probabilities never move.
     if output.expected_snr_db is not None and output.logits_snr_db is not None:
-        floor_db = _by_classes(LOGITS_FLOORS_DB, output)
-        logits = _at_least(output.logits_snr_db, floor_db, output, " in its logits")
-        yield logits._replace(is_tolerated=is_tolerated)
+        yield _of_logits(output, LOGITS_FLOORS_DB)._replace(is_tolerated=is_tolerated)
 
 
 def _of_task(output: OutputError) -> Iterator[Margin]:
@@ -211,19 +208,14 @@ def _of_task(output: OutputError) -> Iterator[Margin]:
 def _on_made_up_samples(output: OutputError) -> Iterator[Margin]:
     """No class stands out on noise, so answers and probabilities say nothing. Logits do."""
     if output.logits_snr_db is not None:
-        floor_db = _by_classes(MADE_UP_FLOORS_DB, output)
-        yield _at_least(output.logits_snr_db, floor_db, output, " in its logits")
+        yield _of_logits(output, MADE_UP_FLOORS_DB)
     elif output.kind != "ids":
         yield _of_snr(output, FLOOR_DB)
-    if (variation := output.variation_snr_db) is not None:
-        is_offset = variation < output.snr_db - _OFFSET_DB
-        yield from [_of_variation(output, variation)] * is_offset
+    variation = output.variation_snr_db
+    if variation is not None and variation < output.snr_db - _OFFSET_DB:
+        yield _at_least(variation, FLOOR_DB, output, " against its variation")
     if output.task == "anchors":
         yield from _of_task(output)
-
-
-def _by_classes(floors: Mapping[int, int], output: OutputError) -> int:
-    return [db for least, db in floors.items() if (output.classes or 3) >= least][-1]
 
 
 def _keeps_answers(output: OutputError) -> bool:
@@ -242,8 +234,10 @@ def _of_snr(output: OutputError, floor_db: float) -> Margin:
     return _at_least(output.least_snr_db, floor_db, output, where)
 
 
-def _of_variation(output: OutputError, snr_db: float) -> Margin:
-    return _at_least(snr_db, FLOOR_DB, output, " against its variation")
+def _of_logits(output: OutputError, floors_db: Mapping[int, int]) -> Margin:
+    """Each of the floors holds from its number of classes on."""
+    floor_db = [db for least, db in floors_db.items() if (output.classes or 3) >= least][-1]
+    return _at_least(output.logits_snr_db or 0, floor_db, output, " in its logits")
 
 
 def _of_kl(output: OutputError, limit: float) -> Margin:

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptq.calibration import Calibrator, Workers
-from ptq.data import Samples
+from ptq.data import Samples, load_labels
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
-from ptq.files import Scratch
+from ptq.evaluation.labels import Metric
+from ptq.files import PathLike, Scratch
 from ptq.formats import save_model
-from ptq.graph import Model
+from ptq.graph import Array, Model
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache
 from ptq.progress import listening
@@ -112,45 +113,53 @@ def _rank(verdict: Verdict) -> tuple[bool, float]:
     return not verdict.losses, verdict.margin_db
 
 
-class Dealer:
-    """Picks samples and deals them into folds by their content, whatever their order is.
+class GivenSamples:
+    """The user's samples, picked and dealt into folds by their content, whatever their order is.
 
     Copies of a sample stay together, and each signature gets its share.
     """
 
-    def __init__(self, model: Model, samples: Samples) -> None:
-        self._model, self._samples = model, samples
+    def __init__(
+        self,
+        original: Path,
+        model: Model,
+        samples: Samples,
+        most: int,
+        labels: PathLike | Array | None = None,
+        metric: Metric | None = None,
+    ) -> None:
+        """Its `evaluator` runs the `most` samples that are picked first."""
+        classes = None if labels is None else load_labels(labels, samples)
+        self._model, self.all = model, samples
         self._is_stream = samples.are_a_stream(model)
         self._digests = samples.digests()
         self._groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
         """By the signatures that they feed, the numbers of the distinct samples."""
         for (entries, _), number in sorted({key: n for n, key in self._digests.items()}.items()):
             self._groups[entries].append(number)
-
-    @property
-    def distinct(self) -> int:
-        return sum(map(len, self._groups.values()))
+        self.distinct = sum(map(len, self._groups.values()))
+        self.evaluator = Evaluator(original, self.picked(most), labels=classes, metric=metric)
 
     def picked(self, most: int) -> Samples:
         """Up to `most` distinct samples for each signature. A stream stays whole."""
         if self._is_stream:
-            return self._samples
+            return self.all
         numbers = chain.from_iterable(group[:most] for group in self._groups.values())
-        return self._samples.in_order(numbers)
+        return self.all.in_order(numbers)
 
-    def folds(self, evaluated: Samples, count: int, workers: Workers | None = None) -> list[Fold]:
-        """The first `count` folds of the samples that were picked. None if they are too few."""
+    def folds(self, count: int, workers: Workers | None = None) -> list[Fold]:
+        """The first `count` folds of the evaluator's samples. None if they are too few."""
         folds = []
-        for numbers in filter(None, list(self._dealt(evaluated))[:count]):
-            rest = self._samples.numbered(self._rest(numbers, len(evaluated.numbers)))
+        for numbers in filter(None, list(self._dealt())[:count]):
+            rest = self.all.numbered(self._rest(numbers))
             calibrator = Calibrator(rest, workers=workers or Workers())
             folds.append(Fold(Cache(self._model, calibrator), numbers))
         return folds
 
-    def _dealt(self, evaluated: Samples) -> Iterator[frozenset[int]]:
+    def _dealt(self) -> Iterator[frozenset[int]]:
         if any(len(group) < 2 for group in self._groups.values()):
             return
-        numbers = evaluated.numbers
+        numbers = self.evaluator.samples.numbers
         if self._is_stream:
             # One fold, which leaves both ends of the stream to the calibration.
             stretches = min(_STRETCHES, len(numbers))
@@ -162,9 +171,9 @@ class Dealer:
         for start in range(FOLDS):
             yield frozenset(number for group in groups for number in group[start::FOLDS])
 
-    def _rest(self, held: frozenset[int], evaluated: int) -> list[int]:
+    def _rest(self, held: frozenset[int]) -> list[int]:
         if self._is_stream:
             return [number for number in self._digests if number not in held]
-        most = max(evaluated, _MOST_FITTED)
+        most = max(len(self.evaluator.samples.numbers), _MOST_FITTED)
         kept = {self._digests[n] for g in self._groups.values() for n in g[:most] if n not in held}
         return [number for number, digest in self._digests.items() if digest in kept]

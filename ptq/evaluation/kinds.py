@@ -254,9 +254,7 @@ def _lists(entry: Signature, ids: set[str]) -> Iterator[Detections]:
 def _list_of(op: Operator, outputs: dict[str, Tensor], ids: set[str]) -> Detections | None:
     if op.kind in _FILTERS:
         free = {name: t.open_shape.index(-1) for name, t in outputs.items() if -1 in t.open_shape}
-        return (
-            Detections(free, frozenset(ids & {*free}), None, matches_values=True) if free else None
-        )
+        return Detections(free, ids & {*free}, None, matches_values=True) if free else None
     size, least_score, most_overlap = _settings(op)
     counter = None if op.kind == "TOPK_V2" else op.outputs[-1]
     count = next((name for name, t in outputs.items() if before_retyping(t) is counter), None)
@@ -279,7 +277,7 @@ def _list_of(op: Operator, outputs: dict[str, Tensor], ids: set[str]) -> Detecti
             boxes = boxes or (name, starts[0])
     if not axes or (op.kind == "TOPK_V2" and not boxes):
         return None
-    return Detections(axes, frozenset(ids & {*axes}), boxes, count, least_score, most_overlap)
+    return Detections(axes, ids & {*axes}, boxes, count, least_score, most_overlap)
 
 
 def _settings(op: Operator) -> tuple[int, float | None, float]:
@@ -295,6 +293,6 @@ def _settings(op: Operator) -> tuple[int, float | None, float]:
 
 def _number(op: Operator, position: int) -> float | None:
     tensor = op.input(position)
-    return (
-        float(tensor.real().item()) if tensor and tensor.is_constant and tensor.size == 1 else None
-    )
+    if tensor and tensor.is_constant and tensor.size == 1:
+        return float(tensor.real().item())
+    return None

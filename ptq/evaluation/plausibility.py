@@ -18,10 +18,11 @@ from ptq.analysis.masks import mask_inputs
 from ptq.data import Data, ImageFolder, Sample, Samples
 from ptq.errors import DataError, ModelError
 from ptq.evaluation.evaluator import Evaluator
+from ptq.evaluation.held_out import GivenSamples
 from ptq.evaluation.kinds import LOGITS
 from ptq.evaluation.tasks import as_classes
 from ptq.formats.metadata import ENTRY, image_ranges
-from ptq.graph import Array, Model, Tensor
+from ptq.graph import Array, Model
 from ptq.graph.segments import successor
 from ptq.ops.precision import unconverted
 from ptq.text import counted, quoted
@@ -43,7 +44,7 @@ _BEFORE_LAYERS = ("PAD", "TRANSPOSE", "RESHAPE", "EXPAND_DIMS")
 
 
 class _InputExtremes(NamedTuple):
-    """Of one input."""
+    """The least and the greatest value of one input in each sample."""
 
     numbers: list[int]
     lows: list[float]
@@ -57,28 +58,18 @@ def _refusal(cause: str) -> DataError:
     )
 
 
-def check(
-    data: Data,
-    samples: Samples,
-    distinct: int,
-    evaluator: Evaluator,
-    *,
-    sets_ranges: bool,
-    is_part: bool = False,
-) -> None:
-    """Raises DataError with the likely cause. The evaluator holds some or all of the samples.
-
-    Samples that are only a part of a calibration may be few.
-    """
-    given = len(samples.numbers)
+def check(data: Data, given: GivenSamples, *, sets_ranges: bool, is_part: bool = False) -> None:
+    """Raises DataError with the likely cause. Samples that are part of a calibration may be few."""
+    evaluator, count = given.evaluator, len(given.all.numbers)
     _check_scaling(data)
-    _check_inputs(evaluator.model, samples, sets_ranges=sets_ranges)
-    if _distinct_rows(evaluator.samples, distinct) < min(LEAST_DISTINCT, given if is_part else inf):
-        raise too_few(distinct, given)
+    _check_inputs(evaluator.model, given.all, sets_ranges=sets_ranges)
+    least = min(LEAST_DISTINCT, count) if is_part else LEAST_DISTINCT
+    if _distinct_rows(evaluator.samples, given.distinct) < least:
+        raise too_few(given.distinct, count)
     _check_answers(evaluator)
 
 
-def _check_scaling(data: Data | None) -> None:
+def _check_scaling(data: Data) -> None:
     """Refuses a mean and a std that are meant for pixels from 0 to 1."""
     if not isinstance(data, ImageFolder) or data.std is None:
         return
@@ -158,16 +149,12 @@ def _extremes(model: Model, samples: Samples) -> dict[tuple[int, str], _InputExt
     entries = model.entries
     for sample in samples:
         for name, values in sample.inputs.items():
-            if values.size and _holds_reals(entries[sample.entry].inputs[name]):
+            if values.size and entries[sample.entry].inputs[name].dtype.numpy.kind == "f":
                 seen = found[sample.entry, name]
                 seen.numbers.append(sample.number)
                 seen.lows.append(float(values.min()))
                 seen.highs.append(float(values.max()))
     return found
-
-
-def _holds_reals(tensor: Tensor) -> bool:
-    return tensor.dtype.numpy.kind == "f"
 
 
 def _check_image(name: str, limits: tuple[float, float], low: float, high: float) -> None:

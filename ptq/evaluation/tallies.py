@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from ptq.evaluation.detections import Outputs
 from ptq.evaluation.kinds import LOGITS, OutputKinds
 from ptq.evaluation.metrics import (
     MAX_DB,
@@ -22,9 +23,6 @@ from ptq.evaluation.metrics import (
 from ptq.evaluation.tasks import Answers, Neighbours, TopScores
 from ptq.graph import Array
 from ptq.text import counted
-
-Outputs = Mapping[str, Array]
-"""Outputs by name, with the logits behind them where a model has those."""
 
 _FLAT = 6
 """Beyond this logit a LOGISTIC is flat, and an integer one rightly spends no levels there."""
@@ -43,7 +41,6 @@ class EntryTally:
         self,
         signature: str | None,
         found: OutputKinds,
-        *,
         is_stream: bool = False,
         fed_back: Collection[str] = (),
     ) -> None:
@@ -56,6 +53,7 @@ class EntryTally:
         }
 
     def add(self, number: int, want: Outputs, got: Outputs) -> None:
+        """Takes outputs by name, with the logits behind them where a model has those."""
         left = {name: tally for name, tally in self.outputs.items() if name in want}
         for detections in self._lists:
             if (aligned := detections.aligned(want, got)) is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import PlainSerializer
@@ -104,6 +104,13 @@ class Problem(Record):
     name: str | None
     problem: str
 
+    @classmethod
+    def of(cls, op: Operator | None, problem: str) -> Problem:
+        if op is None:
+            return cls(operator=None, type=None, name=None, problem=problem)
+        kind = op.custom_code or op.kind
+        return cls(operator=op.number, type=kind, name=op.name, problem=problem)
+
     def __str__(self) -> str:
         name = shortened(self.name or "")
         where = "" if self.operator is None else f"#{self.operator} {self.type} '{name}': "
@@ -190,14 +197,11 @@ class BundleInspection(Inspection):
     sections: list[SectionRecord]
 
     def __str__(self) -> str:
-        return "\n\n".join(self._parts())
-
-    def _parts(self) -> Iterator[str]:
         models = [(s.name, s.model) for s in self.sections if s.model] + [(self.section, self)]
-        yield from (f"Section {name}\n\n{model.in_bundle()}" for name, model in models)
+        parts = [f"Section {name}\n\n{model.in_bundle()}" for name, model in models]
         rows = [(each.type, each.name, byte_size(each.bytes)) for each in self.sections]
         heading = f"A bundle of {counted(len(rows), 'section')}"
-        yield f"{heading}\n{table(['type', 'name', '>size'], rows)}"
+        return "\n\n".join([*parts, f"{heading}\n{table(['type', 'name', '>size'], rows)}"])
 
 
 def inspect(model: PathLike | bytes, *, target: PathLike | None = None) -> Inspection:
@@ -230,8 +234,13 @@ def inspect(model: PathLike | bytes, *, target: PathLike | None = None) -> Inspe
 def describe(model: Model, name_or_path: PathLike | None) -> Inspection:
     """Describes one model, for the target of that name or path if there is one."""
     assert model.source is not None
-    target = None if name_or_path is None else _loaded(name_or_path)
-    problems = _problems(model, target) if target else []
+    target, problems = None, defaultdict[Status, list[Problem]](list)
+    if name_or_path is not None:
+        from ptq.targets import load_target
+
+        target = load_target(name_or_path)
+        for op, text, status in _findings(model, target):
+            problems[status].append(Problem.of(op, text))
     storage = {dtype: _storage(dtype) for dtype in DType}
     tensors = {
         tensor: _tensor(number, index, tensor, storage[tensor.dtype])
@@ -268,9 +277,9 @@ def describe(model: Model, name_or_path: PathLike | None) -> Inspection:
         ],
         tensors=list(tensors.values()),
         target=target.name if target else None,
-        problems=[problem for status, problem in problems if status is Status.REFUSED],
-        risks=[problem for status, problem in problems if status is Status.RISKY],
-        slow=[problem for status, problem in problems if status is Status.SLOW],
+        problems=problems[Status.REFUSED],
+        risks=problems[Status.RISKY],
+        slow=problems[Status.SLOW],
     )
 
 
@@ -302,31 +311,14 @@ def _tensor(subgraph: int, index: int, tensor: Tensor, storage: Storage) -> Tens
     )
 
 
-def _loaded(name_or_path: PathLike) -> Target:
-    from ptq.targets import load_target
-
-    return load_target(name_or_path)
-
-
-def _problems(model: Model, target: Target) -> list[tuple[Status, Problem]]:
+def _findings(model: Model, target: Target) -> Sequence[tuple[Operator | None, str, Status]]:
     from ptq.export.firmware.files import misread_zero_points
     from ptq.targets import findings
 
     found = [*misread_zero_points(model, target), *findings(model, target)]
     if target.compiler and is_compiled(model):
         found = [each for each in found if not (each.op and each.op.custom_code == "ethos-u")]
-    return [
-        (
-            status,
-            Problem(
-                operator=op.number if op else None,
-                type=(op.custom_code or op.kind) if op else None,
-                name=op.name if op else None,
-                problem=problem,
-            ),
-        )
-        for op, problem, status in found
-    ]
+    return found
 
 
 def operator_bytes(model: Model) -> dict[Operator, int]:

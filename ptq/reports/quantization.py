@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -86,15 +86,8 @@ class Repair(Record):
 
     @classmethod
     def of(cls, old: Choice, new: Precision, reason: str) -> Repair:
-        op = old.op
-        return cls(
-            index=op.number,
-            type=op.kind,
-            name=op.name,
-            was=str(old.got),
-            got=str(new),
-            reason=reason,
-        )
+        op, was, got = old.op, str(old.got), str(new)
+        return cls(index=op.number, type=op.kind, name=op.name, was=was, got=got, reason=reason)
 
 
 class SectionReport(Record):
@@ -198,7 +191,8 @@ class Report(Record):
                 op.reasons = [] if op.precision == old.asked_precision else own
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, [*self.lines_without_error(), *self._error_lines()]))
+        lines = [*self.lines_without_error(), *_titled("Error", self._errors())]
+        return "\n".join(map(printable, lines))
 
     def lines_without_error(self) -> Iterator[str]:
         """The summary up to its last part, which gives the error against the float model."""
@@ -208,24 +202,18 @@ class Report(Record):
         if self.bytes_after is None:
             yield from self._folded_table() if self.sections else self._table()
         else:
-            yield from _titled("Size", list(self._sizes()))
+            yield from _titled("Size", self._sizes())
             yield from self.footprint.lines(self.bytes_after) if self.footprint else ()
         if self.needs_runtime:
             yield f"Runtime    TensorFlow Lite {self.needs_runtime} or later"
         counts = Counter(op.got for op in self.operators).most_common()
         width = len(str(counts[0][1])) if counts else 0
         yield from _titled("Operators", [f"{count:>{width}}  {got}" for got, count in counts])
-        yield from _titled("Fallbacks", list(self._fallbacks(for_speed=False)))
-        yield from _titled("For speed", list(self._fallbacks(for_speed=True)))
-        yield from _titled("Repairs", list(self._repairs()))
+        yield from _titled("Fallbacks", self._fallbacks(for_speed=False))
+        yield from _titled("For speed", self._fallbacks(for_speed=True))
+        yield from _titled("Repairs", self._repairs())
         yield from _titled("Notes", self.notes)
         yield from _titled("Time", self.timing.lines() if self.timing else [])
-
-    def _error_lines(self) -> Iterator[str]:
-        if self.error:
-            yield from _titled("Error", self._errors())
-        elif self.bytes_after is not None:
-            yield "Error      not measured; `ptq validate` compares the result with the float model"
 
     def _sizes(self) -> Iterator[str]:
         before, after = self.bytes_before, self.bytes_after or 0
@@ -235,17 +223,20 @@ class Report(Record):
             old, new = byte_size(each.bytes_before), byte_size(each.bytes_after or 0)
             yield f"{each.name}: {old} -> {new}"
 
-    def _errors(self) -> list[str]:
+    def _errors(self) -> Iterator[str]:
+        if not self.error:
+            if self.bytes_after is not None:
+                yield "not measured; `ptq validate` compares the result with the float model"
+            return
         extent = counted(self.checked_samples, "passage" if self.checked_tokens else "sample")
         if self.checked_tokens:
             extent = f"{counted(self.checked_tokens, 'token')} in {extent}"
-        heading = f"against the float model, on {extent}{_BASES.get(self.checked_on, '')}"
-        lines = [heading, *map(str, self.error)]
+        yield f"against the float model, on {extent}{_BASES.get(self.checked_on, '')}"
+        yield from map(str, self.error)
         if found := self.accuracy:
-            lines.append(f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%")
+            yield f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%"
         if self.perplexity is not None:
-            lines.append(f"perplexity {self.float_perplexity:.2f} -> {self.perplexity:.2f}")
-        return lines
+            yield f"perplexity {self.float_perplexity:.2f} -> {self.perplexity:.2f}"
 
     def _table(self) -> Iterator[str]:
         rows = [(f"#{op.index}", op.type, op.got, op.name) for op in self.operators]
@@ -320,7 +311,7 @@ def _listed(ops: Sequence[OperatorReport | Repair]) -> str:
     return listed(f"#{op.index} {op.type}" for op in ops)
 
 
-def _titled(title: str, lines: list[str]) -> Iterator[str]:
+def _titled(title: str, lines: Iterable[str]) -> Iterator[str]:
     return (f"{'' if number else title:<11}{line}" for number, line in enumerate(lines))
 
 

@@ -16,6 +16,8 @@ from ptq.text import byte_size, counted, printable, shortened, table
 
 _LISTED = 10
 
+Side = Literal["input", "output", "weights"]
+
 
 class LayerError(Record):
     """The error of one operator. An SNR is None where there is nothing to measure."""
@@ -44,7 +46,7 @@ class TensorHistogram(Record):
     """The float model's values, in equal bins, beside the range that was chosen for them."""
 
     index: int
-    of: Literal["input", "output", "weights"]
+    of: Side
     dtype: str
     extent: tuple[float, float]
     range: tuple[float, float]

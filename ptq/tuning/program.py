@@ -67,10 +67,10 @@ class Program:
         self._forbidden: list[int] = []
         self._add_tensors(space, sensitivity)
         self._bytes, self._noise, self._slowdown = np.array(self._costs, np.float64).T
-        self.start: Selection = (0,) * len(space.units)
-        self.fallback = self.start
+        self._start = space.unchanged
+        self.fallback = self._start
         """What to take where the program has no solution."""
-        self._size = max(self.estimate(self.start).nbytes, 1)
+        self._size = max(self.estimate(self._start).nbytes, 1)
 
     def forbid(self, unit: int, option: int) -> None:
         self._forbidden.append(self._units[unit][option])
@@ -90,7 +90,7 @@ class Program:
     def most_exact(self, nbytes: float = inf, haste: float = 1) -> Selection | None:
         """The least noise in `nbytes`. Slowdown is relative to that noise, so this iterates."""
         others = haste * NOISE_PER_SLOWDOWN * self._slowdown + 0.01 * self._bytes / self._size
-        selection, noise = None, self.estimate(self.start).noise
+        selection, noise = None, self.estimate(self._start).noise
         for _ in range(8):
             selection = self._solve(self._noise / noise + others, self._bytes / max(nbytes, 1))
             if selection is None:

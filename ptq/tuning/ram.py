@@ -63,13 +63,11 @@ class RamLimit(NamedTuple):
         def arena(selection: Selection) -> int:
             return footprint(selection).arena_bytes or 0
 
-        narrowest = [unit.options.index(min(unit.options, key=_own_bytes)) for unit in space.units]
+        narrowest = tuple(u.options.index(min(u.options, key=_own_bytes)) for u in space.units)
         # In a tiny model, conversions and the tables of integer kernels outweigh the activations.
-        widest = [len(unit.options) - 1 for unit in space.units]
-        selections = (narrowest, [0] * len(space.units), widest)
-        leanest = min(map(tuple, selections), key=arena)
+        leanest = min(narrowest, space.unchanged, space.widest, key=arena)
         if arena(leanest) > nbytes:
-            least, io = footprint(leanest), footprint(tuple(narrowest)).integer_io
+            least, io = footprint(leanest), footprint(narrowest).integer_io
             peak = f", with its peak at {least.arena_peak}" if least.arena_peak else ""
             raise OutOfRam(
                 f"no model has an arena of at most {nbytes:,} bytes; the leanest needs "

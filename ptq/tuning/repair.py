@@ -56,23 +56,6 @@ _NAMED = 5
 """How many operators a refusal names."""
 
 
-def repaired(
-    draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
-) -> tuple[Draft, Verdict]:
-    """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
-    repair = _Repair(draft, source, job, held_out, verdict)
-    try:
-        return repair.by_search()
-    except (CheckError, DataError) as error:
-        if not verdict.losses:
-            return draft, verdict
-        if repair.allows_float and (found := repair.by_steps()):
-            return found
-        if isinstance(error, Refusal):
-            raise
-        raise verdict.refusal([f"it could not be repaired: {error}"]) from None
-
-
 class Widening(NamedTuple):
     changes: Changes
     repairs: list[Repair]
@@ -97,7 +80,7 @@ def widen_in_steps(
     return last
 
 
-class _Repair:
+class Repairer:
     def __init__(
         self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
     ) -> None:
@@ -109,21 +92,32 @@ class _Repair:
         is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
         self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
         self._has_float = job.target.cannot_dequantize(DType.INT8) is None
-        self.allows_float = self._has_float and not (recipe.strict or self._stays_integer)
 
-    def by_search(self) -> tuple[Draft, Verdict]:
+    def run(self) -> tuple[Draft, Verdict]:
+        """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
+        try:
+            return self._by_search()
+        except (CheckError, DataError) as error:
+            if not self._verdict.losses:
+                return self._draft, self._verdict
+            allows_float = self._has_float and not (self._job.recipe.strict or self._stays_integer)
+            if allows_float and (found := self._by_steps()):
+                return found
+            if isinstance(error, Refusal):
+                raise
+            raise self._verdict.refusal([f"it could not be repaired: {error}"]) from None
+
+    def _by_search(self) -> tuple[Draft, Verdict]:
         gate, fold = self._held_out.gate, self._overfitted_fold()
         negligible = min(10 ** (-gate.floor_db / 10) / 20, _SLIGHT)
         effort = Effort(5e8, (4, 32), negligible)
         space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
-        search = Search(
-            self._source, self._start, space, self._held_out, effort, fold, repairs=self._verdict
-        )
-        _forbid_outliers(search, space)
+        search = Search(self._source, space, self._held_out, effort, fold, repairs=self._verdict)
+        _forbid_outliers(search)
         search.shrink(Goal(min_snr_db=gate.floor_db + self._margin_db()), _CLOSE_DB)
         if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
             # The error needs several operators together, or samples that were not probed.
-            search.attempt(tuple(len(unit.options) - 1 for unit in space.units))
+            search.attempt(space.widest)
         best = _best(search, self._margin_db())
         if best.verdict.losses:
             raise best.verdict.refusal(self._obstacles(search, space, best))
@@ -132,7 +126,7 @@ class _Repair:
         records = _records(space, search.sensitivity, best.selection, negligible)
         return self._drafted(space.changes(best.selection), records), best.verdict
 
-    def by_steps(self) -> tuple[Draft, Verdict] | None:
+    def _by_steps(self) -> tuple[Draft, Verdict] | None:
         """The last resort, which ends with all in float that the user's rules leave open."""
         choices = Pipeline(self._source, self._job).prepare().choices.values()
 
@@ -147,11 +141,11 @@ class _Repair:
     def _overfitted_fold(self) -> Fold | None:
         """The worst fold, if the result is good on its calibration samples but not on others."""
         held_out = self._held_out
-        if fold := held_out.worst_fold(self._verdict):
-            seen = held_out.evaluator.compare(Candidate(self._draft.path()), stage="Checking")
-            enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
-            return fold if held_out.gate.verdict(seen).margin_db >= enough else None
-        return None
+        if not (fold := held_out.worst_fold(self._verdict)):
+            return None
+        seen = held_out.evaluator.compare(Candidate(self._draft.path()), stage="Checking")
+        enough = min(0, self._verdict.margin_db + _OVERFITTED_DB)
+        return fold if held_out.gate.verdict(seen).margin_db >= enough else None
 
     def _allows(self, old: Precision, new: Precision) -> bool:
         keeps_promise = new.mode == "static" or not self._stays_integer
@@ -211,18 +205,16 @@ def _has_integer_io(job: Job) -> bool:
     return job.inputs.is_integer or job.outputs.is_integer
 
 
-def _forbid_outliers(search: Search, space: Space) -> None:
+def _forbid_outliers(search: Search) -> None:
     """Rules out each choice that stands out from the ordinary rounding noise of its kind."""
-    sensitivity, starts = search.sensitivity, [(unit, unit.options[0]) for unit in space.units]
-    narrow = [
-        sensitivity.of_weights(u, option) for u, option in starts if has_narrow_weights(option)
-    ]
-    typical = median(
-        filter(None, [sensitivity.of(*each) for each in starts] + [_SLIGHT / _STANDS_OUT])
-    )
+    sensitivity, units = search.sensitivity, search.space.units
+    starts = [(unit, unit.options[0]) for unit in units]
+    narrow = [sensitivity.of_weights(u, first) for u, first in starts if has_narrow_weights(first)]
+    noises = [sensitivity.of(unit, first) for unit, first in starts]
+    typical = median([*filter(None, noises), _SLIGHT / _STANDS_OUT])
     most = max(_SLIGHT, _STANDS_OUT * min(typical, ORDINARY))
     most_of_weights = max(most, _STANDS_OUT * median(narrow or [0]))
-    for place, unit in enumerate(space.units):
+    for place, unit in enumerate(units):
         excesses = [
             max(
                 sensitivity.of_weights(unit, each) / most_of_weights,
@@ -264,17 +256,13 @@ def _records(
             elif noise < negligible:
                 reason = "it stands between widened operators, or its small error adds to theirs"
             else:
-                cause = (
-                    _of_weights(old) if of_weights > noise / 2 else _of_values(old, space, measured)
-                )
+                cause = f"its weights lose too much in {old.got.weights}"
+                if of_weights <= noise / 2:
+                    cause = _of_values(old, space, measured)
                 left = max(decibels(1, noise), 0)
                 reason = f"{cause}, and alone it leaves {left:.0f} dB{' or less' * (not left)}"
             found.append((-noise, old.op.number, Repair.of(old, changes[old], reason)))
     return [record for *_, record in sorted(found, key=lambda each: each[:2])]
-
-
-def _of_weights(choice: Choice) -> str:
-    return f"its weights lose too much in {choice.got.weights}"
 
 
 def _of_values(choice: Choice, space: Space, measured: Measurements) -> str:

@@ -22,7 +22,6 @@ from ptq.tuning.program import NOISE_PER_SLOWDOWN, Estimate, Program
 from ptq.tuning.ram import RamLimit, RamProgram
 from ptq.tuning.sensitivity import Effort, measure_sensitivity
 from ptq.tuning.space import Selection, Space
-from ptq.tuning.start import Start
 
 _ROUNDS = 10
 _CLOSE_DB = 0.3
@@ -135,7 +134,6 @@ class Search:
     def __init__(
         self,
         source: Cache,
-        start: Start,
         space: Space,
         held_out: HeldOut,
         effort: Effort,
@@ -149,22 +147,23 @@ class Search:
         A search that `repairs` a model starts from the verdict on that model.
         """
         self._source, self._held_out, self._repairs = source, held_out, repairs
+        self.space = space
         self._job = cache(
-            lambda chosen: Job.checked(start.tuned(space.changes(chosen)), source.model)
+            lambda chosen: Job.checked(space.start.tuned(space.changes(chosen)), source.model)
         )
         self._built = cache(self._build)
         self._verdict = cache(self._evaluate)
         self.trials: dict[Selection, Trial] = {}
         # Fails before the slow measurements, if no model fits.
         ram = None if max_ram is None else RamLimit.checked(max_ram, space, self._footprint)
-        first = self._verdict((0,) * len(space.units))
+        first = self._verdict(space.unchanged)
         self.sensitivity = measure_sensitivity(space, held_out, fold, first, effort)
         self.program = (
             RamProgram(space, self.sensitivity, ram)
             if ram
             else Program(space, self.sensitivity, is_repair=repairs is not None)
         )
-        self.first = self.attempt(self.program.start)
+        self.first = self.attempt(space.unchanged)
 
     def quantized(self, selection: Selection, source: Cache) -> tuple[Model, Report]:
         return Pipeline(source, self._job(selection)).quantize()
@@ -197,7 +196,7 @@ class Search:
         program = self.program
         smallest = min(program.smallest(), program.smallest(haste=0), key=self._size)
         self.attempt(smallest)
-        selection, too_large, seen = program.start, inf, set()
+        selection, too_large, seen = self.space.unchanged, inf, set()
         for _ in range(_ROUNDS):
             nbytes = program.estimate(selection).nbytes
             budget = min(nbytes + max_bytes - self._size(selection), too_large - 1)

@@ -61,7 +61,7 @@ class Space:
         A dry space is made without calibration. With `per_channel`, options ask for a scale for
         each channel; otherwise they keep the granularity of the starting recipe.
         """
-        self.job, self._start = Job.checked(start.recipe, source.model), start
+        self.job, self.start = Job.checked(start.recipe, source.model), start
         self.pipeline = Pipeline(source, self.job).prepare()
         if not is_dry:
             self.pipeline.calibrate()
@@ -90,6 +90,8 @@ class Space:
                 if option and all(map(allows, precisions(starting), precisions(option))):
                     options.setdefault(precisions(option), option)
             self.units.append(Unit(list(options.values())))
+        self.unchanged: Selection = (0,) * len(self.units)
+        self.widest: Selection = tuple(len(unit.options) - 1 for unit in self.units)
 
     def changes(self, selection: Selection) -> Changes:
         """The new precision of each operator that needs a rule."""
@@ -127,7 +129,7 @@ class Space:
 
     def _after_rule(self, old: Settings, precision: Precision) -> Settings | None:
         """The settings after a rule for the precision, or None if the algorithm refuses them."""
-        new = old.after(Rule.model_validate(self._start.rule(old, precision)), "")
+        new = old.after(Rule.model_validate(self.start.rule(old, precision)), "")
         config = Config(new.mode, new.weights, new.activations if new.mode == "static" else None)
         return None if new.mode != "float" and algorithm_of(new).refusal(config) else new
 

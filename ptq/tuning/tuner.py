@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ptq.calibration import Calibrator
-from ptq.data import Data, data_files, load_labels
+from ptq.data import Data
 from ptq.errors import DataError, Error
 from ptq.evaluation import plausibility
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
-from ptq.evaluation.held_out import FOLDS, Dealer, HeldOut, checked_count
+from ptq.evaluation.held_out import FOLDS, GivenSamples, HeldOut, checked_count
 from ptq.evaluation.labels import Metric
 from ptq.evaluation.timing import timed
 from ptq.files import PathLike
@@ -23,6 +22,7 @@ from ptq.graph import Array, Model
 from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
+from ptq.recipe import LoadedRecipe
 from ptq.reports.tuning import Point, Tuning
 from ptq.runtime.backends import load_stream
 from ptq.targets import load_target
@@ -42,7 +42,7 @@ _SAFE_DB = 3
 
 
 def tune(
-    original: Callable[[], Path],
+    original: Path,
     model: Model,
     data: Data,
     goal: Goal,
@@ -50,25 +50,21 @@ def tune(
     labels: PathLike | Array | None,
     metric: Metric | None,
     trust_data: bool,
-) -> tuple[Draft, Tuning, Start]:
-    """Returns the chosen model, the record of the search, and the start that it used.
-
-    `original` gives the file of the float `model`.
-    """
+) -> tuple[Draft, Tuning, LoadedRecipe]:
+    """Returns the chosen model, the record of the search, and the recipe that it started from."""
     if goal.max_ram is not None:
         start = start.with_default_target("tflite-micro")
         require_arena(load_target(start.recipe.target))
     Job.checked(start.recipe, model)
     _check_measure(goal, labels, metric)
     samples = load_stream(data, model, start.recipe.state)
-    dealer = Dealer(model, samples)
-    classes = None if labels is None else load_labels(labels, samples)
-    evaluator = Evaluator(original(), dealer.picked(len(samples)), labels=classes, metric=metric)
+    given = GivenSamples(original, model, samples, len(samples), labels, metric)
     if not trust_data:
-        plausibility.check(data, samples, dealer.distinct, evaluator, sets_ranges=True)
-    held_out = _held_out(model, dealer, evaluator, _gate(goal, start))
+        plausibility.check(data, given, sets_ranges=True)
+    held_out = _held_out(model, given, _gate(goal, start))
     source = Cache(model, Calibrator(samples))
-    start, space, search = _search(source, start, held_out, goal)
+    search = _search(source, start, held_out, goal)
+    space, start = search.space, search.space.start
     best = search.best(goal)
 
     quantized, report = search.quantized(best.selection, source)
@@ -78,16 +74,11 @@ def tune(
     ]
     text = partial(start.text, space.changes(best.selection), comments)
     draft = Draft(ModelFile(quantized), report, text)
-    _check(
-        draft,
-        best.verdict,
-        held_out.gate,
-        Evaluator(original(), dealer.picked(checked_count(model))),
-    )
-    draft.needs_no_repair = (
-        Gate.of(start.recipe).verdict(best.verdict.comparison).margin_db > _SAFE_DB
-    )
-    report.timing = timed(original(), draft.path(), samples, space.job.target)
+    evaluator = Evaluator(original, given.picked(checked_count(model)))
+    _check(draft, best.verdict, held_out.gate, evaluator)
+    under_apply = Gate.of(start.recipe).verdict(best.verdict.comparison)
+    draft.needs_no_repair = under_apply.margin_db > _SAFE_DB
+    report.timing = timed(original, draft.path(), samples, space.job.target)
     held_back = best.verdict.comparison.samples
     report.warnings += _sample_warnings(goal, held_back, has_labels=labels is not None)
     points = [
@@ -115,7 +106,7 @@ def tune(
         recipe=text(is_checked=draft.needs_no_repair),
         report=report,
     )
-    return draft, tuning, start
+    return draft, tuning, start.recipe
 
 
 def _gate(goal: Goal, start: Start) -> Gate:
@@ -128,20 +119,20 @@ def _gate(goal: Goal, start: Start) -> Gate:
     return replace(gate, holds_on_other_samples=True)
 
 
-def _held_out(model: Model, dealer: Dealer, evaluator: Evaluator, gate: Gate) -> HeldOut:
-    samples = evaluator.samples
+def _held_out(model: Model, given: GivenSamples, gate: Gate) -> HeldOut:
+    samples = given.evaluator.samples
     is_heavy = len(samples.numbers) * sum(map(multiplications, model.operators)) > HEAVY_WORK
-    if not (folds := dealer.folds(samples, 1 if is_heavy else FOLDS)):
+    if not (folds := given.folds(1 if is_heavy else FOLDS)):
         raise DataError(
             "one sample is too few, as tuning holds some back from calibration; "
             "give a hundred or more, for each signature"
         )
-    evaluator.record()
-    return HeldOut(evaluator, gate, folds)
+    given.evaluator.record()
+    return HeldOut(given.evaluator, gate, folds)
 
 
 def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
-    """Runs the model that is to be written, and raises if it fails the gate."""
+    """Raises if the held-out `verdict` fails the gate, or the draft gives values not finite."""
     own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
     if not all(output.is_finite for output in own.comparison.outputs):
         verdict = own
@@ -150,23 +141,15 @@ def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> 
     draft.report.record(verdict)
 
 
-def _search(
-    source: Cache, start: Start, held_out: HeldOut, goal: Goal
-) -> tuple[Start, Space, Search]:
+def _search(source: Cache, start: Start, held_out: HeldOut, goal: Goal) -> Search:
     fold = held_out.folds[0]
     space = Space(fold.cache, start, selected_numbers(start.recipe, source.model))
     try:
-        search = Search(source, start, space, held_out, _EFFORT, fold, max_ram=goal.max_ram)
+        return Search(source, space, held_out, _EFFORT, fold, max_ram=goal.max_ram)
     except OutOfRam:
         if leaner := start.leaner():
             return _search(source, leaner, held_out, goal)
         raise
-    return start, space, search
-
-
-def input_files(start: Start, data: Data, labels: PathLike | Array | None) -> list[PathLike | None]:
-    """The input files other than the model, which no output may overwrite."""
-    return [*start.recipe.files, start.recipe.target, *data_files(data), *data_files(labels)]
 
 
 def _check_measure(goal: Goal, labels: PathLike | Array | None, metric: Metric | None) -> None:

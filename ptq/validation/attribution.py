@@ -15,7 +15,7 @@ import numpy as np
 from ptq.analysis import masks
 from ptq.analysis.prequantized import PrequantizedActivations
 from ptq.errors import ModelError
-from ptq.graph import FLOAT, Array, Form, Model, Operator, Subgraph, Tensor
+from ptq.graph import FLOAT, Array, Form, Model, Operator, Tensor
 from ptq.ops import Scale, data_outputs, precision_of, spec_of
 from ptq.ops.precision import is_stored, unconverted
 from ptq.reference import RuntimeRounding, run_operator
@@ -102,13 +102,12 @@ class Attribution:
     def __init__(
         self,
         model: Model,
-        graph: Subgraph,
         match: Match,
         rounding: RuntimeRounding,
         prequantized: PrequantizedActivations,
     ) -> None:
         self._model, self._rounding, self._prequantized = model, rounding, prequantized
-        self.graph, self.match, self.gains = graph, match, find_gains(graph, match)
+        self.match, self.gains = match, find_gains(match)
         self.sums = {
             op: _Sums() for op in match.operators if data_outputs(op) and op.kind != "READ_VARIABLE"
         }
@@ -119,8 +118,8 @@ class Attribution:
             for tensor in activations(op) + op.outputs
             if tensor.form.scale.size == 1
         }
-        self._masked = masks.before_softmax(graph.operators)
-        self._results = {unconverted(tensor) for tensor in graph.outputs}
+        self._masked = masks.before_softmax(match.graph.operators)
+        self._results = {unconverted(tensor) for tensor in match.graph.outputs}
         inner = (t for op in self.sums for t in op.outputs if t not in self._results)
         self._domains = {tensor: domain for tensor in inner if (domain := _domain(tensor))}
 
@@ -323,9 +322,8 @@ def _domain(tensor: Tensor) -> tuple[float, float] | None:
         for op in readers(tensor)
         for limit in spec_of(op).domain_in(precision_of(op).activations)
     ]
-    return (
-        (min(limits), max(limits)) if limits and (min(limits), max(limits)) != (-inf, inf) else None
-    )
+    domain = min(limits, default=-inf), max(limits, default=inf)
+    return None if domain == (-inf, inf) else domain
 
 
 def _energy(values: Array) -> float:

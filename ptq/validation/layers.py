@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -27,13 +25,13 @@ from ptq.ops.precision import is_stored, unconverted
 from ptq.progress import announce
 from ptq.reference import LITERT, MICRO
 from ptq.reports.inspection import operator_bytes
-from ptq.reports.validation import LayerError, Layers, TensorHistogram
+from ptq.reports.validation import LayerError, Layers, Side, TensorHistogram
 from ptq.runtime.backends import Feedback
 from ptq.runtime.probes import Probe
 from ptq.tuning.start import rules_text
 from ptq.validation.advice import Diagnosis, advise, diagnose
 from ptq.validation.attribution import Attribution, Fetch, OperatorError, findings
-from ptq.validation.matching import Match, activations, match_graphs, match_inputs, real_values
+from ptq.validation.matching import Match, activations, match_graphs, real_values, same_io
 
 _VALUE_BUDGET = 30_000_000
 """Samples are taken until their activations hold about this many values, within these bounds."""
@@ -90,8 +88,8 @@ def _measure(
     rounding = MICRO if backend.endswith("micro") else LITERT
     prequantized = PrequantizedActivations.of(original)
     graphs = {
-        ours: Attribution(quantized, theirs, match, rounding, prequantized)
-        for ours, theirs, match in _matches(original, quantized, pairings)
+        match.original_graph: Attribution(quantized, match, rounding, prequantized)
+        for match in _matches(original, quantized, pairings)
     }
     exact = _Stream(original, "litert", samples, unchanged)
     computed = _Stream(quantized, backend, samples, pairings)
@@ -99,26 +97,24 @@ def _measure(
         wanted, found = exact.run(sample), computed.run(sample)
         for ours, graph in graphs.items():
             # The two may take different branches, or loop more or less often.
-            for pair in zip(wanted.get(ours, ()), found.get(graph.graph, ()), strict=False):
+            for pair in zip(wanted.get(ours, ()), found.get(graph.match.graph, ()), strict=False):
                 graph.add(*pair)
         yield None
 
     owners = {f.op: (f, graph) for graph in graphs.values() if graph.runs for f in findings(graph)}
     ranked = sorted((f for f, _ in owners.values()), key=lambda finding: -finding.own)
-    histograms = _Histograms(owners[finding.op] for finding in ranked)
-    exact = _Stream(original, "litert", samples, unchanged)
-    for wanted in map(exact.run, samples):
-        for ours, graph in graphs.items():
-            for fetch in wanted.get(ours, ()):
-                histograms.add(graph, fetch)
-    diagnosis = diagnose(ranked, [graph.match for graph in graphs.values()], original, quantized)
+    worst = [owners[finding.op] for finding in ranked[:_HISTOGRAMS]]
+    again = _Stream(original, "litert", samples, unchanged)
+    histograms = _histograms(worst, map(again.run, samples))
+    matches = [graph.match for graph in graphs.values()]
+    diagnosis = diagnose(ranked, matches, original, quantized)
     sizes = operator_bytes(original) | operator_bytes(quantized)
     layers = Layers(
         samples=len(samples.numbers),
         operators=[_layer(*owners[finding.op], sizes) for finding in ranked],
-        unmatched=_unmatched(graphs.values()),
+        unmatched=_unmatched(matches),
         worst=[fault.number for fault in diagnosis.faults],
-        histograms=histograms.all,
+        histograms=histograms,
     )
     yield layers, diagnosis
 
@@ -167,9 +163,7 @@ def _inlined(path: Path) -> Model:
     return replace(model, path=None) if inline_composites(model, lambda _: True) else model
 
 
-def _matches(
-    original: Model, quantized: Model, pairings: Mapping[int, Pairing]
-) -> Iterator[tuple[Subgraph, Subgraph, Match]]:
+def _matches(original: Model, quantized: Model, pairings: Mapping[int, Pairing]) -> Iterator[Match]:
     """Yields the matched subgraphs: those of the entries, and those that their operators call."""
     waiting = []
     for entry, pairing in pairings.items():
@@ -185,21 +179,19 @@ def _matches(
                 callees = list(
                     zip(called_by(float_op, original), called_by(op, quantized), strict=True)
                 )
-                waiting += [(a, b, match_inputs(a, b)) for a, b in callees]
+                waiting += [(a, b, same_io(a.inputs, b.inputs)) for a, b in callees]
                 left.difference_update(a for a, _ in callees)
             if op.kind in CALLS and is_traced:
                 del match.operators[op]  # The operators inside it are measured instead.
-        yield ours, theirs, match
+        yield match
 
 
-def _unmatched(graphs: Iterable[Attribution]) -> list[int]:
+def _unmatched(matches: Iterable[Match]) -> list[int]:
     return [
         op.number
-        for graph in graphs
-        for op in graph.graph.operators
-        if op.kind not in CONVERSIONS
-        and op not in graph.match.parts
-        and not all(map(graph.match.original, op.outputs))
+        for match in matches
+        for op in match.graph.operators
+        if not (op.kind in CONVERSIONS or op in match.parts or all(map(match.original, op.outputs)))
     ]
 
 
@@ -226,27 +218,24 @@ def _layer(finding: OperatorError, graph: Attribution, sizes: Mapping[Operator, 
     )
 
 
-class _Histograms:
-    """A histogram for each of the worst operators: of its weights or of its worst activation."""
-
-    def __init__(self, ranked: Iterable[tuple[OperatorError, Attribution]]) -> None:
-        self.all: list[TensorHistogram] = []
-        self._open: list[tuple[TensorHistogram, Attribution, Tensor, Tensor]] = []
-        for finding, graph in islice(ranked, _HISTOGRAMS):
-            usage, tensor = finding.usage, finding.tensor
-            if finding.blames_constants or not usage:
-                self.all += _of_weights(finding, graph)
-            elif usage.count and (original := graph.match.original(tensor)):
-                side: Literal["input", "output"] = (
-                    "output" if tensor in finding.op.outputs else "input"
-                )
-                self.all.append(_empty(finding, side, tensor.form, usage.least, usage.greatest))
-                self._open.append((self.all[-1], graph, tensor, original))
-
-    def add(self, graph: Attribution, exact: Fetch) -> None:
-        for histogram, owner, tensor, original in self._open:
-            if owner is graph:
+def _histograms(
+    worst: list[tuple[OperatorError, Attribution]], runs: Iterable[dict[Subgraph, list[Fetch]]]
+) -> list[TensorHistogram]:
+    """For each operator, one of its weights, or of its worst activation in the float `runs`."""
+    found, to_fill = list[TensorHistogram](), []
+    for finding, graph in worst:
+        usage, tensor = finding.usage, finding.tensor
+        if finding.blames_constants or not usage:
+            found += _of_weights(finding, graph)
+        elif usage.count and (original := graph.match.original(tensor)):
+            side: Side = "output" if tensor in finding.op.outputs else "input"
+            found.append(_empty(finding, side, tensor.form, usage.least, usage.greatest))
+            to_fill.append((found[-1], graph, tensor, original))
+    for run in runs:
+        for histogram, graph, tensor, original in to_fill:
+            for exact in run.get(graph.match.original_graph, ()):
                 _count(histogram, graph.meaningful(tensor, graph.rescaled(tensor, exact(original))))
+    return found
 
 
 def _of_weights(finding: OperatorError, graph: Attribution) -> list[TensorHistogram]:
@@ -268,11 +257,7 @@ def _of_weights(finding: OperatorError, graph: Attribution) -> list[TensorHistog
 
 
 def _empty(
-    finding: OperatorError,
-    of: Literal["input", "output", "weights"],
-    form: Form,
-    least: float,
-    greatest: float,
+    finding: OperatorError, of: Side, form: Form, least: float, greatest: float
 ) -> TensorHistogram:
     """A histogram without counts. With several scales, its range is the widest of theirs."""
     limits = (np.array(form.dtype.limits)[:, None] - form.zero_point) * form.scale

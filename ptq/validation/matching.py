@@ -37,6 +37,8 @@ Gains = dict[Tensor, Array]
 class Match:
     """For operators and tensors of the quantized graph, their counterparts in the float one."""
 
+    original_graph: Subgraph
+    graph: Subgraph
     operators: dict[Operator, Operator]
     tensors: dict[Tensor, Tensor]
     parts: set[Operator] = field(default_factory=set)
@@ -47,7 +49,7 @@ class Match:
 
 
 def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor, Tensor]) -> Match:
-    match, unmatched = Match({}, dict(inputs)), _Unmatched(original)
+    match, unmatched = Match(original, quantized, {}, dict(inputs)), _Unmatched(original)
     for op in quantized.operators:
         if op.kind in CONVERSIONS:
             continue
@@ -57,7 +59,7 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
             unmatched.take(original_op)
             match.operators[op] = original_op
             if op.kind in CALLS:
-                match.tensors |= _same_io(original_op.outputs, op.outputs)
+                match.tensors |= same_io(original_op.outputs, op.outputs)
             else:
                 match.tensors.update(zip(op.outputs, _after_fusion(op, original_op), strict=True))
             pairs = zip(op.inputs, original_op.inputs, strict=False)
@@ -67,13 +69,8 @@ def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor
     return match
 
 
-def match_inputs(original: Subgraph, quantized: Subgraph) -> dict[Tensor, Tensor]:
-    """For each input of a called quantized subgraph, that of the float one."""
-    return _same_io(original.inputs, quantized.inputs)
-
-
-def _same_io(original: list[Tensor], quantized: list[Tensor]) -> dict[Tensor, Tensor]:
-    """Pairs tensors by position, or by name if some became constants of the subgraph."""
+def same_io(original: list[Tensor], quantized: list[Tensor]) -> dict[Tensor, Tensor]:
+    """Each quantized tensor's float one: by position, or by name if some became constants."""
     if len(original) == len(quantized):
         return dict(zip(quantized, original, strict=True))
     rest = iter(original)
@@ -177,9 +174,8 @@ def _first_values(constant: Tensor) -> Array:
     if source.sparsity or source.size <= _SAMPLED_VALUES:
         return real_values(source).ravel()[:_SAMPLED_VALUES]
     rows = slice(0, -(-_SAMPLED_VALUES * source.shape[0] // source.size))
-    return (
-        source.form.rows(rows, source.shape).decode(source.stored()[rows]).ravel()[:_SAMPLED_VALUES]
-    )
+    values = source.form.rows(rows, source.shape).decode(source.stored()[rows])
+    return values.ravel()[:_SAMPLED_VALUES]
 
 
 def _after_fusion(op: Operator, original_op: Operator) -> list[Tensor]:
@@ -213,21 +209,21 @@ class _Fit(NamedTuple):
     """What is left of the error once the gain is taken out."""
 
 
-def find_gains(graph: Subgraph, match: Match) -> Gains:
+def find_gains(match: Match) -> Gains:
     """The gains of the tensors that a pass rescaled, and that all their readers expect."""
-    suspects = _followed(graph, match, set(graph.tensors))
-    outputs = {unconverted(tensor) for tensor in graph.outputs}
+    suspects = _followed(match, set(match.graph.tensors))
+    outputs = {unconverted(tensor) for tensor in match.graph.outputs}
     confirmed: set[Tensor] = set()
     for tensor, gain in reversed(suspects.items()):
         verdicts = (_expects(op, match, gain, confirmed) for op in readers(tensor))
         if tensor not in outputs and all(verdicts):
             confirmed.add(tensor)
-    return _followed(graph, match, confirmed)
+    return _followed(match, confirmed)
 
 
-def _followed(graph: Subgraph, match: Match, allowed: Container[Tensor]) -> Gains:
+def _followed(match: Match, allowed: Container[Tensor]) -> Gains:
     gains: Gains = {}
-    for op in graph.operators:
+    for op in match.graph.operators:
         if op.kind in CONVERSIONS or not op.outputs or op.outputs[0] not in allowed:
             continue
         output, sources = op.outputs[0], map(unconverted, activations(op))
