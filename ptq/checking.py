@@ -79,7 +79,7 @@ class TensorCheck:
     source: Cache
     job: Job
     given: Evaluator | None
-    """On the user's samples."""
+    """The evaluator on the user's samples, if there are any."""
     folds: list[Fold]
     input_ranges: made_up.InputRanges
     _held_out: HeldOut = field(init=False)

@@ -128,7 +128,7 @@ class GivenSamples:
         labels: PathLike | Array | None = None,
         metric: Metric | None = None,
     ) -> None:
-        """Its `evaluator` runs the `most` samples that are picked first."""
+        """Its `evaluator` runs up to `most` samples for each signature."""
         classes = None if labels is None else load_labels(labels, samples)
         self._model, self.all = model, samples
         self._is_stream = samples.are_a_stream(model)

@@ -63,6 +63,11 @@ def callees_of(model: Model, operators: Iterable[Operator]) -> list[int]:
     return sorted(found)
 
 
+def with_callees(op: Operator, model: Model) -> list[Operator]:
+    """The operator, and all operators that it runs."""
+    return [op, *(each for i in callees_of(model, [op]) for each in model.subgraphs[i].operators)]
+
+
 def traceable(model: Model) -> set[Subgraph]:
     """The called subgraphs whose tensors the tracer can watch, by running their callers in Python.
 

@@ -25,7 +25,7 @@ from ptq.evaluation.kinds import Sources, picked, sources_of, with_logits
 from ptq.files import Scratch
 from ptq.formats import read_model, save_model
 from ptq.graph import Array, Model, Operator
-from ptq.graph.calls import callees_of
+from ptq.graph.calls import with_callees
 from ptq.graph.segments import Cuts, Segment, as_model, has_state, sharing_state
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.pipeline import Pipeline
@@ -94,12 +94,7 @@ class Prober:
             for number in graphs:
                 for place, op in enumerate(model.subgraphs[number].operators):
                     segment = min(bisect_right(bounds, place), len(bounds) - 1) - 1
-                    called = (
-                        each
-                        for i in callees_of(model, [op])
-                        for each in model.subgraphs[i].operators
-                    )
-                    for each in (op, *called):
+                    for each in with_callees(op, model):
                         self._places[each].append((chain, segment))
             spans = pairwise(range(len(bounds)))
             files = [self._saved(as_model(*self._segments(chain, *span))) for span in spans]

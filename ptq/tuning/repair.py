@@ -27,7 +27,7 @@ from ptq.reports.quantization import Repair, Report
 from ptq.targets import Status
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
-from ptq.tuning.sensitivity import ORDINARY, Effort, Sensitivity
+from ptq.tuning.sensitivity import ORDINARY, Effort
 from ptq.tuning.space import (
     Selection,
     Space,
@@ -120,10 +120,10 @@ class Repairer:
             search.attempt(space.widest)
         best = _best(search, self._margin_db())
         if best.verdict.losses:
-            raise best.verdict.refusal(self._obstacles(search, space, best))
+            raise best.verdict.refusal(self._obstacles(search, best))
         if best is search.first:
             return self._draft, self._verdict
-        records = _records(space, search.sensitivity, best.selection, negligible)
+        records = _records(search, best.selection, negligible)
         return self._drafted(space.changes(best.selection), records), best.verdict
 
     def _by_steps(self) -> tuple[Draft, Verdict] | None:
@@ -170,9 +170,9 @@ class Repairer:
         comment = f"{report.recipe}, with the operators widened that made it fail the check."
         return Draft(ModelFile(model), report, partial(self._start.text, changes, [comment]))
 
-    def _obstacles(self, search: Search, space: Space, best: Trial) -> Iterator[str]:
+    def _obstacles(self, search: Search, best: Trial) -> Iterator[str]:
         """Yields the sensitive operators of the best model, and why they cannot be widened."""
-        job, chosen = self._job, zip(space.units, best.selection, strict=True)
+        job, chosen = self._job, zip(search.space.units, best.selection, strict=True)
         noises = {unit: search.sensitivity.of(unit, unit.options[n]) for unit, n in chosen}
         worst = max([_SLIGHT / _STANDS_OUT, *noises.values()])
         units = [unit for unit, noise in noises.items() if _STANDS_OUT * noise > worst]
@@ -191,9 +191,8 @@ class Repairer:
                 "a model that is all integers stays so; to allow float inside it, state a floor, "
                 f"such as --min-snr {FLOOR_DB}"
             )
-        model_io = {
-            t for e in space.model.entries for t in (*e.inputs.values(), *e.outputs.values())
-        }
+        entries = search.space.model.entries
+        model_io = {t for e in entries for t in (*e.inputs.values(), *e.outputs.values())}
         is_at_io = all(model_io.intersection(op.operands + op.outputs) for op in ops)
         is_unexplained = sum(noises.values()) < min(10 ** (-best.level_db / 10), 1) / 2
         if _has_integer_io(job) and (is_at_io or is_unexplained):
@@ -237,10 +236,9 @@ def _best(search: Search, margin_db: float) -> Trial:
     return min((trial for trial in trials if trial.verdict.margin_db >= enough), key=search.cost)
 
 
-def _records(
-    space: Space, sensitivity: Sensitivity, selection: Selection, negligible: float
-) -> list[Repair]:
+def _records(search: Search, selection: Selection, negligible: float) -> list[Repair]:
     """What was widened and why, the most sensitive operator first."""
+    space, sensitivity = search.space, search.sensitivity
     changes = space.changes(selection)
     tensors = (tensor for old in changes for tensor in activations(old.op) if tensor.shape)
     measured = space.pipeline.measure(Request(Peaks, t, is_optional=True) for t in tensors)

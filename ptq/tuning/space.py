@@ -23,7 +23,7 @@ from ptq.recipe.loading import LoadedRecipe
 from ptq.recipe.matching import Settings, match_rules
 from ptq.recipe.schema import Rule
 from ptq.reports.quantization import Repair
-from ptq.tuning.start import Changes, Start, with_rules
+from ptq.tuning.start import Changes, Start
 
 Option = tuple[Choice, ...]
 """One way to quantize a unit: a choice for each of its operators."""
@@ -174,7 +174,9 @@ def origin(tensor: Tensor) -> Tensor:
 def selected_numbers(recipe: LoadedRecipe, model: Model, since: int = 0) -> set[int]:
     """The numbers of the operators that rules with `select` cover, from rule `since` on."""
     marks = [{"select": r.select, "mode": "float"} for r in recipe.rules[since:] if r.select]
-    settings = match_rules(with_rules(recipe, marks), model).settings
+    rules = tuple(map(Rule.model_validate, marks))
+    marking = recipe.model_copy(update={"rules": rules, "rule_labels": ("tuning",) * len(rules)})
+    settings = match_rules(marking, model).settings
     return {op.number for op in settings if settings[op].is_pinned}
 
 

@@ -16,7 +16,7 @@ from ptq.planning.choose import Choice
 from ptq.recipe.fields import KeyGroup, spelled_out
 from ptq.recipe.loading import LoadedRecipe, RecipeSource, built_in, load_recipe
 from ptq.recipe.matching import Settings
-from ptq.recipe.schema import Images, Rule
+from ptq.recipe.schema import Images
 from ptq.text import printable
 
 DEFAULT = "int8-static-accurate"
@@ -179,12 +179,6 @@ class Start:
 def rules_text(rules: Iterable[AddedRule]) -> str:
     """The rules as YAML, indented to stand under `rules:`."""
     return "\n".join(f"  # {rule.comment}\n{_yaml_item(rule.keys)}" for rule in rules)
-
-
-def with_rules(recipe: LoadedRecipe, rules: Iterable[Rule | Keys]) -> LoadedRecipe:
-    """The recipe with these rules in place of its own."""
-    checked = tuple(map(Rule.model_validate, rules))
-    return recipe.model_copy(update={"rules": checked, "rule_labels": ("tuning",) * len(checked)})
 
 
 @cache

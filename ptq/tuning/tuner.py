@@ -22,7 +22,7 @@ from ptq.graph import Array, Model
 from ptq.models import Draft
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
-from ptq.recipe import LoadedRecipe
+from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.tuning import Point, Tuning
 from ptq.runtime.backends import load_stream
 from ptq.targets import load_target
@@ -132,7 +132,7 @@ def _held_out(model: Model, given: GivenSamples, gate: Gate) -> HeldOut:
 
 
 def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
-    """Raises if the held-out `verdict` fails the gate, or the draft gives values not finite."""
+    """Raises if the held-out `verdict` fails the gate, or the draft's outputs are not finite."""
     own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
     if not all(output.is_finite for output in own.comparison.outputs):
         verdict = own

@@ -16,7 +16,7 @@ from ptq.calibration import Calibrator
 from ptq.errors import Error
 from ptq.files import PathLike
 from ptq.graph import DType, Model, Operator
-from ptq.graph.calls import callees_of
+from ptq.graph.calls import with_callees
 from ptq.ops import FLOAT_PRECISION, Precision, precision_of
 from ptq.ops.precision import unconverted
 from ptq.planning.job import Cache, float_weights
@@ -75,7 +75,7 @@ def diagnose(
     # Operators count if they stand out from the rest, or are near the worst.
     limit = max(ORDINARY, min(errors[0] / 2, 4 * median(errors)))
     originals = {op: float_op for match in matches for op, float_op in match.operators.items()}
-    numbers = {op: _numbers(float_op, original) for op, float_op in originals.items()}
+    inside = {op: with_callees(float_op, original) for op, float_op in originals.items()}
     model_io = {
         unconverted(tensor)
         for entry in quantized.entries
@@ -88,18 +88,12 @@ def diagnose(
         for text, needs in _causes(finding, min(limit, finding.own / 2)):
             moved = (t for op in needs if passes_values_on(op) for t in op.outputs)
             is_at_io = not model_io.isdisjoint([unconverted(finding.tensor), *moved])
-            by_number = {n: need for op, need in needs.items() for n in numbers.get(op, ())}
+            by_number = {o.number: need for op, need in needs.items() for o in inside.get(op, ())}
             causes.append(Cause(text, by_number, is_at_io and _finer_weights not in needs.values()))
         faults.append(Fault(finding.original.number, finding.original.kind, causes))
     return Diagnosis(
         faults, {float_op.number: precision_of(op) for op, float_op in originals.items()}
     )
-
-
-def _numbers(op: Operator, model: Model) -> list[int]:
-    """The numbers of an operator and of all that it calls."""
-    called = (inner for i in callees_of(model, [op]) for inner in model.subgraphs[i].operators)
-    return [each.number for each in (op, *called)]
 
 
 def _causes(finding: OperatorError, least: float) -> Iterator[tuple[str, dict[Operator, Need]]]:
