@@ -53,6 +53,8 @@ class Margin(NamedTuple):
     is_tolerated: bool = False
     """A miss is worth a repair, but no reason to refuse the result."""
     is_kl: bool = False
+    is_stated: bool = False
+    """The limit is the user's own, so a lower floor does not lift it."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Gate:
         if self.min_snr is not None:
             yield _of_snr(output, self.min_snr)
         if self.max_kl is not None and output.kl is not None:
-            yield _of_kl(output, self.max_kl)
+            yield _of_kl(output, self.max_kl)._replace(is_stated=True)
 
     def _defaults(self, output: OutputError) -> Iterator[Margin]:
         if output.task == "tokens" and output.kl is not None:
@@ -155,20 +157,24 @@ class Verdict(NamedTuple):
         lines = [*self.losses[:_NAMED_LOSSES], *obstacles]
         lines += ["real samples, given with --data, would tell more"] * bool(where)
         heading = f"the result fails the check{where}, so nothing was written"
-        key, value = self._accepting()
-        way = f"give --{key.replace('_', '-')} {value}"
-        if in_recipe or value == "null":
-            way = f"put `{key}: {value}` in the recipe{', and give that as --from' * in_recipe}"
+        limits = self._accepting()
+        way = "give " + " ".join(f"--{k.replace('_', '-')} {v}" for k, v in limits.items())
+        if in_recipe or "null" in limits.values():
+            keys = " and ".join(f"`{key}: {value}`" for key, value in limits.items())
+            way = f"put {keys} in the recipe{', and give that as --from' * in_recipe}"
         return Refusal(listing(heading, [*lines, f"to accept it, {way}"]))
 
-    def _accepting(self) -> tuple[str, str]:
-        outputs, least = self.comparison.outputs, self.comparison.least_snr_db
-        if least < 1 - MAX_DB:
-            return "min_snr", "null"
-        kls = [output.kl for output in outputs if output.task == "tokens" and output.kl]
-        if kls and all(each.is_kl for each in self.findings if each.margin_db < 0):
-            return "max_kl", f"{ceil(105 * max(kls)) / 100:g}"
-        return "min_snr", str(min(floor(least - 0.5), FLOOR_DB - 1))
+    def _accepting(self) -> dict[str, str]:
+        """The recipe keys, with their values, under which the result passes."""
+        if (least := self.comparison.least_snr_db) < 1 - MAX_DB:
+            return {"min_snr": "null"}
+        missed = [each for each in self.findings if each.margin_db < 0]
+        kl = max(output.kl or 0 for output in self.comparison.outputs)
+        max_kl = {"max_kl": f"{ceil(105 * kl) / 100:g}"}
+        if kl and all(each.is_kl for each in missed):
+            return max_kl
+        min_snr = {"min_snr": str(min(floor(least - 0.5), FLOOR_DB - 1))}
+        return min_snr | max_kl if any(each.is_stated for each in missed) else min_snr
 
 
 def _of_signal(output: OutputError) -> Iterator[Margin]:

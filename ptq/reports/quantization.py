@@ -32,6 +32,7 @@ _BASES: dict[Basis | None, str] = {
     "held-out": " held out from calibration",
     "made-up": " that ptq made up; real ones may give other figures",
 }
+_BUILT_IN_TEXT = " of ptq's own text, as there was none of yours to spare"
 _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
 _LONGEST_BLOCK = 512
@@ -229,9 +230,11 @@ class Report(Record):
                 yield "not measured; `ptq validate` compares the result with the float model"
             return
         extent = counted(self.checked_samples, "passage" if self.checked_tokens else "sample")
+        basis = _BASES.get(self.checked_on, "")
         if self.checked_tokens:
             extent = f"{counted(self.checked_tokens, 'token')} in {extent}"
-        yield f"against the float model, on {extent}{_BASES.get(self.checked_on, '')}"
+            basis = _BUILT_IN_TEXT if self.checked_on == "made-up" else basis
+        yield f"against the float model, on {extent}{basis}"
         yield from map(str, self.error)
         if found := self.accuracy:
             yield f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%"

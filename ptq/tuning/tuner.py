@@ -132,13 +132,17 @@ def _held_out(model: Model, given: GivenSamples, gate: Gate) -> HeldOut:
 
 
 def _check(draft: Draft, verdict: Verdict, gate: Gate, evaluator: Evaluator) -> None:
-    """Raises if the held-out `verdict` fails the gate, or the draft's outputs are not finite."""
-    own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
-    if not all(output.is_finite for output in own.comparison.outputs):
-        verdict = own
+    """Raises if the held-out `verdict` fails the gate, or the draft itself clearly does."""
     if gate.is_enforced and verdict.losses:
         raise verdict.refusal(["no better model meets the goal"], in_recipe=True)
-    draft.report.record(verdict)
+    own = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
+    # The search ends at a limit, which the draft may miss by chance on other samples.
+    is_poor = any(each.margin_db < -_SAFE_DB and not each.is_tolerated for each in own.findings)
+    if gate.is_enforced and is_poor:
+        cause = "it passed on held-out samples, so a few of the others may be outliers"
+        raise own.refusal([cause], in_recipe=True)
+    is_finite = all(output.is_finite for output in own.comparison.outputs)
+    draft.report.record(verdict if is_finite else own)
 
 
 def _search(source: Cache, start: Start, held_out: HeldOut, goal: Goal) -> Search:

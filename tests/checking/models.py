@@ -30,8 +30,8 @@ def refusal(model, recipe, data=None, **settings):
 
 
 def advice(message):
-    """The option, and its value, with which a refusal says that the result is accepted."""
-    return re.search(r"to accept it, give (--\S+) (\S+)", message).groups()
+    """The options, and their values, with which a refusal says that the result is accepted."""
+    return re.search(r"to accept it, give (--.*)", message)[1].split()
 
 
 def squeezed(net, x, loud):

@@ -133,3 +133,12 @@ def test_a_fall_in_accuracy_is_a_loss():
     result = applied(model, "int8-static", data, labels=labels)
     assert "accuracy 100.0% -> " in str(result.report)
     assert np.mean(outputs(result.to_bytes(), data)["y"].argmax(-1).ravel() == labels) > 0.93
+
+
+@pytest.mark.parametrize("floor", [[], ["--min-snr", 90]])
+def test_the_advice_accepts_a_classifier_that_misses_the_users_kl(files, floor):
+    arguments = ["apply", "int8-static", *files(*classifier()), "--strict", "-o", OUTPUT]
+    arguments += ["--max-kl", 1e-9, *floor]
+    done = command(*arguments)
+    assert done.exit_code == 1 and "--max-kl" in advice(done.stderr)
+    assert command(*arguments, *advice(done.stderr)).exit_code == 0

@@ -24,7 +24,7 @@ def little_made_up_text(monkeypatch):
 def test_without_data_it_is_checked_on_made_up_text(any_bundle):
     result = applied(any_bundle, "int8-dynamic")
     assert result.report.checked_on == "made-up" and 0 < result.report.kl < 0.01
-    assert not result.report.repairs and "that ptq made up" in str(result.report)
+    assert not result.report.repairs and "ptq's own text" in str(result.report)
     assert result.to_bytes() == quantized(any_bundle, "int8-dynamic").to_bytes()
 
 
