@@ -122,6 +122,7 @@ def empty_constants(content):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     "recipe",
@@ -153,6 +154,7 @@ def test_a_tensor_that_no_sample_filled_is_not_given_a_scale():
     assert snr(first_output(model, data), first_output(result.to_bytes(), data)) > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_command_looks_inside_it(case, tmp_path):
     model, data = built(case)

@@ -76,6 +76,7 @@ def assert_refused(line, cause):
     assert contents() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "line"), WRITERS.items(), ids=WRITERS)
 def test_an_output_replaces_an_empty_file_and_its_own_but_not_the_users(name, line):
     for text in ("rules: []\n", "<!doctype html>\n<title>My: own report</title>", "// Mine\n"):
@@ -205,6 +206,7 @@ def test_a_name_that_is_too_long_is_bad_input():
         check_output("a" * 300, RECIPE_FILE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", ["d.npz", "{images: photos, mean: 128, std: 128}"])
 @pytest.mark.parametrize("saved", ["saved.yaml", "a/b/saved.yaml", "link/saved.yaml"])
 def test_a_saved_recipe_moves_with_its_project(folder, monkeypatch, data, saved):
@@ -258,6 +260,7 @@ def samples():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "disposition", "status"),
     [

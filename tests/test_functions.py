@@ -41,6 +41,7 @@ def test_inspect_returns_problems_without_raising(files):
     assert ptq.inspect(files[0], target="ethos-u55").problems
 
 
+@pytest.mark.slow
 def test_validate(files, given):
     original, quantized, samples = files
     printed = json.loads(command("validate", *files[:2], "--data", samples, "--json").stdout)

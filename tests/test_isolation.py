@@ -67,6 +67,7 @@ def test_the_child_ends_with_its_reader():
         os.kill(process, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["litert-ref", MICRO])
 def test_a_runtime_that_aborts_takes_down_only_the_child(backend):
     net = Net()
@@ -77,6 +78,7 @@ def test_a_runtime_that_aborts_takes_down_only_the_child(backend):
         list(isolated(run_on_zeros, backend, net.bytes(y=y)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["litert", MICRO])
 def test_a_refusal_names_the_operator(backend):
     net = Net()
@@ -99,6 +101,7 @@ def killed():
     yield os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "message"),
     [

@@ -48,6 +48,7 @@ def table_places(model):
     return range(len(model) - sum(buffer.nbytes for buffer in stored))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["cnn", "sparse", "WHILE", "GATHER:table", "CONCATENATION", "LSTM"]
 )
@@ -66,6 +67,7 @@ def test_mutated_models(name):
     assert outcomes.keys() == {"error", "result"}
 
 
+@pytest.mark.slow
 def test_mutated_recipes(tmp_path):
     model, data = small_cnn(count=2)
     texts = [RECIPE] * 10 + [path.read_text() for path in built_in("recipe").values()]

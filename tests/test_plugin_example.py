@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ptq.formats import read_model
 from tests.builder import small_cnn
@@ -15,6 +16,7 @@ from tests.judges import worst_snr
 EXAMPLE = Path(__file__).parents[1] / "examples" / "plugin"
 
 
+@pytest.mark.slow
 def test_apply_finds_it_through_its_entry_point(tmp_path):
     source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
     install = ["pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]

@@ -16,6 +16,7 @@ PAGES = sorted(ROOT.glob("*.md"))
 """MkDocs checks the links of those under docs/."""
 
 
+@pytest.mark.slow
 def test_operator_table_is_current():
     made = subprocess.check_output([sys.executable, ROOT / "docs/make_operators.py"], text=True)
     assert (ROOT / "docs/operators.md").read_text() == made, "run `make docs`"

@@ -34,6 +34,7 @@ def test_a_generator_that_runs_once_calibrates_and_checks(tmp_path, capfd):
     assert f"{measured:.1f} dB" in str(result.validate(DATA))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["int8-static", "int4-static"])
 def test_same_bytes_from_any_form_and_order_of_samples(tmp_path, recipe):
     x = DATA["x"]
@@ -42,6 +43,7 @@ def test_same_bytes_from_any_form_and_order_of_samples(tmp_path, recipe):
     assert len({quantized(MODEL, recipe, data).to_bytes() for data in forms}) == 1
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "model.tflite").write_bytes(MODEL)
     (tmp_path / "script.py").write_text(
@@ -165,6 +167,7 @@ def test_float_model_that_gives_nan_is_refused_with_the_sample(recipe):
         Quantizer(model).quantize(recipe, samples)
 
 
+@pytest.mark.slow
 def test_poor_result_is_given_only_on_request_and_with_a_warning():
     recipe = {"rules": [{"mode": "weight_only", "weights": {"dtype": "int2"}}]}
     assert Quantizer(MODEL).quantize(recipe, DATA).report.repairs

@@ -81,18 +81,21 @@ def kinds_in(seed):
     return {op.kind for op in read_model(random_graph(seed)[0]).operators}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "io"), MODES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_litert_takes_every_graph(seed, recipe, io):
     assert measured(seed, recipe, io) > FLOORS[recipe, io][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "io"), MODES)
 def test_the_median_graph_loses_little(recipe, io):
     figures = sorted(measured(seed, recipe, io) for seed in SEEDS)
     assert figures[len(figures) // 2] > FLOORS[recipe, io][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "target", "recipe", "io"),
     [
@@ -142,6 +145,7 @@ def test_a_step_adds_no_operator_that_the_target_lacks(tmp_path):
         assert snr_on_litert(seed, result) > FLOORS["int8-static-accurate", None][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_step_keeps_the_float_function(seed, step):

@@ -33,11 +33,13 @@ def score(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "name"), [(r, n) for r, row in LEAST_SNR.items() for n in row])
 def test_accuracy(score, recipe, name):
     assert score(name, recipe)["snr_db"] >= LEAST_SNR[recipe][name]
 
 
+@pytest.mark.slow
 def test_mixed_precision(score):
     recipe = extended(
         "int8-static",

@@ -164,6 +164,7 @@ def test_layer_whose_inputs_cannot_be_measured_is_reported():
     assert "nearest" in quantized(model, "int8-static-accurate", net.data).report.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [16_384, 9_001])
 def test_gptq_works_in_blocks_on_a_very_wide_layer(width):
     net = Net()

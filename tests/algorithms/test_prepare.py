@@ -137,6 +137,7 @@ def test_no_factor_passes_a_tensor_that_is_its_own_slope(step):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["smooth", "equalize"])
 @pytest.mark.parametrize("ends_in_a_layer", [True, False])
 def test_work_on_a_residual_stream_grows_with_its_length(step, ends_in_a_layer):

@@ -22,6 +22,7 @@ SEQUENTIAL = {"weights": {"dtype": "int4", "rounding": "gptq", "sequential": Tru
 PLAIN = {"weights": {"sequential": False}}
 
 
+@pytest.mark.slow
 def test_each_method_lowers_the_error_of_a_language_model():
     decoder, recipe = Decoder(), "int4-channel-accurate"
     content, samples = model_bytes(decoder.model()), decoder.samples(32)
@@ -111,6 +112,7 @@ def test_an_infinite_mask_is_no_error_to_take_up():
     assert worst_snr(content, quantized(content, recipe, net.data).to_bytes(), net.data) > 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["int4-channel-accurate", extended("int4-channel-accurate")])
 def test_a_repair_of_a_rotated_model_rounds_in_parallel(tmp_path, start):
     decoder = Decoder(depth=1)

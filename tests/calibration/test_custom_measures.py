@@ -101,6 +101,7 @@ def test_they_are_measured_and_told_apart(jobs):
     assert_covers_all_samples(calibrated(jobs=jobs))
 
 
+@pytest.mark.slow
 def test_they_are_measured_on_a_cluster(cluster):
     assert_covers_all_samples(calibrated(scheduler=cluster.scheduler_address))
 

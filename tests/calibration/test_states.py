@@ -10,6 +10,7 @@ from tests.calibration.test_sweeps import measured
 from tests.decoders import Decoder, with_caches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nbytes", "jobs", "suffix"), [(1 << 30, 1, ""), (20_000, 2, ""), (100_000, 1, "_out")]
 )

@@ -42,12 +42,14 @@ def assert_cutting_changes_nothing(monkeypatch, name, workers):
     np.testing.assert_allclose(measured(model, data, workers), whole, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 2])
 @pytest.mark.parametrize("name", MODELS)
 def test_many_sweeps_measure_what_one_does(monkeypatch, name, jobs):
     assert_cutting_changes_nothing(monkeypatch, name, Workers(jobs))
 
 
+@pytest.mark.slow
 def test_activations_travel_to_a_cluster_and_back(monkeypatch, cluster):
     workers = Workers(scheduler=cluster.scheduler_address)
     assert_cutting_changes_nothing(monkeypatch, "state_tensor", workers)

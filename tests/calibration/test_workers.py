@@ -25,6 +25,7 @@ def test_jobs_give_the_same_bytes(expected, jobs):
     assert quantized(MODEL, "int8-static", DATA, jobs=jobs).to_bytes() == expected
 
 
+@pytest.mark.slow
 def test_cluster_gives_the_same_although_a_worker_is_killed_midway(cluster, expected):
     victims = [next(iter(cluster.workers.values())).pid]
 

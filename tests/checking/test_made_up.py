@@ -1,6 +1,7 @@
 """Without data, a result is checked on samples that ptq makes up."""
 
 import numpy as np
+import pytest
 
 from ptq import Quantizer
 from ptq.evaluation import made_up
@@ -65,6 +66,7 @@ def test_a_float_model_that_needs_real_samples_is_written_with_a_warning():
     untouched(model, "int8-dynamic", net.data)
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_ends_on_made_up_samples_is_stopped(monkeypatch):
     def counting_to(limit):
         """Counts from its input in steps of 2, so from 1 it never reaches an even limit."""

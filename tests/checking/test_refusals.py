@@ -18,6 +18,7 @@ SOUND = bottleneck(loud=1)[0]
 OUTPUT = Path("out.tflite")
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_loss_the_operators_and_a_setting_that_accepts_it(files):
     arguments = ["apply", "int8-static", *files(MODEL, DATA), "--strict", "-o", OUTPUT]
     done = command(*arguments, "--save-recipe", "saved.yaml")
@@ -46,6 +47,7 @@ def test_a_recipe_without_extends_is_checked_too():
     assert "`strict`" in refusal(MODEL, recipe | {"strict": True}, DATA)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["int8", "uint8"])
 def test_an_integer_input_that_is_too_coarse_is_refused(io):
     untouched(SOUND, "int8-static", DATA, io=io)
@@ -78,6 +80,7 @@ def test_a_higher_floor_keeps_the_other_limits():
     assert "its variation" in refusal(model, "int8-static", net.data, min_snr=20, **settings)
 
 
+@pytest.mark.slow
 def test_a_floor_holds_for_small_columns_in_every_command(files):
     net, sizes = Net(), np.float32([100, 70, 90, 2])
     weights = net.const(net.normal(4, 32) * sizes[:, None])
@@ -135,6 +138,7 @@ def test_a_fall_in_accuracy_is_a_loss():
     assert np.mean(outputs(result.to_bytes(), data)["y"].argmax(-1).ravel() == labels) > 0.93
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("floor", [[], ["--min-snr", 90]])
 def test_the_advice_accepts_a_classifier_that_misses_the_users_kl(files, floor):
     arguments = ["apply", "int8-static", *files(*classifier()), "--strict", "-o", OUTPUT]

@@ -85,6 +85,7 @@ LENIENT = extended("int8-static", min_snr=None)
 """Leaves only the tests of the samples."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_named_unless_the_user_insists(mistake):
     model, sound, wrong, cause = mistake()

@@ -116,6 +116,7 @@ def lengths(model, data):
     return np.array([len(runner(x=x)["rows"]) for x in data["x"]])
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_list_are_matched():
     model, data = models.filtered()
     result = untouched(model, "int8-static", data)
@@ -139,6 +140,7 @@ def test_only_scores_get_a_top1_agreement():
     assert found["p"].top1_agreement == pytest.approx(100 * np.mean(want == got))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 2], ids=["logistic", "softmax"])
 def test_two_classes_are_judged_by_the_answers_that_change(width):
     def changed(result):

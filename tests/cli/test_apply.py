@@ -46,6 +46,7 @@ def test_writes_beside_the_model_what_the_api_gives(folder):
         assert words in done.stdout
 
 
+@pytest.mark.slow
 def test_json_is_one_object_and_no_check_measures_nothing():
     arguments = ["apply", "int16x8", "m.tflite", "--data", "d.npz", "--json"]
     report = json.loads(subprocess.run(PTQ + arguments, capture_output=True, check=True).stdout)
@@ -137,6 +138,7 @@ def test_tensor_names_cannot_drive_the_terminal(folder):
         assert r"\x1b[2J[red]" in command("plan", "int8-static", "m.tflite", *flags).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [(["--no-check"], "cannot write out:"), ([], "cannot write temporary files in")],
@@ -165,6 +167,7 @@ cli.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_process_stopped_while_writing_leaves_the_earlier_output(folder, how):
     (folder / "out").write_bytes(MODEL)

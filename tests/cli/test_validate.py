@@ -15,6 +15,7 @@ def validate(pair, *flags):
     return command("validate", pair.original, pair.quantized, "--data", pair.data, *flags)
 
 
+@pytest.mark.slow
 def test_json_holds_everything(pair, tmp_path):
     np.save(labels := tmp_path / "labels.npy", np.arange(8))
     flags = "--json", "--layers", "--labels", labels, "--backend", "numpy-micro", "--min-snr", 10

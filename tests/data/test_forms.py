@@ -165,6 +165,7 @@ def test_samples_feed_each_signature_that_they_hold_and_fit():
     assert fed({"x": np.ones((1, 9)), "y": np.ones((2, 4))}) == [(0, 2), (0, 3), (1, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_a_file_is_never_in_memory_whole(save, order, tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ def advised(folder, case, recipe, target):
     return result, written(folder, model, result.to_bytes(), data).layers(target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "target"), CASES)
 def test_the_target_takes_the_rules_and_the_snr_rises(tmp_path, fault, target):
     (model, data), recipe = SPOILED[fault]
@@ -73,6 +74,7 @@ def test_a_file_without_ptqs_names_gets_the_same_rules(tmp_path):
     assert written(tmp_path, model, model_bytes(foreign), data).layers().rules == own.rules != []
 
 
+@pytest.mark.slow
 def test_a_result_advises_for_its_own_target_and_the_command_for_the_given_one(tmp_path):
     (model, data), recipe = SPOILED["wide range"]
     result = quantized(model, recipe, data, target="tflite-micro")

@@ -51,6 +51,7 @@ def test_nan_of_the_float_model_names_the_sample(tmp_path):
         written(tmp_path, model, model, net.data).compare()
 
 
+@pytest.mark.slow
 def test_the_model_that_does_not_run_is_named(tmp_path):
     net = Net()
     model = net.bytes(y=(y := net.op("ABS", [net.input(1, 4)])))
@@ -62,6 +63,7 @@ def test_the_model_that_does_not_run_is_named(tmp_path):
         written(tmp_path, broken, model, net.data).compare()
 
 
+@pytest.mark.slow
 @needs_zoo
 def test_the_snr_is_the_zoo_scorers():
     zoo = runpy.run_path(str(SHARED / "zoo" / "zoo.py"))

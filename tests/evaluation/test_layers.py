@@ -18,6 +18,7 @@ def output_snr(model, quantized, data):
     return snr(outputs(model, data)["y"], outputs(quantized, data)["y"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "keys", "remedy"),
     [

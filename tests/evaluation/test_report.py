@@ -41,6 +41,7 @@ def column(page, number):
     return page.locator(f"#operators tbody td:nth-child({number})").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_the_page_loads_nothing_else_and_has_no_errors(page):
     assert page.events == ["file"]
 

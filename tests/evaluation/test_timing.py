@@ -24,6 +24,7 @@ def coarse(clock):
     return lambda: clock() // WINDOWS_TICK * WINDOWS_TICK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["process_time"], ["process_time", "perf_counter"]])
 def test_a_coarse_clock_gives_the_true_times(names, monkeypatch):
     for name in names:

@@ -51,6 +51,7 @@ def quantized(recipe):
     return {entry.key: model_bytes(Model([entry.subgraph], [entry])) for entry in entries}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "runtime"),
     [("int8-static", on_onnxruntime), ("int8-static", on_opencv), ("int16x8", on_onnxruntime)],

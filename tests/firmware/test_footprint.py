@@ -33,6 +33,7 @@ _KERNELS = {
 }
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize(("io", "case"), [(t, k) for t in _KERNELS for k in _KERNELS[t].split()])
 def test_the_arena_of_kernels_with_needs_of_their_own(io, case):

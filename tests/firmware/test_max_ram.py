@@ -16,6 +16,7 @@ def funnel():
     return Quantizer(net.bytes(y=net.dense(net.reshape(x, 1, 32), 4))), net.data
 
 
+@pytest.mark.slow
 @needs_micro
 def test_only_what_has_room_is_widened(monkeypatch):
     monkeypatch.setattr("ptq.tuning.tuner.HEAVY_WORK", 0)  # One fold is quicker.

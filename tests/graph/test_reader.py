@@ -150,6 +150,7 @@ def test_a_damaged_attachment_is_refused(good, bad):
         read_model(content.replace(good, bad))
 
 
+@pytest.mark.slow
 def test_a_file_with_random_damage_is_refused_or_can_be_written():
     rng, refused, trials = np.random.default_rng(0), 0, 1000
     content = packed(having(*list(FEATURES)[1:]))

@@ -21,6 +21,7 @@ def little_made_up_text(monkeypatch):
     monkeypatch.setattr(corpus, "MADE_UP_BYTES", 1)
 
 
+@pytest.mark.slow
 def test_without_data_it_is_checked_on_made_up_text(any_bundle):
     result = applied(any_bundle, "int8-dynamic")
     assert result.report.checked_on == "made-up" and 0 < result.report.kl < 0.01
@@ -38,12 +39,14 @@ def test_a_damaged_tokenizer_is_found(tmp_path):
     assert read_bundle(quantized(path, "int8-dynamic").to_bytes()).main
 
 
+@pytest.mark.slow
 def test_max_kl_is_met_by_a_repair(bundle):
     plain = untouched(bundle, "int4-dynamic", TEXT).report
     result = applied(bundle, "int4-dynamic", TEXT, max_kl=plain.kl / 10)
     assert result.report.repairs and result.validate(TEXT).kl < plain.kl / 10
 
 
+@pytest.mark.slow
 def test_a_static_recipe_that_fails_is_repaired(bundle, tmp_path):
     quantized(bundle, COARSE, TEXT).save(plain := tmp_path / "plain.litertlm")
     (result := applied(bundle, COARSE, TEXT)).save(repaired := tmp_path / "repaired.litertlm")
@@ -69,6 +72,7 @@ def test_the_default_limit_is_half_a_nat(bundle):
     assert "a KL of 0.5 is allowed" in refusal(bundle, recipe, TEXT)
 
 
+@pytest.mark.slow
 def test_text_that_calibrated_does_not_judge(bundle, monkeypatch):
     monkeypatch.setattr(corpus, "CALIBRATION_TOKENS", 128)
     long = [" ".join(np.random.default_rng(0).choice(WORDS, 800))]

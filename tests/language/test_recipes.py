@@ -20,6 +20,7 @@ def runtime_error(bundle, result, folder):
     return np.abs(np.subtract(*scores(bundle, path))).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "recipe", "kl", "error"),
     [

@@ -73,6 +73,7 @@ def test_every_row_has_a_case():
     assert not set(CONVERSIONS) & set(OPERATORS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", CASES)
 def test_operator_follows_float_in_every_precision(key):
     spec, modes = OPERATORS[key.split(":")[0]], set()

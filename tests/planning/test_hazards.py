@@ -32,6 +32,7 @@ def given_as_input(net, scores, fill):
     return net.binary("ADD", scores, net.input(name="mask", samples=np.tile(mask, (32, 1, 1))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", STATIC)
 @pytest.mark.parametrize("fill", [-1e4, -1e9, -3e38, -np.inf])
 @pytest.mark.parametrize("mask", [added_constant, selected, multiplied_input, given_as_input])

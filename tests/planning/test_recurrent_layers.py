@@ -102,6 +102,7 @@ def test_statistics_that_know_nothing_of_the_layer_still_serve():
     assert stream_snr(model, result, data) > 30
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize(
     ("layer", "options", "recipe", "floor"),

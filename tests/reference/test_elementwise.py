@@ -95,6 +95,7 @@ def wide_softmax(kind, t):
     return t.model(kind, [t.input([32, 10])], out, "Softmax", beta=1.0)
 
 
+@pytest.mark.slow
 @combinations(
     {
         "ADD": (binary, "fbhB", "fbh"),

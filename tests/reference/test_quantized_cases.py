@@ -31,6 +31,7 @@ def check(case, recipe, is_calibrated):
     assert_follows("undelegated" if has_blocks else "litert-ref", model, feeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("case", WEIGHTED)
 def test_narrow_weights(case, rule):

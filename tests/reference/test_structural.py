@@ -120,6 +120,7 @@ def one_hot(kind, t):
     return t.model(kind, inputs, FLOAT, "OneHot", axis=t.pick(0, 1, -1))
 
 
+@pytest.mark.slow
 @combinations(
     {
         "MEAN": (reducing, "fbhB", "fbh"),

@@ -92,6 +92,7 @@ def lookup(kind, t, **narrow):
     return t.model(kind, [indices, weights(t, [9, 16], 0, **narrow)], FLOAT)
 
 
+@pytest.mark.slow
 @combinations(
     {
         "CONV_2D": (conv, "fbhB", "fbh"),

@@ -44,6 +44,7 @@ class TestSmallModels:
         model = read_model(ZOO / "models" / f"{name}{suffix}.tflite")
         assert_every_tensor_follows(runtime, model, name)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("recipe", ["int8-static", "int16x8"])
     def test_as_ptq_quantizes_them(self, runtime, name, recipe):
         assert_every_tensor_follows(runtime, quantized(name, recipe), name)
@@ -55,6 +56,7 @@ def quantized(name, recipe):
     return read_model(quantizer.quantize(recipe, data=samples(name), check=False).to_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", GRAPHS, ids=lambda path: path.stem)
 def test_real_graphs_follow_litert(path):
     model, rng = read_model(path), np.random.default_rng(0)

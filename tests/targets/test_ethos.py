@@ -194,6 +194,7 @@ def accepted_variations(family, seed):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_npus_accept_most_variations(family):
     assert sum("ethos-u55" in accepted_variations(family, seed) for seed in range(8)) >= 6

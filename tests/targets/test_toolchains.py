@@ -40,6 +40,7 @@ def assert_follows_litert(run, model, data, content, margin):
         assert snr(values, theirs[name].reshape(values.shape)) > least
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize("recipe", [*STATIC, "int8-dynamic", "int4-weight-only", "fp16"])
 def test_micro_follows_litert(recipe):
@@ -47,6 +48,7 @@ def test_micro_follows_litert(recipe):
     assert_follows_litert(toolchains.run_on_micro, model, data, result.to_bytes(), 1)
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize("key", CASES)
 def test_micro_computes_each_operator_that_its_target_allows(key):

@@ -135,6 +135,7 @@ def interface(content):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", FLOORS)
 @pytest.mark.parametrize("name", SHAPES)
 def test_keeps_the_function_and_the_interface(name, recipe):

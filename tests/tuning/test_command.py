@@ -20,6 +20,7 @@ def tune(flags):
     return command("tune", "<b>.tflite", "--data", "data.npz", "-o", "out.tflite", *flags.split())
 
 
+@pytest.mark.slow
 def test_the_saved_recipe_gives_the_same_bytes_from_another_folder(folder, monkeypatch):
     (elsewhere := folder / "elsewhere").mkdir()
     result = tune(

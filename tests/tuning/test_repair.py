@@ -36,6 +36,7 @@ def applied(recipe="int8-static", model=MODEL, data=DATA, **settings):
     return Quantizer(model).quantize(recipe, data, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "least"),
     [("int8-static", 32), ("int16x8", 38), ("int4-static", 17)],
@@ -98,6 +99,7 @@ def test_what_the_user_keeps_from_repair_is_refused(keys, obstacle):
         applied({"extends": "int8-static"} | keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"io": "int8"}, {"strict": True}])
 def test_a_stated_floor_that_is_out_of_reach_fails(settings):
     with pytest.raises(CheckError, match="below the required 20 dB"):
@@ -127,6 +129,7 @@ def inner_outliers():
     return net.bytes(y=net.dense(net.binary("MUL", loud, net.const(1 / sizes)))), net.data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"target": "ethos-u"}, {"io": "int8"}])
 def test_an_all_integer_model_gets_int16(settings):
     model, data = inner_outliers()

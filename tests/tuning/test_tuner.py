@@ -29,6 +29,7 @@ def accurate():
     return measure(quantized(MODEL, "int8-static-accurate", DATA))
 
 
+@pytest.mark.slow
 def test_a_size_is_met_and_the_room_is_used(accurate):
     smallest = measure(quantized(MODEL, "int4-static", DATA))
     limit = (smallest[0] + accurate[0]) // 2
@@ -41,6 +42,7 @@ def test_a_size_is_met_and_the_room_is_used(accurate):
     assert tune({"x": DATA["x"][::-1]}, max_size=limit).to_bytes() == result.to_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "growth"), [(-12, 1), (4, 1.3)])
 def test_an_snr_holds_on_unseen_samples(accurate, step, growth):
     goal = accurate[1] + step
@@ -52,6 +54,7 @@ def test_an_snr_holds_on_unseen_samples(accurate, step, growth):
     assert reapplied(result) == result.to_bytes()
 
 
+@pytest.mark.slow
 def test_the_nearest_size_is_named_and_can_be_had():
     with pytest.raises(CheckError, match=r"the nearest has \d+ bytes") as error:
         tune(max_size="1kB")
@@ -59,11 +62,13 @@ def test_the_nearest_size_is_named_and_can_be_had():
     assert len(tune(max_size=nearest).to_bytes()) == nearest
 
 
+@pytest.mark.slow
 def test_an_snr_beyond_what_the_inputs_allow_fails():
     with pytest.raises(CheckError, match=r"an SNR of [2-4]\d\.\d dB"):
         tune(min_snr=70, io="int8")
 
 
+@pytest.mark.slow
 def test_labels_bound_the_drop():
     labels = outputs(MODEL, DATA)["y"].argmax(-1).ravel()
     result = tune(max_drop=1, labels=labels)
@@ -71,6 +76,7 @@ def test_labels_bound_the_drop():
     assert any("only 64 samples" in warning for warning in result.report.warnings)
 
 
+@pytest.mark.slow
 def test_a_metric_gets_the_outputs_with_their_places():
     want = outputs(MODEL, DATA)["y"]
 
@@ -116,6 +122,7 @@ def test_shared_weights_are_stored_once():
     assert first == second
 
 
+@pytest.mark.slow
 def test_the_result_runs_on_tflite_micro():
     pytest.importorskip("tflite_micro")
     model, data = small_cnn(count=16)
