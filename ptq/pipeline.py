@@ -25,6 +25,7 @@ from ptq.planning.choose import (
     store_tables_once,
     with_plain_methods,
 )
+from ptq.planning.constants import LargeConstants
 from ptq.planning.io import ModelIO, clipped_pixels, pixel_ranges
 from ptq.planning.job import Cache, Job
 from ptq.planning.materialize import AlgorithmManager
@@ -154,6 +155,7 @@ class Pipeline:
         reviewer = self._reviewer
         plan = self._manager.plan(choices, ranges, reviewer.masks, context, reviewer.boundaries)
         self._model_io.add_to(plan, ranges)
+        LargeConstants(self.choices, reviewer.aliases, self._job.target, context).add_to(plan)
         return plan
 
     def _transform(self, plan: Plan) -> Model:

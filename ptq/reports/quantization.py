@@ -365,8 +365,8 @@ def large_float_constants(result: Model, choices: dict[Operator, Choice]) -> lis
     stored = {t.buffer: t for graph in result.subgraphs for t in graph.tensors if t.buffer}
     least = max(_LARGE_BYTES, _LARGE_SHARE * sum(buffer.nbytes for buffer in stored))
     return [
-        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: {reader} reads it, and that is not "
-        "a layer with weights."
+        f"{tensor} ({byte_size(buffer.nbytes)}) stays float32: {reader} reads it, and no narrower "
+        "type is both exact enough and of use on the target."
         for buffer, tensor in stored.items()
         if tensor.is_float and buffer.nbytes >= least
         for reader in tensor.readers[:1]

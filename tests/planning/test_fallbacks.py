@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import ptq
@@ -91,11 +90,3 @@ def test_custom_operator_stays_and_is_named_when_it_cannot_run():
     ]
     with pytest.raises(ptq.Error, match=r"cannot run the float model.*Sparkle"):
         quantized(content, "int8-static", net.data)
-
-
-def test_large_constant_that_is_no_weight_is_mentioned():
-    net = Net()
-    model = net.bytes(
-        y=net.binary("ADD", net.dense(net.input(64, 32)), net.const(np.ones((64, 32))))
-    )
-    assert "stays float32" in quantized(model, "fp16").report.notes[0]

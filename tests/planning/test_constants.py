@@ -1,0 +1,81 @@
+"""Large constants that are no weights shrink, unless that would show in the result."""
+
+import numpy as np
+import pytest
+
+from ptq.formats import read_model
+from ptq.graph import Options
+from tests.builder import Net
+from tests.judges import worst_snr
+from tests.shortcuts import extended, quantized
+
+SHAPE = 64, 64
+POSITIONS = np.sin(np.arange(64)[:, None] * np.geomspace(1, 0.01, 64) + 1)
+FUTURE = np.triu(np.ones(SHAPE), 1) > 0
+DISTANCES = -np.abs(np.arange(64) - np.arange(64)[:, None]) * 0.7
+
+
+def case(values, kind="ADD", then=lambda net, x: x):
+    net = Net(count=8)
+    x = net.dense(net.input(*SHAPE), 64)
+    return net.bytes(y=then(net, net.binary(kind, x, net.const(values)))), net.data
+
+
+def stored_as(result):
+    """The type in which the file holds the constant."""
+    tensors = read_model(result.to_bytes()).tensors
+    [dtype] = {t.dtype for t in tensors if t.is_constant and t.name.startswith("const1")}
+    return dtype
+
+
+def normalized(net, x):
+    keep = Options("ReducerOptions", keep_dims=True)
+    power = net.op("MEAN", [net.binary("MUL", x, x), net.ints([1])], (64, 1), keep)
+    return net.binary("MUL", x, net.op("RSQRT", [power]))
+
+
+def floor(net, x):
+    return net.op("FLOOR", [x])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "least"),
+    [
+        ("int8-dynamic", "int8", 38),
+        ("int8-static", "int8", 34),
+        ("int4-weight-only", "int8", 18),
+        ("int16x8", "float16", 43),
+        ("fp16", "float16", 70),
+        (extended("int8-dynamic", target="gpu"), "float16", 38),
+        (extended("int8-dynamic", target="tflite-micro"), "float32", 35),
+        (extended("int8-dynamic", {"select": {"ops": "ADD"}, "mode": "float"}), "float32", 38),
+    ],
+)
+def test_a_table_of_positions_shrinks_beside_float_operators(recipe, dtype, least):
+    model, data = case(POSITIONS, then=normalized)
+    result = quantized(model, recipe, data)
+    assert stored_as(result) == dtype
+    assert worst_snr(model, result.to_bytes(), data) > least
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "then", "dtype"),
+    [
+        (POSITIONS * np.geomspace(1, 100, 64), "MUL", None, "int8"),
+        (np.exp(4 * POSITIONS), "DIV", None, "float16"),
+        (1000 + POSITIONS, "SUB", None, "float32"),
+        (POSITIONS, "ADD", floor, "float32"),
+        (np.where(FUTURE, -1e9, 0), "ADD", Net.softmax, "int8"),
+        (DISTANCES, "ADD", Net.softmax, "float16"),
+        (np.where(FUTURE, -1e9, DISTANCES), "ADD", Net.softmax, "float32"),
+        (np.where(FUTURE, -np.inf, 0), "ADD", Net.softmax, "float16"),
+    ],
+)
+def test_a_constant_gets_the_narrowest_type_that_does_no_harm(values, kind, then, dtype):
+    model, data = case(values, kind, then or (lambda net, x: x))
+    result = quantized(model, "int8-weight-only")
+    assert stored_as(result) == dtype
+    assert ("stays float32" in str(result.report.notes)) == (dtype == "float32")
+    only_layers = {"rules": [{"select": {"ops": "FULLY_CONNECTED"}, "mode": "weight_only"}]}
+    before = worst_snr(model, quantized(model, only_layers).to_bytes(), data)
+    assert worst_snr(model, result.to_bytes(), data) > before - 3
