@@ -24,6 +24,7 @@ from ptq.record import Record
 from ptq.runtime.backends import refusals
 from ptq.runtime.probes import exposed
 from ptq.targets import Status, Target, load_target
+from ptq.text import byte_size
 
 _BURST_SECONDS = 2e-4
 """Calls are timed in runs of this length, or of `_TICKS` steps of the clock if that is more."""
@@ -36,7 +37,7 @@ _SECONDS = 0.5
 """The time spent on timing the two models, and again on timing the operators."""
 _SLOWER = 1.1
 """Below this ratio, the difference may be noise."""
-_NOTICEABLE_MS = 0.01
+NOTICEABLE_MS = 0.01
 _NAMED_SHARE = 0.1
 _NO_GAIN = (
     "none is a known slow kernel; int8 gains little on a CPU without VNNI or Arm's dot product"
@@ -52,6 +53,23 @@ class OperatorTime(Record):
     """The target calls it slow. Otherwise this CPU gains nothing from its integers."""
 
 
+class Alternative(Record):
+    """Another recipe, which proved more exact and no slower."""
+
+    recipe: str
+    snr_db: float
+    """Of its worst output, on the samples of the check."""
+    time_ratio: float
+    """Its time over the result's."""
+    bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.recipe} would be more exact and no slower here: {self.snr_db:.1f} dB in "
+            f"{self.time_ratio:.2f} times this result's time, at {byte_size(self.bytes)}"
+        )
+
+
 class Timing(Record):
     """The least time of one call on one thread, with LiteRT's default delegate."""
 
@@ -60,6 +78,7 @@ class Timing(Record):
     time_ratio: float
     costliest: list[OperatorTime] = Field(default_factory=list)
     """Only of a result that is slower than float."""
+    alternative: Alternative | None = None
 
     def lines(self) -> list[str]:
         times = " against ".join(map(_duration, (self.ms, self.float_ms)))
@@ -68,7 +87,7 @@ class Timing(Record):
             lines.append(f"slower than float; it spends {', '.join(costs)}")
             if not any(each.is_slow_kernel for each in self.costliest):
                 lines.append(_NO_GAIN)
-        return lines
+        return [*lines, str(self.alternative)] if self.alternative else lines
 
 
 class _Group(NamedTuple):
@@ -104,24 +123,28 @@ def _tick(now: Callable[[], float]) -> float:
     return min(least, _LONGEST_TICK)
 
 
-def timed(original: Path, result: Path, samples: Samples, target: Target) -> Timing | None:
+def timed(
+    original: Path, result: Path, samples: Samples, target: Target, *, by_operator: bool = True
+) -> Timing | None:
     """Times both models. None if the target's speeds are not LiteRT's, or a call cannot repeat."""
     timing = None
     if target.has_speeds_of(load_target(None)):
         with suppress(RuntimeFailure, OutOfMemory):
-            for found in isolated(_measured, original, result, samples[:1]):
+            for found in isolated(_measured, original, result, samples[:1], by_operator):
                 timing = found
     return timing
 
 
-def _measured(original: Path, result: Path, samples: Samples) -> Iterator[Timing]:
+def _measured(
+    original: Path, result: Path, samples: Samples, by_operator: bool
+) -> Iterator[Timing]:
     """Yields the times, and then again with the costliest operators, whose timing may fail."""
     [sample], before, after = samples, read_model(original), read_model(result)
     calls = [stored_call(sample, before, model) for model in (before, after)]
     old, new = least_ms([repeater(*call) for call in calls], _ROUNDS)
     timing = Timing(ms=new, float_ms=old, time_ratio=round(new / old, 2))
     yield timing
-    if new > max(_SLOWER * old, old + _NOTICEABLE_MS):
+    if by_operator and new > max(_SLOWER * old, old + NOTICEABLE_MS):
         yield timing.model_copy(update={"costliest": _costliest(*calls[1], new)})
 
 
