@@ -10,16 +10,22 @@ from ptq.ops import weights_of
 from ptq.ops.precision import is_stored
 
 DECODE, PREFILL, LOGITS = "decode", "prefill", "logits"
-TOKENS = ("tokens", "token_ids")
-POSITIONS = ("input_pos", "positions")
+TOKENS = ("tokens", "token_ids", "input_ids", "input_tokens")
+POSITIONS = ("input_pos", "positions", "position_ids")
+PADDING_MASKS = ("attention_mask", "valid_mask")
+"""1 for each token, and 0 for padding."""
 LOCAL_MASKS = ("local_mask", "attn_mask_local", "local_attn_mask")
-MASKS = ("mask", "attn_mask", *LOCAL_MASKS)
+GLOBAL_MASKS = ("mask", "attn_mask")
+MASKS = (*GLOBAL_MASKS, *LOCAL_MASKS)
 PARAMETERS = "param_tensor"
 """Holds the positions of the new tokens, as [start, end, end]."""
+FIRST_POSITION = "time_step"
 EMBEDDERS = {"embeddings": "embedder", "per_layer_embeddings": "per_layer_embedder"}
 """Inputs that another section computes from the tokens, and that section."""
-FED = {*TOKENS, *POSITIONS, *MASKS, PARAMETERS, *EMBEDDERS}
-"""The inputs that the runtime fills. Any other input is state."""
+FED = {*TOKENS, *POSITIONS, *PADDING_MASKS, *MASKS, PARAMETERS, FIRST_POSITION, *EMBEDDERS}
+"""The inputs that the runtime fills."""
+AUXILIARY = "aux"
+"""With split caches, the section that makes masks and rotary encodings, and writes the caches."""
 
 
 LayerRole = Literal["embedding", "attention", "feed_forward", "head"]

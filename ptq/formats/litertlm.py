@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 import uuid
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, cast
 
 from ptq.errors import ModelError, extra
-from ptq.files import BUNDLE_FILE, FileKind, PathLike, Scratch
+from ptq.files import BUNDLE_FILE, MODEL_FILE, FileKind, PathLike, Scratch
 from ptq.formats import ModelFile
-from ptq.formats.container import MODEL, Section
+from ptq.formats.container import MODEL, OutputFile, Section
 from ptq.formats.layouts import IDENTIFIER
 from ptq.formats.reader import BUNDLE_MAGIC, parse_model
 from ptq.graph import Model
@@ -55,14 +56,16 @@ class Bundle:
     label: str
     """What messages call it."""
     size: int
-    header: bytes
-    """The bytes from the start of the file to the end of the header."""
-    uuid: bytes
     sections: tuple[Section, ...]
-    offset_fields: tuple[tuple[int, ...], ...]
+    header: bytes = b""
+    """The bytes from the start of the file to the end of the header."""
+    uuid: bytes = b""
+    offset_fields: tuple[tuple[int, ...], ...] = ()
     """Where the header stores each section's `begin` and `end`."""
-    scratch: Scratch | None
+    scratch: Scratch | None = None
     """Holds the temporary file of a bundle that was opened from bytes."""
+    tokenizer: Path | None = None
+    """A tokenizer that the user gives, in place of any in the file."""
 
     @property
     def main(self) -> Section:
@@ -105,8 +108,27 @@ class Bundle:
     def label_of(self, section: Section) -> str:
         return f"the section {section.name or section.kind} of {self.label}"
 
-    def with_models(self, replacements: Mapping[Section, ModelFile]) -> BundleFile:
+    def with_models(self, replacements: Mapping[Section, ModelFile]) -> OutputFile:
         return BundleFile(self, replacements)
+
+
+class BareModel(Bundle):
+    """A .tflite file that runs on text: a bundle of one section, without a header."""
+
+    kind = MODEL_FILE
+    suffix = ".tflite"
+    is_archive = False
+
+    def model(self, section: Section) -> Model:
+        model = super().model(section)
+        model.path = self.path
+        return model
+
+    def label_of(self, section: Section) -> str:
+        return self.label
+
+    def with_models(self, replacements: Mapping[Section, ModelFile]) -> OutputFile:
+        return replacements[self.main]
 
 
 def is_bundle(source: PathLike | bytes) -> bool:
@@ -121,25 +143,34 @@ def is_bundle(source: PathLike | bytes) -> bool:
     return False
 
 
-def read_bundle(source: PathLike | bytes) -> Bundle:
+def read_bundle(source: PathLike | bytes, tokenizer: PathLike | None = None) -> Bundle:
+    """Opens a .litertlm file, or a .tflite file as a `BareModel`."""
     if isinstance(source, bytes):
-        scratch = Scratch()
-        return _read(scratch.put("float.litertlm", source), "the bundle", scratch)
-    try:
-        return _read(Path(source), str(source), None)
-    except OSError as error:
-        raise ModelError(f"cannot read {source}: {error.strerror}; check the path") from None
+        scratch, label = Scratch(), "the bundle" if is_bundle(source) else "the model"
+        bundle = replace(_read(scratch.put("float", source), label), scratch=scratch)
+    else:
+        try:
+            bundle = _read(Path(source), str(source))
+        except OSError as error:
+            raise ModelError(f"cannot read {source}: {error.strerror}; check the path") from None
+    if tokenizer is None:
+        return bundle
+    if not isinstance(tokenizer, str | os.PathLike):
+        raise ModelError(f"the tokenizer should be a path, not {type(tokenizer).__name__}")
+    return replace(bundle, tokenizer=Path(tokenizer).absolute())
 
 
-def _read(path: Path, label: str, scratch: Scratch | None) -> Bundle:
+def _read(path: Path, label: str) -> Bundle:
     size = path.stat().st_size
     with path.open("rb") as file:
         magic, major, minor, _, end = _PREAMBLE.unpack(
             file.read(_PREAMBLE.size).ljust(_PREAMBLE.size, b"\0")
         )
+        if magic[4:] == IDENTIFIER:
+            return BareModel(path.absolute(), label, size, (Section(MODEL, MAIN, 0, size),))
         if magic != BUNDLE_MAGIC:
-            cause = "is not a LiteRT-LM bundle" if size else "is empty"
-            raise ModelError(f"{label} {cause}; give a .litertlm file, or download it again")
+            cause = "is not a LiteRT-LM bundle or a .tflite file" if size else "is empty"
+            raise ModelError(f"{label} {cause}; export or download it again")
         if not _PREAMBLE.size < end <= min(size, _MAX_HEADER_BYTES):
             raise _damaged(label, "its header is incomplete")
         if major != MAJOR_VERSION:
@@ -162,9 +193,7 @@ def _read(path: Path, label: str, scratch: Scratch | None) -> Bundle:
     except (struct.error, AttributeError, TypeError, ValueError, IndexError, OverflowError):
         raise _damaged(label, "its header cannot be read") from None
     _check_places(sections, end, size, label)
-    return Bundle(
-        path.absolute(), label, size, header, uuid, tuple(sections), offset_fields, scratch
-    )
+    return Bundle(path.absolute(), label, size, tuple(sections), header, uuid, offset_fields)
 
 
 def _section(entry: Any, schema: Any) -> Section:

@@ -8,10 +8,11 @@ from ptq.formats.container import Container, SingleModel
 from ptq.formats.litertlm import is_bundle, read_bundle
 
 
-def open_container(source: PathLike | bytes) -> Container:
-    """Opens a path, or the content of a file. The first bytes decide the format."""
+def open_container(source: PathLike | bytes, tokenizer: PathLike | None = None) -> Container:
+    """Opens a path, or the content of a file. A file that takes text is a `Bundle`."""
     source = path_or_bytes(source)
-    return read_bundle(source) if is_bundle(source) else SingleModel(source)
+    takes_text = tokenizer is not None or is_bundle(source)
+    return read_bundle(source, tokenizer) if takes_text else SingleModel(source)
 
 
 def path_or_bytes(source: object) -> PathLike | bytes:

@@ -1,20 +1,24 @@
-"""How LiteRT-LM calls a language model: its metadata, its signatures and each input's values."""
+"""How a language model is called: its metadata, its signatures and each input's values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ptq.analysis.roles import (
+    AUXILIARY,
     DECODE,
     EMBEDDERS,
     FED,
+    FIRST_POSITION,
+    GLOBAL_MASKS,
     LOCAL_MASKS,
     LOGITS,
     MASKS,
+    PADDING_MASKS,
     PARAMETERS,
     POSITIONS,
     PREFILL,
@@ -32,6 +36,8 @@ _HIDDEN = {
 }
 """What a mask holds for a position that may not be seen."""
 _UNBOUNDED = 1 << 20
+_OPEN_LENGTH = 128
+"""How many tokens a model without caches gets, if it takes any number."""
 
 
 def llm_metadata(bundle: Bundle) -> Any:
@@ -62,34 +68,39 @@ class Step:
     entry: int
     signature: Signature
     length: int
-    states: dict[str, tuple[str, str]]
+    states: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each state, by its name in `decode`: the input and the output that hold it here."""
+    helpers: tuple[Step, ...] = ()
+    """The signatures of the auxiliary model that compute some of its inputs."""
+    update: Step | None = None
+    """With split caches, the auxiliary signature that takes its outputs, and gives the states."""
 
 
 class Calls:
     """The signatures of a language model. It refuses one that it cannot call as LiteRT-LM does."""
 
     def __init__(self, bundle: Bundle, model: Model) -> None:
-        self._label = bundle.label
-        self._metadata = executor_metadata(bundle)
-        steps = [
-            self._step(entry, signature)
-            for entry, signature in enumerate(model.entries)
-            if signature.inputs.keys() & POSITIONS
-        ]
-        decode = next((step for step in steps if step.signature.key == DECODE), None)
-        if decode is None or decode.length != 1 or LOGITS not in decode.signature.outputs:
-            self._refuse(f"it has no signature {DECODE!r} from one position to {LOGITS!r}")
-        self.decode = decode
-        self.chunks = sorted((s for s in steps if s is not decode), key=lambda step: step.length)
+        self._bundle, self._metadata = bundle, executor_metadata(bundle)
+        auxiliary = bundle.find(MODEL, AUXILIARY)
+        self._auxiliary = bundle.model(auxiliary).entries if auxiliary else []
+        steps = [Step(n, each, _length(each)) for n, each in enumerate(model.entries)]
+        predicting = [step for step in steps if _logits(step)]
+        if not predicting:
+            self._refuse("none of its signatures takes tokens, and gives logits for each of them")
+        last = min(predicting, key=_preference)
+        self.decode = decode = self._completed(last)
+        """The signature that predicts. It takes one token, or else a whole passage."""
+        self.is_cached = decode.length == 1
+        """Whether a passage takes many calls. If not, each call starts anew."""
+        others = [step for step in steps if step.length and step is not last and self.is_cached]
+        self.chunks = sorted(map(self._completed, others), key=lambda step: step.length)
         """The signatures that take several tokens, the shortest first."""
         self.prefills = [s for s in self.chunks if str(s.signature.key).startswith(PREFILL)]
-        self.vocabulary = decode.signature.outputs[LOGITS].shape[-1]
-        self.context = self._context(steps)
-        """How many tokens the caches hold."""
-        for name in decode.signature.inputs.keys() & EMBEDDERS:
-            if bundle.find(MODEL, EMBEDDERS[name]) is None:
-                self._refuse(f"it lacks the section {EMBEDDERS[name]}, which makes {name!r}")
+        self.logits = _logits(decode)
+        """The name of that output of `decode`."""
+        self.vocabulary = decode.signature.outputs[self.logits].shape[-1]
+        self.context = self._context() if self.is_cached else decode.length
+        """How many tokens a passage may have."""
 
     def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
         """The inputs for some tokens: ids, positions and masks. Further rows are padded."""
@@ -98,37 +109,42 @@ class Calls:
         end = start + len(tokens)
         inputs = {}
         for name, tensor in step.signature.inputs.items():
-            if name in MASKS:
+            role = _role(name, step.signature)
+            if role in MASKS:
                 values = self._mask(name, tensor, positions, len(tokens))
-            elif name in (*TOKENS, *POSITIONS):
-                values = np.pad(tokens, padding) if name in TOKENS else positions
-            elif name == PARAMETERS:
+            elif role in TOKENS:
+                values = np.pad(tokens, padding)
+            elif role in POSITIONS:
+                values = positions
+            elif role in PADDING_MASKS:
+                values = np.arange(step.length) < len(tokens)
+            elif role == FIRST_POSITION:
+                values = np.array(start)
+            elif role == PARAMETERS:
                 values = np.pad([start, end, end], (0, tensor.size - 3)).reshape(tensor.shape)
             else:
                 continue
-            inputs[name] = np.broadcast_to(values, tensor.shape).astype(tensor.dtype.numpy, "C")
+            inputs[name] = np.broadcast_to(values, _shape(tensor)).astype(tensor.dtype.numpy, "C")
         return inputs
 
     def _mask(self, name: str, tensor: Tensor, positions: Array, rows: int) -> Array:
-        window = self._metadata.attention_mask_settings.sliding_window_size * (name in LOCAL_MASKS)
-        keys, ring = np.arange(tensor.shape[-1]), tensor.shape[-1] - len(positions)
-        if len(positions) > 1 and 0 < window <= ring:
-            # The earlier tokens in a ring buffer, which no passage fills, and then the chunk.
-            keys[positions[0] : ring] = _UNBOUNDED
+        keys, window = np.arange(tensor.shape[-1]), _UNBOUNDED
+        if name in LOCAL_MASKS:
+            # A ring buffer holds the latest tokens. Prefill reads it before it writes its chunk,
+            # which has further columns.
+            ring = self.decode.signature.inputs.get(name, tensor).shape[-1]
+            latest = positions[0] - 1 if len(keys) > ring else positions[rows - 1]
+            keys[:ring] = latest - (latest - keys[:ring]) % ring
             keys[ring:] += positions[0] - ring
+            window = self._metadata.attention_mask_settings.sliding_window_size or ring
         ago = positions[:, None] - keys
-        visible = (ago >= 0) & (ago < (window or _UNBOUNDED))
+        visible = (keys >= 0) & (ago >= 0) & (ago < window)
         visible[rows:] = False
         return np.where(visible, tensor.dtype is DType.BOOL, _HIDDEN[tensor.dtype])
 
-    def _step(self, entry: int, signature: Signature) -> Step:
-        inputs, where = signature.inputs, f"of its signature {signature.key!r}"
-        length = next(tensor for name, tensor in inputs.items() if name in POSITIONS).size
-        for name, tensor in inputs.items():
-            if tensor.open_shape != tensor.shape:
-                self._refuse(f"the input {name!r} {where} has a dynamic shape")
-            if not _fits(name, tensor, length):
-                self._refuse(f"the input {name!r} {where} is {tensor.dtype} {list(tensor.shape)}")
+    def _completed(self, step: Step) -> Step:
+        """The step, with the source of each input that is not made from the tokens."""
+        signature, states, helpers, update = step.signature, {}, {}, self._update(step)
         side = DECODE if signature.key == DECODE else PREFILL
         stated = {
             getattr(buffer, f"{side}_input_name"): (
@@ -137,37 +153,122 @@ class Calls:
             )
             for buffer in self._metadata.state_buffers
         }
-        states = {}
-        for name in (name for name in inputs if name not in FED):
+        for name, tensor in signature.inputs.items():
+            self._check(name, step)
+            if _role(name, signature) in FED:
+                continue
             state, output = stated.get(name, (name, name))
-            if output not in signature.outputs:
-                self._refuse(f"the input {name!r} {where} is neither made from text nor a cache")
-            states[state] = name, output
-        return Step(entry, signature, length, states)
+            if output in (update or step).signature.outputs:
+                states[state] = name, output
+            elif helper := self._helper(name, tensor, step.length):
+                helpers[helper.entry] = helper
+            else:
+                self._refuse(f"{_the_input(name, step)} is neither made from text nor a cache")
+        return replace(step, states=states, helpers=(*helpers.values(),), update=update)
 
-    def _context(self, steps: list[Step]) -> int:
-        masks = [t for step in steps for name, t in step.signature.inputs.items() if name in MASKS]
-        limits = [*(mask.shape[-1] for mask in masks), *_cache_lengths(self.decode.signature)]
-        return min(limits or [self._metadata.max_history_size or _UNBOUNDED])
+    def _check(self, name: str, step: Step) -> None:
+        tensor, role = step.signature.inputs[name], _role(name, step.signature)
+        is_open = tensor.open_shape != tensor.shape
+        if is_open and (step.length == 1 or role not in (*TOKENS, *POSITIONS, *PADDING_MASKS)):
+            self._refuse(f"{_the_input(name, step)} has a dynamic shape")
+        if not _fits(role, tensor, step.length):
+            self._refuse(f"{_the_input(name, step)} is {tensor.dtype} {list(tensor.shape)}")
+        if role in EMBEDDERS and self._bundle.find(MODEL, EMBEDDERS[role]) is None:
+            self._refuse(f"it lacks the section {EMBEDDERS[role]}, which makes {name!r}")
+
+    def _helper(self, name: str, tensor: Tensor, length: int) -> Step | None:
+        """The auxiliary signature that computes an input from the tokens and their positions."""
+        for entry, signature in enumerate(self._auxiliary):
+            is_fed = all(
+                key in FED and _fits(key, t, length) for key, t in signature.inputs.items()
+            )
+            if is_fed and _has_shapes(signature.outputs, {name: tensor}):
+                return Step(entry, signature, length)
+        return None
+
+    def _update(self, step: Step) -> Step | None:
+        """The auxiliary signature that takes a step's caches, and its new keys and values."""
+        known = step.signature.inputs | step.signature.outputs
+        for entry, signature in enumerate(self._auxiliary):
+            taken = {name: t for name, t in signature.inputs.items() if name not in FED}
+            if taken and _has_shapes(known, taken):
+                return Step(entry, signature, step.length)
+        return None
+
+    def _context(self) -> int:
+        """The length of the longest cache. Shorter ones are ring buffers."""
+        decode = self.decode
+        masks = [t for name, t in decode.signature.inputs.items() if name in GLOBAL_MASKS]
+        lengths = [mask.shape[-1] for mask in masks] or _cache_lengths(decode.update or decode)
+        return max(lengths, default=self._metadata.max_history_size or _UNBOUNDED)
 
     def _refuse(self, why: str) -> NoReturn:
-        raise ModelError(
-            f"ptq cannot run {self._label} on text: {why}; "
-            "use a recipe like int8-dynamic or int4-dynamic, without data"
-        )
+        fix = "use a recipe like int8-dynamic or int4-dynamic, without data"
+        if not self._bundle.is_archive:
+            fix = "leave out --tokenizer, and give any samples as arrays"
+        raise ModelError(f"ptq cannot run {self._bundle.label} on text: {why}; {fix}")
 
 
-def _fits(name: str, tensor: Tensor, length: int) -> bool:
-    if name in MASKS:
+def _role(name: str, signature: Signature) -> str:
+    """The usual name of an input. The only input is the tokens, whatever it is called."""
+    tensor = signature.inputs[name]
+    if name in PADDING_MASKS and len(tensor.shape) > 2:
+        return MASKS[0]
+    is_only = len(signature.inputs) == 1 and tensor.dtype in (DType.INT32, DType.INT64)
+    return TOKENS[0] if is_only and name not in FED else name
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape of an input whose last axis is time, with any dynamic size chosen."""
+    is_open = tensor.open_shape[-1:] == (-1,)
+    return (*tensor.shape[:-1], _OPEN_LENGTH) if is_open else tensor.shape
+
+
+def _length(signature: Signature) -> int:
+    """How many tokens a signature takes, which may be none."""
+    for name, tensor in signature.inputs.items():
+        role = _role(name, signature)
+        if role in (*TOKENS, *POSITIONS) and tensor.shape:
+            return _shape(tensor)[-1]
+        if role in EMBEDDERS and len(tensor.shape) > 2:
+            return tensor.shape[1]
+    return 0
+
+
+def _logits(step: Step) -> str:
+    """The name of the output that has logits for each token, or else an empty one."""
+    outputs = step.signature.outputs
+    for name, tensor in outputs.items():
+        has_rows = tensor.open_shape[-2:-1] in ((step.length,), (-1,)) or step.length == 1
+        if step.length and has_rows and (name == LOGITS or len(outputs) == 1):
+            return name
+    return ""
+
+
+def _preference(step: Step) -> tuple[bool, bool, int]:
+    """Sorts first `decode`, then any signature for one token, and then the longest."""
+    return step.signature.key != DECODE, step.length != 1, -step.length
+
+
+def _the_input(name: str, step: Step) -> str:
+    return f"the input {name!r} of its signature {step.signature.key!r}"
+
+
+def _has_shapes(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> bool:
+    return all(name in tensors and tensors[name].shape == t.shape for name, t in wanted.items())
+
+
+def _fits(role: str, tensor: Tensor, length: int) -> bool:
+    if role in MASKS:
         return tensor.dtype in _HIDDEN and tensor.shape[-2:-1] == (length,)
-    if name in (*TOKENS, *POSITIONS):
-        return tensor.shape[-1:] == (length,) == (tensor.size,)
-    return name != PARAMETERS or tensor.size >= 3
+    if role in (*TOKENS, *POSITIONS, *PADDING_MASKS):
+        return _shape(tensor)[-1:] == (length,)
+    return role != PARAMETERS or tensor.size >= 3
 
 
-def _cache_lengths(decode: Signature) -> Iterator[int]:
+def _cache_lengths(step: Step) -> Iterator[int]:
     """How many positions each cache holds: its size on the axis where its update is shorter."""
-    for tensor in decode.outputs.values():
+    for tensor in step.signature.outputs.values():
         if (op := tensor.producer) and op.kind == "DYNAMIC_UPDATE_SLICE":
             update = op.operands[1].shape
             yield from (n for n, m in zip(tensor.shape, update, strict=False) if n != m)

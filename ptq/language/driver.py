@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
+from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
-from ptq.analysis.roles import EMBEDDERS, LOGITS
-from ptq.errors import ModelError
+from ptq.analysis.roles import AUXILIARY, EMBEDDERS
+from ptq.errors import DataError, ModelError
 from ptq.files import using_temporary_room
-from ptq.formats.container import MODEL, Section
+from ptq.formats.container import MODEL
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
@@ -20,6 +21,11 @@ from ptq.runtime.backends import Backend, open_backend, run_real
 from ptq.threads import CORES
 
 SEED = 0
+
+
+class Prediction(NamedTuple):
+    logits: Array
+    seconds: float
 
 
 class Driver:
@@ -32,21 +38,40 @@ class Driver:
         """
         self._bundle, self._folder, self._backend, self._threads = bundle, folder, backend, threads
         self.calls = Calls(bundle, bundle.model(bundle.main))
-        names = self.calls.decode.signature.inputs.keys() & EMBEDDERS
-        sections = {name: bundle.find(MODEL, EMBEDDERS[name]) for name in names}
-        self._embedders = {name: self._open(each) for name, each in sections.items() if each}
+        self._backends: dict[str, Backend] = {}
         self._states: dict[str, Array] = {}
         self._position = 0
 
     def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
         """All inputs of a call but the caches."""
-        inputs = self.calls.inputs(step, tokens, start)
-        for name in step.signature.inputs.keys() & self._embedders:
-            tensor = step.signature.inputs[name]
-            rows = np.zeros((step.length, tensor.size // step.length), np.float32)
+        inputs, tensors = self.calls.inputs(step, tokens, start), step.signature.inputs
+        for name in tensors.keys() & EMBEDDERS:
+            rows = np.zeros((step.length, tensors[name].size // step.length), np.float32)
             rows[: len(tokens)] = self._embedded(name, tokens, rows.shape[1])
-            inputs[name] = rows.reshape(tensor.shape)
+            inputs[name] = rows.reshape(tensors[name].shape)
+        for helper in step.helpers:
+            fed = self.calls.inputs(helper, tokens, start)
+            found = run_real(self._model(AUXILIARY), helper.entry, fed)
+            inputs |= {name: found[name] for name in found.keys() & tensors}
         return inputs
+
+    def predictions(
+        self, prompt: Sequence[int], following: Sequence[int], turn: int = 0
+    ) -> Iterator[Prediction]:
+        """What the model predicts for each of `following`. Prefill signatures take turns."""
+        calls = self.calls
+        self.restart()
+        if calls.is_cached:
+            steps = calls.prefills or [calls.decode]
+            self.prefill(steps[turn % len(steps)], prompt[:-1])
+            for token in (prompt[-1], *following[:-1]):
+                start = perf_counter()
+                yield Prediction(self.decode(token), perf_counter() - start)
+        else:
+            start, tokens = perf_counter(), [*prompt, *following[:-1]]
+            rows = self._logits(tokens)[len(prompt) - 1 : len(tokens)]
+            seconds = (perf_counter() - start) / calls.decode.length
+            yield from (Prediction(row, seconds) for row in rows)
 
     def restart(self) -> None:
         self._states, self._position = {}, 0
@@ -62,8 +87,12 @@ class Driver:
 
     def decode(self, token: int) -> Array:
         """The logits of the next token."""
-        step = self.calls.decode
-        return step.signature.outputs[LOGITS].form.decode(self._run(step, [token])[LOGITS]).ravel()
+        return np.asarray(self._logits([token])[0])
+
+    def _logits(self, tokens: Sequence[int]) -> Array:
+        step, name = self.calls.decode, self.calls.logits
+        logits = step.signature.outputs[name].form.decode(self._run(step, tokens)[name])
+        return logits.reshape(-1, self.calls.vocabulary)
 
     def _run(self, step: Step, tokens: Sequence[int]) -> Mapping[str, Array]:
         inputs = self.inputs(step, tokens, self._position)
@@ -71,13 +100,16 @@ class Driver:
         for state, (name, _) in step.states.items():
             tensor, held = step.signature.inputs[name], self._states.get(state)
             inputs[name] = np.zeros(tensor.shape, tensor.dtype.numpy) if held is None else held
-        outputs = self._main.run(step.entry, inputs)
-        self._states |= {state: outputs[name] for state, (_, name) in step.states.items()}
+        outputs = written = self._model(self._bundle.main.name).run(step.entry, inputs)
+        if step.update:
+            fed = self.calls.inputs(step.update, tokens, self._position)
+            written = self._model(AUXILIARY).run(step.update.entry, {**inputs, **outputs, **fed})
+        self._states |= {state: written[name] for state, (_, name) in step.states.items()}
         self._position += len(tokens)
         return outputs
 
     def _embedded(self, name: str, tokens: Sequence[int], width: int) -> Array:
-        embedder = self._embedders[name]
+        embedder = self._model(EMBEDDERS[name])
         sizes = [sum(t.size for t in each.inputs.values()) for each in embedder.model.entries]
         signature = embedder.model.entries[entry := int(np.argmin(sizes))]
         outputs = [tensor.size for tensor in signature.outputs.values()]
@@ -92,21 +124,27 @@ class Driver:
         rows = np.concatenate([values.reshape(-1, width) for f in found for values in f.values()])
         return rows[: len(tokens)]
 
-    @cached_property
-    def _main(self) -> Backend:
-        return self._open(self._bundle.main)
-
-    def _open(self, section: Section) -> Backend:
-        model = self._bundle.model(section)
-        model.path = self._folder / f"{section.begin}.tflite"
-        with using_temporary_room(), model.path.open("wb") as file:
-            self._bundle.copy(section, file)
-        return open_backend(self._backend, model, self._threads)
+    def _model(self, name: str) -> Backend:
+        if name not in self._backends:
+            section = self._bundle.find(MODEL, name)
+            assert section is not None
+            model = self._bundle.model(section)
+            if model.path is None:
+                model.path = self._folder / f"{section.begin}.tflite"
+                with using_temporary_room(), model.path.open("wb") as file:
+                    self._bundle.copy(section, file)
+            self._backends[name] = open_backend(self._backend, model, self._threads)
+        return self._backends[name]
 
 
 def write_passages(bundle: Bundle, folder: Path, lengths: Sequence[int]) -> Iterator[list[int]]:
     """Passages of these lengths, sampled from the model's own predictions with a fixed seed."""
     driver, tokenizer = Driver(bundle, folder, "litert"), Tokenizer(bundle)
+    if not driver.calls.is_cached:
+        raise DataError(
+            "the recipe needs text, and a model without a KV cache is too slow to write its own; "
+            "give some with --data (in Python, data=...)"
+        )
     size = min(tokenizer.size, driver.calls.vocabulary)
     stops = [token for token in tokenizer.stops if token < size]
     random = np.random.default_rng(SEED)

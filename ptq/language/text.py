@@ -1,11 +1,13 @@
-"""Reads text, encodes it with a bundle's own tokenizer, and cuts it into passages."""
+"""Reads text, encodes it with a model's tokenizer, and cuts it into passages."""
 
 from __future__ import annotations
 
+import json
 import os
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,18 +31,24 @@ class _Vocabulary(NamedTuple):
     encode: Callable[[str], list[int]]
     token: Callable[[str], int | None]
     """The token that is spelled so. It finds control tokens, which no text is encoded as."""
+    start: list[int]
+    """What the tokenizer itself would put before a text."""
+    special: list[int]
 
 
 def _hugging_face(content: bytes) -> _Vocabulary:
-    kind = extra("tokenizers", EXTRA).Tokenizer
-    settings = kind.from_str(zlib.decompress(content[_LENGTH_BYTES:]).decode())
+    settings = extra("tokenizers", EXTRA).Tokenizer.from_str(content.decode("utf-8-sig"))
     settings.truncation = settings.padding = None
     native = settings.compile()
-    return _Vocabulary(
-        native.get_vocab_size(),
-        lambda text: native.encode(text, add_special_tokens=False).ids,
-        native.token_to_id,
-    )
+
+    def encode(text: str, *, is_framed: bool = False) -> list[int]:
+        return list(native.encode(text, add_special_tokens=is_framed).ids)
+
+    plain, framed = encode("a"), encode("a", is_framed=True)
+    start = list(takewhile(lambda token: token not in plain, framed))
+    added = json.loads(content).get("added_tokens") or ()
+    special = [token["id"] for token in added if token.get("special")]
+    return _Vocabulary(native.get_vocab_size(), encode, native.token_to_id, start, special)
 
 
 def _sentencepiece(content: bytes) -> _Vocabulary:
@@ -51,20 +59,27 @@ def _sentencepiece(content: bytes) -> _Vocabulary:
         found: int = native.piece_to_id(piece)
         return found if native.id_to_piece(found) == piece else None
 
-    return _Vocabulary(native.vocab_size(), native.encode, token)
+    start, special = ([each] * (each >= 0) for each in (native.bos_id(), native.eos_id()))
+    return _Vocabulary(native.vocab_size(), native.encode, token, start, special)
 
 
-_KINDS = {"SP_Tokenizer": _sentencepiece, "HF_Tokenizer_Zlib": _hugging_face}
+_KINDS: dict[str, Callable[[bytes], _Vocabulary]] = {
+    "SP_Tokenizer": _sentencepiece,
+    "HF_Tokenizer_Zlib": lambda content: _hugging_face(zlib.decompress(content[_LENGTH_BYTES:])),
+}
 
 
 class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
-        self._vocabulary = _vocabulary(bundle)
+        self._vocabulary = _given(bundle.tokenizer) if bundle.tokenizer else _own(bundle)
         self.size, self.encode = self._vocabulary.size, self._vocabulary.encode
-        metadata = llm_metadata(bundle)
-        self.start = self._tokens(metadata.start_token)
-        """What LiteRT-LM puts before every prompt; for some models, nothing."""
-        self.stops = [ids[0] for ids in map(self._tokens, metadata.stop_tokens) if len(ids) == 1]
+        self.start, self.stops = self._vocabulary.start, self._vocabulary.special
+        """What comes before every prompt, which may be nothing, and the tokens that end a text."""
+        if bundle.is_archive:  # LiteRT-LM goes by the metadata alone.
+            metadata = llm_metadata(bundle)
+            stops = map(self._tokens, metadata.stop_tokens)
+            self.start = self._tokens(metadata.start_token)
+            self.stops = [ids[0] for ids in stops if len(ids) == 1]
 
     def _tokens(self, stated: Any) -> list[int]:
         if not stated.token_str:
@@ -74,26 +89,42 @@ class Tokenizer:
 
 
 def tokenizer_of(bundle: Bundle) -> Section | None:
-    """The main model's tokenizer, or else one that names no model."""
+    """The main model's tokenizer in the file, or else one that names no model."""
     found = (bundle.find(kind, name) for name in (bundle.main.name, "") for kind in _KINDS)
     return next(filter(None, found), None)
 
 
-def _vocabulary(bundle: Bundle) -> _Vocabulary:
+def _own(bundle: Bundle) -> _Vocabulary:
     if (section := tokenizer_of(bundle)) is None:
+        whose = f" for {bundle.main.name}" * bundle.is_archive
         raise ModelError(
-            f"{bundle.label} has no tokenizer for {bundle.main.name}, so it cannot be run on text; "
-            "add one to the bundle, or use a recipe like int8-dynamic, without data"
+            f"{bundle.label} has no tokenizer{whose}, so it cannot be run on text; "
+            "give one with --tokenizer, or use a recipe like int8-dynamic, without data"
         )
+    problem = f"{bundle.label_of(section)} is damaged", "export or download it again"
+    return _parsed(_KINDS[section.kind], bundle.content(section)[:], *problem)
+
+
+def _given(path: Path) -> _Vocabulary:
+    fix = "give Hugging Face's tokenizer.json, or a SentencePiece model"
     try:
-        return _KINDS[section.kind](bundle.content(section)[:])
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read the tokenizer {path}: {error.strerror}; {fix}") from None
+    is_json = content.removeprefix(BOM_UTF8).lstrip()[:1] in (b"{", b"")
+    parse = _hugging_face if is_json else _sentencepiece
+    return _parsed(parse, content, f"{path} is no tokenizer", fix)
+
+
+def _parsed(
+    parse: Callable[[bytes], _Vocabulary], content: bytes, problem: str, fix: str
+) -> _Vocabulary:
+    try:
+        return parse(content)
     except Error:
         raise
     except Exception as error:  # Hugging Face's library raises nothing narrower.
-        raise ModelError(
-            f"{bundle.label_of(section)} is damaged ({str(error)[:200]}); "
-            "export or download it again"
-        ) from None
+        raise ModelError(f"{problem} ({str(error)[:200]}); {fix}") from None
 
 
 def read_text(data: Data) -> str:
@@ -116,7 +147,9 @@ def _file(path: Path) -> str:
     except OSError as error:
         raise DataError(f"cannot read {str(path)[:200]}: {error.strerror}; {_HELP}") from None
     except ValueError:
-        raise DataError(f"{path} is not UTF-8 text, which a bundle takes; {_HELP}") from None
+        raise DataError(
+            f"{path} is not UTF-8 text, which a model with a tokenizer takes; {_HELP}"
+        ) from None
 
 
 def _joined(data: object) -> str:
@@ -125,7 +158,9 @@ def _joined(data: object) -> str:
     passages = []
     for item in islice(items, MAX_GENERATED_SAMPLES):
         if not isinstance(item, str):
-            raise DataError(f"a bundle takes text, not {type(item).__name__}; {_HELP}")
+            raise DataError(
+                f"a model with a tokenizer takes text, not {type(item).__name__}; {_HELP}"
+            )
         passages.append(item)
     return "\n\n".join(passages)
 

@@ -25,10 +25,13 @@ _CACHE_NAMES = (
 )
 
 
-def section_jobs(recipe: LoadedRecipe, models: Mapping[Section, Model]) -> dict[Section, Job]:
+def section_jobs(
+    recipe: LoadedRecipe, models: Mapping[Section, Model], *, feeds_floats: bool = True
+) -> dict[Section, Job]:
     """A job for each model. `ranges` and `kv_cache` apply only to the first, the main one."""
     problems, warnings = list(recipe.problems), list(recipe.warnings)
-    if wrong := {recipe.io.inputs, recipe.io.outputs} - {None, "float32"}:
+    wrong = {recipe.io.inputs, recipe.io.outputs} - {None, "float32"}
+    if wrong and feeds_floats:
         problems.append(
             f"io: LiteRT-LM feeds a bundle float32, not {wrong.pop()}; remove it, "
             "and use `kv_cache` for narrow caches"

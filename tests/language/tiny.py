@@ -50,9 +50,11 @@ class Tiny:
         for name, is_sentencepiece in (tokenizers or {None: self.is_sentencepiece}).items():
             part = name and Part[name.upper()]
             if is_sentencepiece:
-                builder.add_sentencepiece_tokenizer(file("tokenizer.model", _sentencepiece()), part)
+                builder.add_sentencepiece_tokenizer(
+                    file("tokenizer.model", sentencepiece_model()), part
+                )
             else:
-                builder.add_hf_tokenizer(file("tokenizer.json", _hugging_face()), part)
+                builder.add_hf_tokenizer(file("tokenizer.json", hugging_face()), part)
         models = {"prefill_decode": self.main()}
         if self.has_embedder:
             models["embedder"] = _embedder()
@@ -73,7 +75,13 @@ class Tiny:
         signatures = [self._signature(key, length, weights) for key, length in lengths.items()]
         return model_bytes(Model([each.subgraph for each in signatures], signatures))
 
+    def uncached(self):
+        """The same model as one signature, from the tokens of a whole passage to their logits."""
+        signature = self._signature("serving_default", self.context, _Weights())
+        return model_bytes(Model([signature.subgraph], [signature]))
+
     def _signature(self, key, length, weights):
+        is_cached = key != "serving_default"
         net, outputs = Net(count=1), {}
 
         def fed(name, dtype, *shape):
@@ -87,6 +95,8 @@ class Tiny:
             return net.op("TRANSPOSE", [x, net.ints(order)], [x.shape[axis] for axis in order])
 
         def cached(name, update, axis):
+            if not is_cached:
+                return update
             shape = [self.context if i == axis else n for i, n in enumerate(update.shape)]
             along = net.ints(np.arange(4) == axis)
             corner = net.op("MUL", [first, along], (4,), Options("MulOptions"), "int32")
@@ -106,7 +116,7 @@ class Tiny:
             x = fed("embeddings", np.float32, 1, length, WIDTH)
         else:
             x = _lookup(net, fed(self.names[0], np.int32, 1, length), weights)
-        positions = fed(self.names[1], np.int32, length)
+        positions = fed(self.names[1], np.int32, length) if is_cached else net.ints(range(length))
         first = net.op("SLICE", [positions, net.ints([0]), net.ints([1])], (1,), dtype="int32")
         places = [weights.get("places", self.context, WIDTH), positions]
         x = net.binary(
@@ -117,7 +127,7 @@ class Tiny:
             h = _norm(net, x, weights.get(f"gain{i}", WIDTH))
             keys = cached(f"kv_cache_k_{i}", heads(dense(h, f"k{i}", WIDTH), (0, 2, 1, 3)), 2)
             values = cached(f"kv_cache_v_{i}", heads(dense(h, f"v{i}", WIDTH), (0, 2, 3, 1)), 3)
-            if key != "decode" and i == BLOCKS - 1:
+            if key.startswith("prefill") and i == BLOCKS - 1:
                 return net.signature(key, **outputs)
             scores = product(heads(dense(h, f"q{i}", WIDTH), (0, 2, 1, 3)), keys)
             scores = net.binary("MUL", scores, net.const(DEPTH**-0.5))
@@ -206,16 +216,24 @@ def _embedder():
     return model_bytes(Model([signature.subgraph], [signature]))
 
 
-def _hugging_face():
+def hugging_face():
+    """A tokenizer.json. A bundle's metadata has the same start token."""
     words = ["<unk>", "<s>", "</s>", *WORDS]
     words += [f"word{i}" for i in range(len(words), VOCABULARY)]
     vocabulary = {word: i for i, word in enumerate(words)}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"}
     content = {"version": "1.0", "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    content["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+    }
     return json.dumps(content).encode()
 
 
-def _sentencepiece():
+def sentencepiece_model():
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*TEXT, "jumpy wizards vex quick gnomes boxing kegs"]),
