@@ -50,9 +50,12 @@ class Quantizer:
     you `trust_data`.
     """
 
-    def __init__(self, model: PathLike | bytes) -> None:
-        self.file = open_container(model)
-        self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    def __init__(self, model: PathLike | bytes, *, tokenizer: PathLike | None = None) -> None:
+        """With a `tokenizer`, a language model in a .tflite file takes text, as a bundle does."""
+        self.file = open_container(model, tokenizer)
+        files = (each for each in (model, tokenizer) if isinstance(each, str | os.PathLike))
+        self.paths = [Path(each).absolute() for each in files]
+        """The files of the model and its tokenizer."""
         self._bundle = self.file if isinstance(self.file, Bundle) else None
         self._models = FloatModels(self.file)
         self._main = self._models.main
@@ -99,7 +102,7 @@ class Quantizer:
         draft = self._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
-        inputs = input_files(self._path, loaded, data, labels)
+        inputs = input_files(self.paths, loaded, data, labels)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
         return Result(self.file, draft, inputs, loaded)
 
@@ -141,7 +144,7 @@ class Quantizer:
             raise DataError("calibration needs text; give it with --data (in Python, data=...)")
         assert self._main.source is not None
         model, count = fingerprint(self._main.source), len(calibrator.samples.numbers)
-        return Statistics(model, count, calibrator.store, input_files(self._path, loaded, data))
+        return Statistics(model, count, calibrator.store, input_files(self.paths, loaded, data))
 
     def plan(
         self,
@@ -185,7 +188,7 @@ class Quantizer:
         draft, tuning, used = tune(
             self.file.path, self._main, data, goal, first, labels, metric, trust_data
         )
-        return Tuned(self.file, draft, input_files(self._path, used, data, labels), used, tuning)
+        return Tuned(self.file, draft, input_files(self.paths, used, data, labels), used, tuning)
 
     def _draft(
         self,
@@ -246,7 +249,7 @@ class Quantizer:
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
         recipe = load_recipe(source, **overrides)
-        if self._bundle and not recipe.target:
+        if self.file.is_archive and not recipe.target:
             return recipe.model_copy(update={"target": _BUNDLE_TARGET})
         return recipe
 
@@ -279,9 +282,10 @@ class Quantizer:
 
         # With int8 weights, the model writes as well, in a fraction of the time and memory.
         int8 = cache(lambda: self._draft(self._load("int8-dynamic"), None, Calibrator, check=False))
+        tokenizer = self._bundle.tokenizer
 
         def writer() -> Bundle:
-            return replace(read_bundle(int8().path()), label="the quantized bundle")
+            return replace(read_bundle(int8().path(), tokenizer), label="the quantized model")
 
         corpus = Corpus.write(self._bundle, self._main, writer)
         calibrator.samples = corpus.samples()
@@ -297,10 +301,10 @@ class Quantizer:
         return partial(saved_calibrator, merged, self._main)
 
 
-def input_files(model: Path | None, recipe: LoadedRecipe, *data: Any) -> list[PathLike | None]:
+def input_files(model: list[Path], recipe: LoadedRecipe, *data: Any) -> list[PathLike | None]:
     """The files that no output may replace. `data` are the samples, and any labels."""
     files = (path for each in data for path in data_files(each))
-    return [model, *recipe.files, recipe.target, *files]
+    return [*model, *recipe.files, recipe.target, *files]
 
 
 def _sets_ranges(job: Job) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ptq.data import Data
 from ptq.files import RECIPE_FILE, PathLike, atomic_output
 from ptq.formats.container import Container
+from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.models import Draft
 from ptq.recipe.loading import LoadedRecipe, built_in
@@ -82,8 +83,16 @@ class Result:
 
         paths = self._original.path, self._draft.path()
         state, target = self._loaded.state, self._target() if layers else None
+        tokenizer = self._original.tokenizer if isinstance(self._original, Bundle) else None
         return validate(
-            *paths, data, labels=labels, layers=layers, backend=backend, state=state, target=target
+            *paths,
+            data,
+            labels=labels,
+            layers=layers,
+            backend=backend,
+            state=state,
+            target=target,
+            tokenizer=tokenizer,
         )
 
     def _target(self) -> PathLike:

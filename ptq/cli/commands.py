@@ -17,6 +17,7 @@ from ptq.text import counted, printable
 @options.model
 @options.output("[default: MODEL.RECIPE.SUFFIX, beside the model]")
 @options.data(required=False)
+@options.tokenizer
 @click.option(
     "--statistics",
     type=options.FILE,
@@ -66,12 +67,12 @@ def apply(
     from ptq.data import data_files
     from ptq.files import RECIPE_FILE, all_or_none, check_output
 
-    quantizer = ptq.Quantizer(model)
+    quantizer = ptq.Quantizer(model, tokenizer=settings.pop("tokenizer"))
     file = quantizer.file
     output = output or model.with_name(f"{model.stem}.{Path(recipe).stem}{file.suffix}")
     if save_recipe and save_recipe.resolve() == output.resolve():
         raise click.UsageError("-o and --save-recipe each need a file of their own")
-    inputs = [model, Path(recipe), *data_files(settings["data"]), settings["labels"]]
+    inputs = [*quantizer.paths, Path(recipe), *data_files(settings["data"]), settings["labels"]]
     check_output(output, file.kind, inputs)
     if save_recipe:
         check_output(save_recipe, RECIPE_FILE, inputs)
@@ -87,6 +88,7 @@ def apply(
 @click.command()
 @options.recipe
 @options.model
+@options.tokenizer
 @options.target
 @options.io
 @options.strict
@@ -96,7 +98,7 @@ def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
 
     It needs no data, so it cannot foresee fallbacks that follow from the values of activations.
     """
-    report = ptq.Quantizer(model).plan(recipe, **settings)
+    report = ptq.Quantizer(model, tokenizer=settings.pop("tokenizer")).plan(recipe, **settings)
     show(report, as_json, report.warnings)
 
 
@@ -104,6 +106,7 @@ def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
 @options.recipe
 @options.model
 @options.data(required=False)
+@options.tokenizer
 @options.output("The statistics file.", required=True)
 @options.target
 @options.io
@@ -118,8 +121,9 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
     """
     from ptq.files import STATISTICS_FILE, check_output
 
-    check_output(output, STATISTICS_FILE, [model])
-    statistics = ptq.Quantizer(model).calibrate(recipe, data, **settings)
+    quantizer = ptq.Quantizer(model, tokenizer=settings.pop("tokenizer"))
+    check_output(output, STATISTICS_FILE, quantizer.paths)
+    statistics = quantizer.calibrate(recipe, data, **settings)
     statistics.save(output)
     click.echo(printable(f"Wrote {output}: statistics of {counted(statistics.samples, 'sample')}"))
 
@@ -128,6 +132,7 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @click.argument("original", metavar="FLOAT", type=options.FILE)
 @click.argument("quantized", type=options.FILE)
 @options.data(required=True)
+@options.tokenizer
 @options.labels
 @click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest rules.")
 @click.option("--target", metavar="NAME|FILE", help="The target that the rules of --layers suit.")
@@ -187,6 +192,7 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
 @click.command()
 @options.model
 @options.data(required=True)
+@options.tokenizer
 @click.option("--max-size", metavar="BYTES", help="The most exact model of this size, as 48KiB.")
 @options.min_snr("The smallest model with this SNR.")
 @click.option(
@@ -230,13 +236,13 @@ def tune(
     from ptq.quantizer import input_files
     from ptq.tuning.start import Start
 
-    quantizer = ptq.Quantizer(model)
+    quantizer = ptq.Quantizer(model, tokenizer=settings.pop("tokenizer"))
     output = output or model.with_name(f"{model.stem}.tuned.tflite")
     outputs = [path for path in (output, save_recipe, report) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise click.UsageError("-o, --save-recipe and --report each need a file of their own")
     start = Start.of(settings["start"], settings["target"], settings["io"])
-    inputs = input_files(model, start.recipe, settings["data"], settings["labels"])
+    inputs = input_files(quantizer.paths, start.recipe, settings["data"], settings["labels"])
     for path, kind in ((output, MODEL_FILE), (save_recipe, RECIPE_FILE), (report, REPORT_FILE)):
         if path:
             check_output(path, kind, inputs)

@@ -24,6 +24,11 @@ io = click.option(
     type=click.Choice(["float32", "int8", "uint8", "int16"]),
     help="The type of the model's inputs and outputs.",
 )
+tokenizer = click.option(
+    "--tokenizer",
+    type=FILE,
+    help="A tokenizer.json or a SentencePiece model, with which a .tflite takes text.",
+)
 strict = click.option(
     "--strict",
     is_flag=True,
@@ -77,7 +82,7 @@ def data(*, required: bool) -> Callable[[Command], Command]:
             required=required,
             metavar="DATA",
             help="Samples: an .npz, an .npy, a folder of those or of images, or FILE.py:FUNCTION. "
-            "For a bundle, a .txt.",
+            "For a bundle, or with --tokenizer, a .txt.",
         )
         @click.option("--mean", type=_numbers, metavar="M[,M,M]", help=_MEAN_HELP)
         @click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean.")

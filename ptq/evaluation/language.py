@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from ptq.language.corpus import CHECKED_PASSAGES, MADE_UP_BYTES, PROSE, Corpus, 
 from ptq.language.driver import Driver
 from ptq.language.text import Tokenizer, tokenizer_of
 
-_PROMPT, _TOKEN = "prompt", "token"
+_PROMPT, _SCORED = "prompt", "scored"
 
 
 class BundleEvaluator(Evaluator):
@@ -57,11 +56,11 @@ class BundleEvaluator(Evaluator):
 
 
 def _samples(passages: Sequence[Passage]) -> Iterator[Sample]:
-    """The token to decode, and at the start of a passage the prompt before it."""
+    """A sample for each predicted token. The first of a passage holds all of that."""
     feeds = (
-        {_TOKEN: np.array(token)} | ({} if at else {_PROMPT: np.array(prompt[:-1], int)})
+        {} if at else {_PROMPT: np.array(prompt), _SCORED: np.array(scored)}
         for prompt, scored in passages
-        for at, token in enumerate([prompt[-1], *scored[:-1]])
+        for at in range(len(scored))
     )
     return (Sample(number, 0, inputs) for number, inputs in enumerate(feeds))
 
@@ -69,19 +68,17 @@ def _samples(passages: Sequence[Passage]) -> Iterator[Sample]:
 def _runs(path: Path, backend: str | None, threads: int, samples: Samples) -> Iterator[Run]:
     scratch = Scratch()
     driver = Driver(read_bundle(path), scratch.path, backend, threads)
-    steps, passages = driver.calls.prefills or [driver.calls.decode], 0
-    for sample in samples:
-        if _PROMPT in sample.inputs:
-            driver.restart()
-            driver.prefill(steps[passages % len(steps)], sample.inputs[_PROMPT].tolist())
-            passages += 1
-        start = perf_counter()
-        logits = driver.decode(int(sample.inputs[_TOKEN]))
-        yield Run(sample._replace(inputs={LOGITS: logits}), perf_counter() - start)
+    for turn, first in enumerate(sample for sample in samples if sample.inputs):
+        prompt, scored = (first.inputs[key].tolist() for key in (_PROMPT, _SCORED))
+        found = driver.predictions(prompt, scored, turn)
+        for number, (logits, seconds) in enumerate(found, first.number):
+            yield Run(Sample(number, 0, {LOGITS: logits}), seconds)
 
 
 def built_in_text(bundle: Bundle, main: Model) -> Corpus | None:
     """ptq's own prose, or None if the bundle takes no text. Raises if its tokenizer is damaged."""
+    if bundle.tokenizer:  # The user asks for text, and has to know if that cannot be.
+        return Corpus.read(bundle, main, PROSE)
     if tokenizer_of(bundle) is None:
         return None
     Tokenizer(bundle)

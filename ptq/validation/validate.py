@@ -38,22 +38,25 @@ def validate(
     report: PathLike | None = None,
     state: Mapping[str, str] | None = None,
     target: PathLike | None = None,
+    tokenizer: PathLike | None = None,
 ) -> Validation:
     """Runs a float model or bundle and its quantized version on `data`, and compares the outputs.
 
     `layers` also ranks the operators by error, and suggests recipe rules that suit `target` (by
     default litert). `report` writes that as an HTML page. The result's `check()` raises CheckError
-    if an output is below `min_snr`.
+    if an output is below `min_snr`. With a `tokenizer`, .tflite files take text, as bundles do.
     """
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
     if target is not None:
         load_target(target)  # A wrong name fails before the models run.
     sources = path_or_bytes(original), path_or_bytes(quantized)
-    are_bundles = any(map(is_bundle, sources))
+    are_bundles = tokenizer is not None or any(map(is_bundle, sources))
     if are_bundles and (layers or labels is not None or report is not None):
         raise Error("--labels, --layers and --report do not work on bundles; leave them out")
-    first, second = map(read_bundle if are_bundles else open_container, sources)
+    first, second = (
+        read_bundle(each, tokenizer) if are_bundles else open_container(each) for each in sources
+    )
     paths, models = (first.path, second.path), (first.model(first.main), second.model(second.main))
     inputs = [*paths, target, *data_files(data), labels if isinstance(labels, str | Path) else None]
     if report is not None:
