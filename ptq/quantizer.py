@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ptq.analysis.structure import already_quantized
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import Check, TensorCheck, TextCheck, checked
@@ -285,6 +286,8 @@ class Quantizer:
         tokenizer = self._bundle.tokenizer
 
         def writer() -> Bundle:
+            if self._bundle and already_quantized(self._main):
+                return self._bundle
             return replace(read_bundle(int8().path(), tokenizer), label="the quantized model")
 
         corpus = Corpus.write(self._bundle, self._main, writer)
