@@ -122,9 +122,11 @@ class Spilled(Buffer):
 
     __slots__ = ("_scratch",)
 
-    def __init__(self, raw: Array) -> None:
-        self._scratch, self.nbytes = Scratch(), raw.nbytes
-        (self._scratch.path / "bytes").write_bytes(np.ascontiguousarray(raw).data)
+    def __init__(self, source: Buffer) -> None:
+        self._scratch, self.nbytes = Scratch(), source.nbytes
+        with (self._scratch.path / "bytes").open("wb") as file:
+            for raw in results(source.pieces()):
+                file.write(np.ascontiguousarray(raw).data)
 
     def read(self) -> Array:
         return self._mapped().read()
@@ -137,9 +139,12 @@ class Spilled(Buffer):
             return Stored(MappedFile.of(file))
 
 
-def spilled(raw: Array) -> Buffer:
+def spilled(raw: Array | Buffer) -> Buffer:
     """Keeps bytes that were costly to make; large ones in a temporary file instead of memory."""
-    return Stored(raw.tobytes()) if raw.nbytes < _SPILLED_BYTES else Spilled(raw)
+    source = raw if isinstance(raw, Buffer) else Computed.whole(raw.nbytes, raw.ravel)
+    if source.nbytes >= _SPILLED_BYTES:
+        return Spilled(source)
+    return Stored(b"".join(piece.tobytes() for piece in results(source.pieces())))
 
 
 def results(pieces: Iterable[Piece[Result]]) -> Iterator[Result]:

@@ -91,6 +91,13 @@ class Corpus:
         entries = [[step.entry for step in steps] for steps in schedule]
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))
 
+    def decoded(self, count: int, length: int) -> Samples:
+        """Passages, spread over the text, that go through `decode` from their first token on."""
+        length = min(length, self.calls.context) if self.calls.is_cached else self.calls.context
+        passages = cut(self.tokens, self.start, [length] * count)
+        entries = [[self.calls.decode.entry] * (length // self.calls.decode.length)] * count
+        return Samples.spool(_driven(_samples, self.bundle, entries, passages))
+
     def unused(self) -> Corpus | None:
         """The text that `samples` leaves out, if it is enough to evaluate a model on."""
         used = {
@@ -100,10 +107,10 @@ class Corpus:
         is_enough = len(tokens) >= CHECKED_PASSAGES * SCORED_PASSAGE_TOKENS
         return replace(self, tokens=tokens) if is_enough and not self.written else None
 
-    def scored(self, most: int, context: int) -> list[Passage]:
+    def scored(self, most: int, context: int, length: int = SCORED_PASSAGE_TOKENS) -> list[Passage]:
         """The first passages of the text, for this model and one with room for `context` tokens."""
         room = min(context, self.calls.context, len(self.start) + len(self.tokens))
-        if (length := min(SCORED_PASSAGE_TOKENS, room)) < 2:
+        if (length := min(length, room)) < 2:
             raise DataError("the text is a single token, so nothing can be predicted; give more")
         count = max(1, min(most, len(self.tokens) // length))
         passages = cut(self.tokens[: count * length], self.start, [length] * count)
