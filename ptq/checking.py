@@ -25,6 +25,7 @@ from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report
 from ptq.text import listed
+from ptq.tuning.alternative import offer_alternative
 from ptq.tuning.start import Changes
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class TensorCheck:
         if self.given:
             samples = self.given.samples
             draft.report.timing = timed(self.original, draft.path(), samples, self.job.target)
+            offer_alternative(draft, self.source, self.job, self.given, verdict.comparison)
 
     def _on_given(
         self, draft: Draft, gate: Gate, evaluator: Evaluator, folds: list[Fold]

@@ -38,6 +38,9 @@ class AddedRule(NamedTuple):
 
 
 class Start:
+    keeps_sequential = False
+    """With `sequential`, each trial rounds all later layers again, so few searches can keep it."""
+
     def __init__(self, recipe: LoadedRecipe, *, has_methods: bool = True) -> None:
         """Unless it `has_methods` of its own, such as GPTQ, it gets the accurate recipes'."""
         self.recipe, self.general = recipe, _general(recipe)
@@ -156,9 +159,8 @@ class Start:
     def _own_rules(self, changes: Changes) -> list[Keys]:
         copied = () if self._is_built_in else self.recipe.rules
         rules = [rule.model_dump(mode="json", exclude_unset=True) for rule in copied]
-        if not changes:
+        if not changes or self.keeps_sequential:
             return rules
-        # With `sequential`, each trial would round all later layers again.
         if not rules and self.general.weights.sequential:
             return [{"weights": {"sequential": False}}]
         for rule in rules:
