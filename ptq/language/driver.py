@@ -12,12 +12,14 @@ import numpy as np
 from ptq.analysis.roles import AUXILIARY, EMBEDDERS
 from ptq.errors import DataError, ModelError
 from ptq.files import using_temporary_room
+from ptq.formats import ModelFile
 from ptq.formats.container import MODEL
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.language.calls import Calls, Step
 from ptq.language.text import Tokenizer
 from ptq.runtime.backends import Backend, open_backend, run_real
+from ptq.runtime.custom import with_stand_ins
 from ptq.threads import CORES
 
 SEED = 0
@@ -128,11 +130,14 @@ class Driver:
         if name not in self._backends:
             section = self._bundle.find(MODEL, name)
             assert section is not None
-            model = self._bundle.model(section)
-            if model.path is None:
+            given = self._bundle.model(section)
+            if (model := with_stand_ins(given)).path is None:
                 model.path = self._folder / f"{section.begin}.tflite"
                 with using_temporary_room(), model.path.open("wb") as file:
-                    self._bundle.copy(section, file)
+                    if model is given:
+                        self._bundle.copy(section, file)
+                    else:
+                        ModelFile(model).write(file)
             self._backends[name] = open_backend(self._backend, model, self._threads)
         return self._backends[name]
 

@@ -8,9 +8,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from ptq.analysis.folding import without_fake_quant
-from ptq.formats import model_bytes
+from ptq.files import Scratch, using_temporary_room
+from ptq.formats import ModelFile, model_bytes
 from ptq.graph import Array, Model
 from ptq.runtime.backends import LazyArrays, refusals
+from ptq.runtime.custom import with_stand_ins
 
 _REFERENCE_VERSIONS = {
     "ABS": 3,
@@ -38,6 +40,12 @@ class LiteRT:
         """If it `lends`, its outputs are views of its memory, which the next call overwrites."""
         if any(op.option("narrow_range") for op in model.operators):
             model = without_fake_quant(model)
+        given, model = model, with_stand_ins(model)
+        if given.path and not model.path:  # A model in a file may be too large for memory.
+            self._scratch = Scratch()
+            model.path = self._scratch.path / "model.tflite"
+            with using_temporary_room(), model.path.open("wb") as file:
+                ModelFile(model).write(file)
         self.model, self._lends = model, lends
         self._entries = model.entries
         content = None if model.path else model_bytes(model)
