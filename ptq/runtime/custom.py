@@ -115,11 +115,14 @@ def _delta_chunk(build: _Builder, state: Tensor, *chunk: Tensor) -> tuple[Tensor
     return output, build.pairwise("ADD", kept, build.product(faded, added))
 
 
-_STAND_INS = {("gated_delta_update", (4, 4, 4, 3, 3, 4), 2): _gated_delta_update}
+_Build = Callable[..., tuple[Tensor, ...]]
+_STAND_INS: dict[tuple[str, tuple[int, ...], int], _Build] = {
+    ("gated_delta_update", (4, 4, 4, 3, 3, 4), 2): _gated_delta_update
+}
 """By the operator's name, the ranks of its inputs, and how many outputs it has."""
 
 
-def _stand_in(op: Operator) -> Callable[..., tuple[Tensor, ...]] | None:
+def _stand_in(op: Operator) -> _Build | None:
     if not op.custom_code or not all(t.is_float and -1 not in t.open_shape for t in op.operands):
         return None
     ranks = tuple(len(tensor.shape) for tensor in op.operands)

@@ -12,7 +12,7 @@ VARIANTS = {
         is_sentencepiece=True,
         has_executor_metadata=False,
     ),
-    "local": Tiny(window=6),
+    "local": Tiny(prefills=(4,), ring=10),
     "embedder": Tiny(mask=None, has_embedder=True),
 }
 

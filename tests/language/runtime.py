@@ -10,10 +10,10 @@ PROMPT = "the cat sat on the mat and then the dog ran over the roof and a bird f
 TARGET = " and then the cat slept on a mat"
 
 
-def scores(*paths):
-    """For each bundle, the log-probability of each token of TARGET after PROMPT."""
+def scores(*paths, texts=(PROMPT, TARGET)):
+    """For each bundle, the log-probability of each token of the second text after the first."""
     pytest.importorskip("litert_lm")
-    return list(isolated(_scores, paths))
+    return list(isolated(_scores, paths, *texts))
 
 
 def prefilled(prompt):
@@ -22,7 +22,7 @@ def prefilled(prompt):
     return prompt[:-2] if version("litert-lm-api").startswith("0.18.") else prompt[:-1]
 
 
-def _scores(paths):
+def _scores(paths, prompt, target):
     import litert_lm
 
     for path in paths:
@@ -31,5 +31,5 @@ def _scores(paths):
             litert_lm.Engine(str(path), cpu, cache_dir=":nocache") as engine,
             engine.create_session(apply_prompt_template=False) as session,
         ):
-            session.run_prefill([PROMPT])
-            yield list(session.run_text_scoring([TARGET], True).token_scores[0])
+            session.run_prefill([prompt])
+            yield list(session.run_text_scoring([target], True).token_scores[0])
