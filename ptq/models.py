@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from ptq.analysis.folding import fold_constants
+from ptq.analysis.grids import mark_grids
 from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator
 from ptq.errors import DataError
@@ -18,6 +19,7 @@ from ptq.formats import ModelFile
 from ptq.formats.container import Container, OutputFile, Section
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
+from ptq.ops import precision_of
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
@@ -77,33 +79,41 @@ class FloatModels:
     def __init__(self, file: Container) -> None:
         self._file = file
         self._models: dict[Section, Model] = {}
-        self._unchanged: dict[Section, str] = {}
-        """The other models, and why they are left alone."""
         for section in file.models:
             is_main = section == file.main
             if not is_main and file.has_outside_weights(section):
-                self._unchanged[section] = "its weights lie outside it"
                 continue
             model = file.model(section)
             fold_constants(model)
-            if not is_main and already_quantized(model):
-                self._unchanged[section] = "it is already quantized"
+            op = None if is_main else already_quantized(model)
+            if op and precision_of(op).mode == "static":
                 continue
-            require_float_model(model, file.label_of(section), partly=not file.is_archive)
+            require_float_model(model, file.label_of(section))
+            if mark_grids(model):
+                fold_constants(model)  # Hands the marks on from float16 constants.
             self._models[section] = model
         self.main = self._models[file.main]
+
+    def __getitem__(self, section: Section) -> Model:
+        return self._models[section]
+
+    def __contains__(self, section: Section) -> bool:
+        return section in self._models
 
     def jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
         """A job for each model, the main one first."""
         jobs = self._jobs(recipe)
-        if already_quantized(self.main):
+        if already_quantized(self.main) and self._changes_only_main(jobs):
             # Refuse a recipe that would change nothing before asking for its data.
-            self._plan(self._file.main, jobs[self._file.main])
+            self._require_change(self._plan(self._file.main, jobs[self._file.main]))
         return jobs
 
     def plan(self, recipe: LoadedRecipe) -> Report:
         jobs = self._jobs(recipe)
-        return self._joined({section: self._plan(section, job) for section, job in jobs.items()})
+        report = self._joined({section: self._plan(section, job) for section, job in jobs.items()})
+        if self._changes_only_main(jobs):
+            self._require_change(report)
+        return report
 
     def quantize(self, section: Section, source: Cache, job: Job) -> QuantizedModel:
         pipeline = Pipeline(source, job)
@@ -140,11 +150,24 @@ class FloatModels:
         return Draft(self._file.with_models(files), report, recipe)
 
     def _jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
-        if not self._file.is_archive:
+        if not isinstance(self._file, Bundle):
             return {self._file.main: Job.checked(recipe, self.main)}
         from ptq.planning.sections import section_jobs
 
-        return section_jobs(recipe, self._models)
+        jobs = section_jobs(recipe, self._models, feeds_floats=self._file.is_archive)
+        return {
+            section: job
+            for section, job in jobs.items()
+            if section == self._file.main or _is_wanted(self._models[section], job)
+        }
+
+    def _changes_only_main(self, jobs: Mapping[Section, Job]) -> bool:
+        """Whether the main model's operators are all that the jobs could change."""
+        return len(jobs) == 1 and jobs[self._file.main].recipe.kv_cache == "float32"
+
+    def _require_change(self, report: Report) -> None:
+        precisions = ((op.index, op.precision) for op in report.operators if op.precision)
+        require_change(self.main, self._file.label_of(self._file.main), report.recipe, precisions)
 
     def _plan(self, section: Section, job: Job) -> Report:
         is_static = any(settings.mode == "static" for settings in job.settings.values())
@@ -162,8 +185,7 @@ class FloatModels:
 
     def _finish(self, section: Section, pipeline: Pipeline, report: Report) -> None:
         original = self._models[section]
-        precisions = ((op.index, op.precision) for op in report.operators if op.precision)
-        require_change(original, report.recipe, precisions)
+        report.was_quantized = already_quantized(original) is not None
         if self._file.is_archive:
             locate_operators(report, section.name, original, pipeline.model)
 
@@ -173,7 +195,9 @@ class FloatModels:
         for section, other in reports.items():
             if section != file.main:
                 report.add_section(section.name, other)
-        for section, why in self._unchanged.items():
+        for section in (section for section in file.models if section not in reports):
+            is_outside = file.has_outside_weights(section)
+            why = "its weights lie outside it" if is_outside else "it is already quantized"
             report.notes.append(f"{section.name}: left unchanged, since {why}.")
         report.bytes_before = file.size
         if file.is_archive:
@@ -182,3 +206,8 @@ class FloatModels:
                 for each in file.sections
             ]
         return report
+
+
+def _is_wanted(model: Model, job: Job) -> bool:
+    """Whether a model beside the main one is float, or hybrid and asked for fewer bits."""
+    return not already_quantized(model) or any(map(job.narrows, model.operators))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -90,10 +89,12 @@ def _axes(op: Operator) -> tuple[int, ...] | None:
 
 
 def _values(op: Operator) -> Buffer:
-    output, result = op.outputs[0], partial(_result, op)
-    if output.is_float and (rounding := _rounding(op)):
-        return PrequantizedBuffer(output.size, result, rounding)
-    return Computed.whole(output.dtype.nbytes(output.size), lambda: output.dtype.pack(result()))
+    output = op.outputs[0]
+    values = Computed.whole(
+        output.dtype.nbytes(output.size), lambda: output.dtype.pack(_result(op))
+    )
+    rounding = _rounding(op) if output.is_float else None
+    return PrequantizedBuffer(values, rounding) if rounding else values
 
 
 def _rounding(op: Operator) -> Prequantized | None:

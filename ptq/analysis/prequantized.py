@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import floor, inf, prod
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.graph import Array, DType, Form, Model, Operator, Tensor
-from ptq.graph.buffers import Computed, Piece
+from ptq.graph import Array, Buffer, DType, Form, Model, Operator, Tensor
+from ptq.graph.buffers import Piece
 from ptq.ops.precision import Granularity, Precision
 from ptq.ops.table import Role, Scale, data_inputs, data_outputs, spec_of
 from ptq.ops.weights import Weights, weights_of
@@ -67,7 +67,7 @@ class Prequantized:
     bounds: Callable[[], tuple[int, int]]
     """The least and the greatest multiple."""
     dtype: DType | None = None
-    """Set if a hybrid kernel computed with these integers. They then keep their type."""
+    """Set if a hybrid kernel computed with these integers. Their type is then never widened."""
     in_blocks: bool = False
 
     @classmethod
@@ -118,15 +118,22 @@ class Prequantized:
         return levels.form() if levels.greatest - levels.least < 256 else None
 
 
-class PrequantizedBuffer(Computed):
-    """The floats of a folded constant. A pass that changes them makes a buffer of another class."""
+class PrequantizedBuffer(Buffer):
+    """Floats that were rounded. A pass that changes them makes a buffer of another class."""
 
-    __slots__ = ("rounding",)
+    __slots__ = ("_floats", "rounding")
 
-    def __init__(self, size: int, real: Callable[[], Array], rounding: Prequantized) -> None:
-        pieces = [Piece(0, lambda: DType.FLOAT32.pack(real()))]
-        super().__init__(DType.FLOAT32.nbytes(size), pieces.copy)
-        self.rounding = rounding
+    def __init__(self, floats: Buffer, rounding: Prequantized) -> None:
+        self._floats, self.nbytes, self.rounding = floats, floats.nbytes, rounding
+
+    def pieces(self) -> Iterable[Piece[Array]]:
+        return self._floats.pieces()
+
+    def read(self) -> Array:
+        return self._floats.read()
+
+    def will_read(self, start: int, nbytes: int) -> None:
+        self._floats.will_read(start, nbytes)
 
 
 def prequantized_of(tensor: Tensor) -> Prequantized | None:
@@ -152,9 +159,10 @@ def prequantized_form(weights: Weights, precision: Precision) -> Form | None:
         return None
     if form is None:
         return None
-    # Training leaves a few weights at 128 steps, which int8 kernels cannot take. They lose one.
+    # Training leaves a few weights at 128 steps, which int8 kernels cannot take, and Q4_0 has 8
+    # where its scale is negative, which no kernel takes. They lose one.
     (least, greatest), (low, high) = dtype.limits, rounding.bounds()
-    if not least <= low <= high <= greatest + is_int8:
+    if not least <= low <= high <= greatest + (dtype.bits > 2):
         return None
     return replace(form, narrow_range=is_int8)
 
@@ -167,17 +175,24 @@ def keeps_integers(weights: Sequence[Weights], precision: Precision) -> bool:
 def as_rounded(asked: Precision, weights: Sequence[Weights]) -> Precision:
     """The precision that a rule means for prequantized weights: their own, where it fits."""
     rounding = prequantized_of(weights[0].tensor) if weights and asked.granularity else None
-    # Only dynamic kernels read blocks. For any other, the rule's type rounds them best.
-    if rounding is None or rounding.in_blocks:
+    if rounding is None:
         return asked
     own = asked._replace(granularity=rounding.granularity)
-    if rounding.dtype:
+    if rounding.in_blocks:
+        # Only dynamic kernels read blocks, and a rule that asks for none wants the speed.
+        has_blocks = asked.mode == "dynamic" and isinstance(asked.granularity, int)
+        return own if has_blocks and keeps_integers(weights, own) else asked
+    if rounding.dtype and not is_narrower(asked.weights, rounding.dtype):
         return own._replace(weights=rounding.dtype)
-    # Dynamic kernels are better with a scale for each channel, even if those are all the same.
-    is_free = asked.granularity != "tensor" and not (
-        asked.mode == "dynamic" and keeps_integers(weights, asked)
-    )
-    return own if is_free and keeps_integers(weights, own) else asked
+    if asked.mode == "dynamic":
+        # Its kernels are better with a scale for each channel, even if those are all the same.
+        own = asked._replace(granularity="channel")
+    return own if asked.granularity != "tensor" and keeps_integers(weights, own) else asked
+
+
+def is_narrower(asked: DType | None, stored: DType) -> bool:
+    """Whether a rule asks for fewer bits than the weights have."""
+    return asked is not None and asked.bits < stored.bits
 
 
 def _extremes(multiples: Callable[[], Array]) -> Callable[[], tuple[int, int]]:

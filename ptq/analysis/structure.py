@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from ptq.analysis.folding import is_folded
-from ptq.errors import ModelError
+from ptq.errors import ModelError, RecipeError
 from ptq.graph import Model, Operator, Subgraph
 from ptq.ops.precision import FLOAT_PRECISION, Mode, Precision, precision_of
 from ptq.ops.table import CONVERSIONS, OPERATORS, bias_of, spec_of
@@ -12,17 +12,22 @@ from ptq.ops.weights import Weights, weights_of
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 _WEIGHT_RANKS = dict.fromkeys(_CONVOLUTIONS, 4) | {"FULLY_CONNECTED": 2}
+_CLEARLY_SMALLER = 0.9
 _COMPRESSED = "COMPRESSION_METADATA"
 
 
-def require_float_model(model: Model, label: object = None, *, partly: bool = False) -> None:
-    """Raises if the model is damaged or quantized. `partly` accepts one with some floats left."""
+class NothingLeftError(ModelError, RecipeError):
+    """The recipe asks nothing of a quantized model that it does not have."""
+
+
+def require_float_model(model: Model, label: object = None) -> None:
+    """Raises if the model is damaged, or none of its operators has float tensors any more."""
     label = label or model.path or "the model"
     for graph in model.subgraphs:
         for fault in faults(graph):
             raise ModelError(f"{label} is damaged: {fault}; export or download it again")
-    if (op := already_quantized(model)) and not (partly and any(map(_is_open, model.operators))):
-        raise _quantized(label, op)
+    if (op := already_quantized(model)) and not any(map(_is_open, model.operators)):
+        raise ModelError(f"{_quantized(label, op)}; start from the float model")
     if any(name == _COMPRESSED for name, _ in model.metadata):
         raise ModelError(f"{label} has compressed weights; start from the uncompressed float model")
     if model.unknown_tables:
@@ -33,13 +38,18 @@ def require_float_model(model: Model, label: object = None, *, partly: bool = Fa
         )
 
 
-def require_change(model: Model, recipe: str, got: Iterable[tuple[int, Precision]]) -> None:
+def require_change(
+    model: Model, label: object, recipe: str, got: Iterable[tuple[int, Precision]]
+) -> None:
     """Refuses a quantized model whose operators, by their numbers, only get what they have."""
     if op := already_quantized(model):
         have = {each.number: precision_of(each) for each in model.operators}
         if all(precision in (FLOAT_PRECISION, have[number]) for number, precision in got):
-            rest = f", and {recipe} finds nothing left to quantize"
-            raise _quantized(model.path or "the model", op, rest)
+            is_hybrid = precision_of(op).mode == "dynamic"
+            raise NothingLeftError(
+                f"{_quantized(label, op)}, and {recipe} finds nothing left to quantize; "
+                f"{'ask for fewer bits, or ' * is_hybrid}start from the float model"
+            )
 
 
 def seem_swapped(original: Model, quantized: Model) -> bool:
@@ -49,8 +59,17 @@ def seem_swapped(original: Model, quantized: Model) -> bool:
         ops = (op for op in model.operators if op.kind not in CONVERSIONS)
         return sum(get_args(Mode).index(precision_of(op).mode) for op in ops)
 
+    def sizes(model: Model) -> tuple[int, int]:
+        """The bytes of its stored constants, and of its inputs, which hold any KV caches."""
+        stored = {t.buffer for t in model.tensors if t.buffer and not t.producer}
+        inputs = (t for entry in model.entries for t in entry.inputs.values())
+        return sum(each.nbytes for each in stored), sum(t.dtype.nbytes(t.size) for t in inputs)
+
     has_integers = any(t.form.is_quantized for op in original.operators for t in op.operands)
-    return has_integers and progress(original) >= progress(quantized)
+    if not has_integers or progress(original) < progress(quantized):
+        return False
+    pairs = zip(sizes(original), sizes(quantized), strict=True)
+    return all(new >= _CLEARLY_SMALLER * old for old, new in pairs)
 
 
 def already_quantized(model: Model) -> Operator | None:
@@ -69,9 +88,8 @@ def _is_open(op: Operator) -> bool:
     return op.has_floats and op.kind in OPERATORS and not is_folded(op)
 
 
-def _quantized(label: object, op: Operator, rest: str = "") -> ModelError:
-    what = f"{op} is {precision_of(op)}{rest}"
-    return ModelError(f"{label} is already quantized: {what}; start from the float model")
+def _quantized(label: object, op: Operator) -> str:
+    return f"{label} is already quantized: {op} is {precision_of(op)}"
 
 
 def faults(graph: Subgraph) -> Iterator[str]:

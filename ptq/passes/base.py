@@ -40,6 +40,8 @@ class Rules(Protocol):
 
     def asked(self, op: Operator) -> Precision: ...
 
+    def narrows(self, op: Operator) -> bool: ...
+
     def is_named(self, op: Operator) -> bool: ...
 
     def runs_as_asked(self, op: Operator) -> bool: ...
@@ -75,6 +77,10 @@ class PassContext:
     def asked(self, op: Operator) -> Precision:
         """Returns the precision that the rules ask of the operators with this `number`."""
         return self._ask(lambda rules: rules.asked(op))
+
+    def narrows(self, op: Operator) -> bool:
+        """Whether the operator is a hybrid layer, and the rules ask for fewer bits than it has."""
+        return self._ask(lambda rules: rules.narrows(op))
 
     def needs_integers(self, op: Operator) -> bool:
         """Whether the operator is asked to be static, in a model that should hold no float."""

@@ -14,6 +14,7 @@ from functools import partial
 from ptq.analysis.folding import conversion, fold_constants, is_folded, odd_rounding, round_in_pairs
 from ptq.analysis.prequantized import RELUS, Prequantized, PrequantizedBuffer, is_conversion
 from ptq.graph import FLOAT, Buffer, DType, Editor, Model, Operator, Tensor
+from ptq.graph.buffers import Computed
 from ptq.graph.calls import Slot, called_by, inline_composites, slots_of
 from ptq.ops import FLOAT_PRECISION, precision_of, spec_of, weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite
@@ -162,7 +163,7 @@ class OpenHybridLayers(Pass):
                 for weights in weights_of(op):
                     old = weights.tensor
                     if prequantized := _hybrid_weights(old):
-                        values = PrequantizedBuffer(old.size, old.real, prequantized)
+                        values = PrequantizedBuffer(_floats(old), prequantized)
                         buffer = buffers.setdefault((old.buffer, old.shape, old.form), values)
                         new = old.like(old.name, FLOAT, buffer)
                         editor.insert_before(op, conversion("DEQUANTIZE", old, new))
@@ -176,7 +177,13 @@ def _must_open(op: Operator, context: PassContext) -> bool:
     stored = [weights.tensor for weights in weights_of(op) if not weights.tensor.is_float]
     if not stored or not all(map(_hybrid_weights, stored)):
         return False
-    return context.asked(op).mode == "static" or not context.target.check(op).runs
+    is_static = context.asked(op).mode == "static"
+    return is_static or context.narrows(op) or not context.target.check(op).runs
+
+
+def _floats(integers: Tensor) -> Buffer:
+    nbytes = FLOAT.dtype.nbytes(integers.size)
+    return Computed.whole(nbytes, lambda: FLOAT.dtype.pack(integers.real()))
 
 
 def _hybrid_weights(tensor: Tensor) -> Prequantized | None:

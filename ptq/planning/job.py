@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
-from ptq.analysis.prequantized import as_rounded
+from ptq.analysis.prequantized import as_rounded, is_narrower
 from ptq.calibration import Calibrator
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Model, Operator
@@ -21,6 +21,7 @@ from ptq.ops import (
     Role,
     Weights,
     data_inputs,
+    precision_of,
     spec_of,
     weights_of,
 )
@@ -88,6 +89,12 @@ class Job:
 
     def asked(self, op: Operator) -> Precision:
         return asked_of(op, self._by_number[op.number], float_weights(op))
+
+    def narrows(self, op: Operator) -> bool:
+        settings, has = self._by_number[op.number], precision_of(op)
+        if settings.mode == "float" or has.mode != "dynamic" or has.weights is None:
+            return False
+        return is_narrower(DType(settings.weights.dtype), has.weights)
 
     def is_named(self, op: Operator) -> bool:
         return self._by_number[op.number].is_named

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from ptq.analysis.prequantized import (
     PrequantizedActivations,
     is_conversion,
+    is_narrower,
     keeps_integers,
     prequantized_form,
     prequantized_of,
 )
 from ptq.analysis.structure import computes_in_integers
-from ptq.graph import Buffer, Model, Operator, Tensor
+from ptq.graph import Buffer, DType, Model, Operator, Tensor
 from ptq.ops import Precision, data_tensors, spec_of
 from ptq.ops.precision import unconverted
 from ptq.planning.algorithm import Layer, TensorTransformationParams, Transformation
@@ -64,7 +65,10 @@ def _follow_activations(
 def _stay_hybrid(choice: Choice, chooser: Chooser) -> None:
     """Keeps a hybrid layer dynamic if no static kernel accepts its stored weights."""
     rounding = prequantized_of(choice.weights[0].tensor) if choice.weights else None
-    if rounding and rounding.dtype and not keeps_integers(choice.weights, choice.got):
+    if rounding is None or rounding.dtype is None:
+        return
+    is_narrowed = is_narrower(choice.got.weights, rounding.dtype)
+    if not is_narrowed and not keeps_integers(choice.weights, choice.got):
         own = Precision("dynamic", rounding.dtype, rounding.granularity)
         if chooser.against(choice, own) is None:
             choice.got = own
@@ -119,10 +123,16 @@ def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterato
         if choice.got.granularity and not choice.is_prequantized
         if any(prequantized_of(weights.tensor) for weights in choice.weights)
     ]
-    if same := [c.op for c in rounded if keeps_integers(c.weights, c.got)]:
-        yield f"The weights of {_listed(same)} were rounded already, and keep their scales."
-    if anew := [c.op for c in rounded if not keeps_integers(c.weights, c.got)]:
-        yield f"The weights of {_listed(anew)} are rounded a second time: their scales do not fit."
+    if same := [c for c in rounded if keeps_integers(c.weights, c.got)]:
+        names = _listed([choice.op for choice in same])
+        yield f"The weights of {names} were rounded already, and keep their scales and integers."
+    if any(map(_has_negative_scales, same)):
+        yield "Some reach 8 steps, as under Q4_0's negative scales, and lose one: int4 ends at 7."
+    anew: dict[str, list[Operator]] = {}
+    for choice in (c for c in rounded if not keeps_integers(c.weights, c.got)):
+        anew.setdefault(_why_anew(choice), []).append(choice.op)
+    for why, ops in anew.items():
+        yield f"The weights of {_listed(ops)} are rounded a second time: {why}."
     pairs = [
         op
         for op in model.operators
@@ -136,6 +146,20 @@ def prequantized_notes(model: Model, choices: dict[Operator, Choice]) -> Iterato
             yield f"Took over the scales with which the model rounds {count}."
         else:
             yield f"The model's own rounding of {count} stays, since it is part of its function."
+
+
+def _has_negative_scales(choice: Choice) -> bool:
+    roundings = filter(None, (prequantized_of(weights.tensor) for weights in choice.weights))
+    return choice.got.weights is DType.INT4 and any(each.bounds()[1] > 7 for each in roundings)
+
+
+def _why_anew(choice: Choice) -> str:
+    rounding = prequantized_of(choice.weights[0].tensor)
+    if rounding and rounding.dtype and is_narrower(choice.got.weights, rounding.dtype):
+        return f"from {rounding.dtype} to {choice.got.weights}"
+    if rounding and rounding.in_blocks:
+        return f"only dynamic int4 in blocks keeps their scales, one for {rounding.run} weights"
+    return "their scales do not fit"
 
 
 def _listed(ops: Sequence[Operator]) -> str:

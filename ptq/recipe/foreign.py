@@ -1,5 +1,6 @@
 """Turns a JSON recipe of litert-quantizer (ai-edge-quantizer) into one of ptq."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from pydantic import (
 from ptq.errors import RecipeError, listing
 from ptq.ops import Mode
 from ptq.recipe.fields import KeyGroup, Regex, one_of, problems_in, read_yaml
+from ptq.recipe.names import named_recipes
 from ptq.recipe.schema import IO, RecipeKeys, Rule
 
 _MATRICES = {"CONV_2D", "FULLY_CONNECTED"}
@@ -48,16 +50,20 @@ ALGORITHMS: dict[str, tuple[set[str], dict[str, str]]] = {
     "min_max_uniform_quantize": (_ALL, {}),
     "float_casting": (_ALL, {}),
     "MSE": (_WEIGHTED - {"BATCH_MATMUL"}, {"range": "mse"}),
+    # ptq keeps the integers of weights on a grid under any recipe.
+    "dequantized_weight_recovery": (_MATRICES | {"EMBEDDING_LOOKUP"}, {}),
     "GPTQ": ({"FULLY_CONNECTED"}, {"rounding": "gptq"}),
 }
 """For each of its algorithms, the operators that it knows and ptq's settings for weights."""
-_FOR_OUTLIERS = "`prepare: [balance, smooth]` with `weights: {rounding: gptq}`"
+_ROTATED = (
+    "`prepare: [rotate]`, as in int8-dynamic-accurate or, with `rounding: gptq`, "
+    "int4-channel-accurate"
+)
 _NEAREST = {
     "OCTAV": "`weights: {range: mse}`, which the key MSE gives",
-    "dequantized_weight_recovery": "`weights: {range: minmax}` (min_max_uniform_quantize)",
-    "HADAMARD_ROTATION": _FOR_OUTLIERS,
-    "DECOMPOSED_HADAMARD_ROTATION": _FOR_OUTLIERS,
-    "OSCAR": _FOR_OUTLIERS,
+    "HADAMARD_ROTATION": _ROTATED,
+    "DECOMPOSED_HADAMARD_ROTATION": _ROTATED,
+    "OSCAR": "`prepare: [balance, smooth]` with `weights: {rounding: gptq}`",
 }
 _GRANULARITIES: dict[str, str | int] = {"TENSORWISE": "tensor", "CHANNELWISE": "channel"} | {
     f"BLOCKWISE_{size}": size for size in (32, 64, 128, 256)
@@ -179,6 +185,12 @@ def is_foreign(content: object) -> bool:
     )
 
 
+def read_recipe(path: Path) -> Any:
+    """The content of a file or, if there is none, of litert-quantizer's recipe of that name."""
+    named = None if os.path.isfile(path) else named_recipes().get(path.name)  # noqa: PTH113
+    return named or read_yaml(path)
+
+
 def translate(content: Any, path: Path | None) -> Translation:
     """The recipe in ptq's keys. A section with a recipe of its own gets nothing of the default."""
     parts = dict(content) if isinstance(content, Mapping) else {_DEFAULT: content}
@@ -197,11 +209,11 @@ def translate(content: Any, path: Path | None) -> Translation:
 
 
 def _entries(recipe: Any, path: Path | None, section: object) -> tuple[ForeignRule, ...]:
-    """The entries of a list, or of the file that `recipe` names, beside the one at `path`."""
+    """The entries of a list, or of the recipe or the file beside `path` that `recipe` names."""
     label = f"{path or 'the recipe'}" + (f", under {section}" if section else "")
     if isinstance(recipe, str):
         label = str(file := (path.parent if path else Path()) / recipe)
-        recipe = read_yaml(file)
+        recipe = read_recipe(file)
     try:
         return Entries.model_validate({"rules": recipe}).rules
     except ValidationError as error:

@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from ptq.data import names_code
 from ptq.errors import RecipeError, suggestion
 from ptq.files import PathLike
-from ptq.recipe.fields import KeyGroup, problems_in, read_built_in_yaml, read_yaml
-from ptq.recipe.foreign import Translation, is_foreign, translate
+from ptq.recipe.fields import KeyGroup, problems_in, read_built_in_yaml
+from ptq.recipe.foreign import Translation, is_foreign, read_recipe, translate
+from ptq.recipe.names import named_recipes
 from ptq.recipe.schema import IO, Images, RecipeKeys
 from ptq.text import printable
 
@@ -81,7 +82,7 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
         elif data:
             keys["data"] = str(folder / data)
         merged |= keys
-    files = tuple(path for _, path, _ in chain if path)
+    files = tuple(path for _, path, _ in chain if path and path.exists())
     name = path.stem if (path := chain[0][1]) else "recipe"
     return LoadedRecipe.model_construct(
         **merged | {"extends": None},
@@ -99,7 +100,7 @@ def lineage(
     seen: list[Path] = []
     path = _locate(source, noun, Path()) if isinstance(source, str | os.PathLike) else None
     while True:
-        read = read_built_in_yaml if path in built_in(noun).values() else read_yaml
+        read = read_built_in_yaml if path in built_in(noun).values() else read_recipe
         content = read(path) if path else source
         if issubclass(Translation, schema) and is_foreign(content):
             translation = translate(content, path)
@@ -155,12 +156,17 @@ def _locate(name: PathLike, noun: str, folder: Path) -> Path:
         return names[name]
     if os.path.isfile(path := folder / name):  # noqa: PTH113  # Unlike Path's, it never raises.
         return path
-    hint = suggestion(Path(name).stem, names)
+    theirs = named_recipes() if noun == "recipe" else {}
+    if isinstance(name, str) and name in theirs:
+        return path
+    hint = suggestion(Path(name).stem, [*names, *theirs])
     raise RecipeError(printable(f"'{path}' is neither a file nor a built-in {noun}; {hint}"))
 
 
 def built_in_text(name: str) -> str:
     paths = built_in("recipe")
+    if name in named_recipes():
+        return converted_text(Path(name))
     if name not in paths:
         raise RecipeError(f"there is no built-in recipe {name!r}; {suggestion(name, paths)}")
     return paths[name].read_text(encoding="utf-8")
@@ -176,7 +182,7 @@ def summaries() -> str:
 
 def converted_text(path: Path) -> str:
     """A recipe of litert-quantizer as YAML, with each difference in meaning as a comment."""
-    if not is_foreign(content := read_yaml(path)):
+    if not is_foreign(content := read_recipe(path)):
         raise RecipeError(
             f"{path} is not a recipe of litert-quantizer, which is a JSON list of entries with "
             "`regex`, `operation` and `algorithm_key`; check the path"

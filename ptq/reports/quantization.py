@@ -33,6 +33,7 @@ _BASES: dict[Basis | None, str] = {
     "made-up": " that ptq made up; real ones may give other figures",
 }
 _BUILT_IN_TEXT = " of ptq's own text, as there was none of yours to spare"
+_GIVEN = "the file given, which is itself quantized"
 _LARGE_BYTES = 4096
 _LARGE_SHARE = 0.02
 _LONGEST_BLOCK = 512
@@ -121,6 +122,8 @@ class Report(Record):
     repaired_because: str | None = None
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
+    was_quantized: bool = False
+    """The given model computed in integers, so all figures leave out its own error."""
     checked_samples: int = 0
     checked_on: Basis | None = None
     error: list[OutputError] = Field(default_factory=list)
@@ -140,7 +143,7 @@ class Report(Record):
     @model_serializer(mode="wrap")
     def _serialized(self, serialize: SerializerFunctionWrapHandler) -> Any:
         fields = serialize(self)
-        if not self.sections:
+        if not self.sections and self.kl is None:
             for key in _BUNDLE_KEYS:
                 fields.pop(key, None)
             for op in fields.get("operators", ()):
@@ -180,7 +183,7 @@ class Report(Record):
 
     def follow_repair(self, before: Report, verdict: Verdict, repairs: list[Repair]) -> None:
         """Relates this report, on a repaired model, to the one that failed with `verdict`."""
-        self.recipe, self.repairs = before.recipe, repairs
+        self.recipe, self.repairs, self.was_quantized = before.recipe, repairs, before.was_quantized
         self.repaired_from_db = verdict.comparison.least_snr_db
         self.repaired_because = verdict.findings[0].loss
         asked = {op.key: op for op in before.operators}
@@ -225,16 +228,17 @@ class Report(Record):
             yield f"{each.name}: {old} -> {new}"
 
     def _errors(self) -> Iterator[str]:
+        original = _GIVEN if self.was_quantized else "the float model"
         if not self.error:
             if self.bytes_after is not None:
-                yield "not measured; `ptq validate` compares the result with the float model"
+                yield f"not measured; `ptq validate` compares the result with {original}"
             return
         extent = counted(self.checked_samples, "passage" if self.checked_tokens else "sample")
         basis = _BASES.get(self.checked_on, "")
         if self.checked_tokens:
             extent = f"{counted(self.checked_tokens, 'token')} in {extent}"
             basis = _BUILT_IN_TEXT if self.checked_on == "made-up" else basis
-        yield f"against the float model, on {extent}{basis}"
+        yield f"against {original}, on {extent}{basis}"
         yield from map(str, self.error)
         if found := self.accuracy:
             yield f"accuracy {found.original:.1f}% -> {found.quantized:.1f}%"

@@ -113,4 +113,4 @@ def test_outside_weights_and_a_quantized_model_are_refused(bundle, tmp_path):
     with pytest.raises(ModelError, match="TFLiteWeights"):
         Quantizer(Tiny().save(tmp_path, weights="prefill_decode"))
     with pytest.raises(ModelError, match="already quantized"):
-        Quantizer(quantized(bundle, "int8-dynamic").to_bytes())
+        Quantizer(quantized(bundle, "int8-dynamic").to_bytes()).plan("int8-dynamic")

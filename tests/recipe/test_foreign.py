@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from ptq.errors import RecipeError
+from ptq.recipe.names import named_recipes
 from tests.builder import small_cnn
 from tests.evaluation.pairs import command
 from tests.shortcuts import quantized
@@ -78,6 +79,22 @@ def test_the_printed_yaml_gives_the_same_model(tmp_path):
     (parts := tmp_path / "parts.json").write_text('{"default": "theirs.json"}')
     ours = yaml.safe_load(command("recipes", "--convert", path).stdout)
     assert len({quantized(MODEL, each, DATA).to_bytes() for each in (path, parts, ours)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "types"),
+    [
+        ("dynamic_wi8_afp32", "int8 int8 int8 int8 int8"),
+        ("dynamic_wi4b32_afp32", "float float float float int4"),
+        ("weight_only_wi4_afp32", "int4 float int4 int4 int4"),
+        ("dynamic_legacy_wi8_afp32", "float float float int8 float"),
+    ],
+)
+def test_their_recipes_go_by_name(name, types):
+    printed = yaml.safe_load(command("recipes", name).stdout)
+    spellings = name, {"extends": name}, {"default": name}, printed
+    assert len({quantized(MODEL, each).to_bytes() for each in spellings}) == 1
+    assert layers(*named_recipes()[name]) == types
 
 
 def test_only_their_recipes_convert(tmp_path):

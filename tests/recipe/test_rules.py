@@ -14,6 +14,7 @@ LEAST_SNR = {
     **{"fp16": 73, "int8-weight-only": 42, "int8-dynamic": 40.5},
     **{"int8-static": 34, "int8-static-accurate": 35, "int16x8": 42, "int16x8-accurate": 49.5},
     **{
+        "int8-dynamic-accurate": 40.5,
         "int4-weight-only": 20.5,
         "int4-dynamic": 20,
         "int4-dynamic-accurate": 26,

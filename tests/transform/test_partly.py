@@ -172,7 +172,7 @@ def test_weights_with_a_zero_point_that_does_not_fit_are_rounded_anew():
     ("recipe", "target", "mode"),
     [
         ("fp16", "litert", "dynamic"),
-        ("int4-static", "litert", "static"),
+        ("int8-static-accurate", "litert", "static"),
         ("int8-weight-only", "tflite-micro", "weight_only"),
     ],
 )
