@@ -20,6 +20,28 @@ Places = dict[int, int]
 """A place in each of some subgraphs, by their numbers."""
 
 
+class SplitCache(NamedTuple):
+    """A cache that the caller writes itself, since the model gives only the new slice."""
+
+    shape: tuple[int, ...]
+    axis: int
+    """That of time. What does not fit overwrites the oldest."""
+
+    @classmethod
+    def of(cls, model: Model, name: str) -> SplitCache | None:
+        for entry in model.entries:
+            cache, part = entry.inputs.get(name), entry.outputs.get(_slice_name(name))
+            if cache and part and name not in entry.outputs:
+                for axis, (n, m) in enumerate(zip(cache.shape, part.shape, strict=False)):
+                    if n != m:
+                        return cls(cache.shape, axis)
+        return None
+
+
+def _slice_name(cache: str) -> str:
+    return cache.replace("kv_cache", "kv_slice")
+
+
 class State(NamedTuple):
     """A value that the caller hands on, with its input and output in one subgraph, if any."""
 
@@ -27,18 +49,20 @@ class State(NamedTuple):
     subgraph: int
     input: Tensor | None
     output: Tensor | None
+    split: SplitCache | None = None
 
 
 def states_of(model: Model, names: Collection[str]) -> list[State]:
     """The states that enter under these input names, in every signature that has them."""
-    found = []
+    found, splits = [], {name: SplitCache.of(model, name) for name in names}
     for entry in model.entries if names else ():
         number = model.subgraphs.index(entry.subgraph)
         others = {tensor for name, tensor in entry.outputs.items() if name not in entry.inputs}
         for name in sorted(names):
-            read, written = entry.inputs.get(name), entry.outputs.get(name)
+            read, split = entry.inputs.get(name), splits[name]
+            written = entry.outputs.get(_slice_name(name) if split else name)
             if read or written:
-                found.append(State(name, number, read, written or successor(read, others)))
+                found.append(State(name, number, read, written or successor(read, others), split))
     return found
 
 

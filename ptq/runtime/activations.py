@@ -15,8 +15,8 @@ import numpy as np
 
 from ptq.data import Samples
 from ptq.files import Scratch, using_temporary_room
-from ptq.graph import Array, Form, Model
-from ptq.graph.segments import State, activation_name, states_of
+from ptq.graph import Array, Form, Model, Tensor
+from ptq.graph.segments import SplitCache, State, activation_name, states_of
 from ptq.runtime.backends import Backend
 
 
@@ -26,6 +26,7 @@ class Carried(NamedTuple):
     name: str
     input: str | None
     output: str | None
+    split: SplitCache | None = None
 
 
 class Call(NamedTuple):
@@ -84,10 +85,11 @@ class ActivationCache:
         feeds, states = [], fed_states(model, samples)
         for entry in model.entries:
             number = model.subgraphs.index(entry.subgraph)
+            names: dict[Tensor | None, str]
             names = {t: activation_name(number, i) for i, t in enumerate(entry.subgraph.tensors)}
             carried = tuple(
-                Carried(name, names[read] if read else None, names[written] if written else None)
-                for name, subgraph, read, written in states
+                Carried(name, names.get(read), names.get(written), split)
+                for name, subgraph, read, written, split in states
                 if subgraph == number
             )
             given = entry.inputs.keys() - {state.name for state in carried}
@@ -168,6 +170,7 @@ class Runner:
         self._backend = backend
         self._entries = {int(e.key or 0): (i, e) for i, e in enumerate(backend.model.entries)}
         self._states: dict[str, Array] = {}
+        self._filled: dict[str, int] = {}
         self._carried: dict[int, list[Carried]] = {}
 
     def run(self, call: Call) -> Call:
@@ -176,22 +179,36 @@ class Runner:
         if call.is_first:
             self._backend.reset()
             self._states.clear()
+            self._filled.clear()
         if (carried := self._carried.get(call.subgraph)) is None:
             io = {*entry.inputs, *entry.outputs}
             carried = [state for state in call.carried if io & {state.input, state.output}]
             self._carried[call.subgraph] = carried
         inputs = {}
-        for name, read, _ in carried:
+        for name, read, *_ in carried:
             if read and (tensor := entry.inputs.get(read)):
                 if name not in self._states:
                     self._states[name] = tensor.form.encode(np.zeros(tensor.shape, np.float32))
                 inputs[read] = self._states[name]
         inputs |= {name: call.values[name] for name in entry.inputs if name not in inputs}
         outputs = self._backend.run(position, inputs)
-        for name, _, written in carried:
+        for name, _, written, split in carried:
             if written and written in entry.outputs:
-                self._states[name] = outputs[written].copy()
+                new = outputs[written]
+                self._states[name] = self._appended(name, new, split) if split else new.copy()
         # A chain leaves each output in the runtime until it is read. It is never written to.
         earlier = call.values.maps if isinstance(call.values, ChainMap) else [call.values]
         maps = cast(list[MutableMapping[str, Array]], [outputs, *earlier])
         return call._replace(values=ChainMap(*maps))
+
+    def _appended(self, name: str, part: Array, split: SplitCache) -> Array:
+        """A split cache, with a slice after those of the earlier calls, which have no padding."""
+        cache = (
+            self._states[name].copy() if name in self._states else np.zeros(split.shape, part.dtype)
+        )
+        places = self._filled.get(name, 0) + np.arange(part.shape[split.axis])
+        cache.swapaxes(0, split.axis)[places % split.shape[split.axis]] = part.swapaxes(
+            0, split.axis
+        )
+        self._filled[name] = places[-1] + 1
+        return cache
