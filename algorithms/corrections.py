@@ -11,6 +11,7 @@ from ptq.plugin import (
     Array,
     Buffer,
     Context,
+    Drift,
     Form,
     Layer,
     Moments,
@@ -22,12 +23,14 @@ from ptq.plugin import (
     Weights,
 )
 
-from .roundings.hessian import center, factored
+from .roundings.hessian import Hessian, center, hessian_of
 
-_SHARE = 0.75
+_SHARE = 0.9
 """How much of the correction of weights is applied. All of it would shrink the signal too."""
-_POOLED = 2048
+_POOLED = 256
 """How many coefficients are pooled to estimate how much of them is due to chance."""
+_CHANCE = 0.5
+"""How much of that estimate is taken off. The damping shrinks the fit too."""
 
 
 def is_corrected(layer: Layer) -> bool:
@@ -60,7 +63,8 @@ def corrected_bias(
         error -= tensor.stored()
         shift = weights.matrix(error) @ moments.mean.astype(np.float32)[:, :, None]
         if drift:
-            shift -= drift.errors[:, :, None] / moments.count
+            errors = (drift.errors / moments.count).astype(np.float32)[:, :, None]
+            shift -= weights.matrix(tensor.stored()) @ errors if drift.of_inputs else errors
         name = bias.tensor.name if bias.tensor else f"{weights.op.name}_bias"
         values = bias.tensor.stored() if bias.tensor else np.zeros(weights.channels, np.float32)
         context.memo[key] = Tensor.constant(name, values - shift.reshape(values.shape))
@@ -78,40 +82,53 @@ def corrected_weights(shared: SharedWeights) -> SharedWeights:
     """
     is_table = any(weights.is_lookup for _, weights in shared.readers)
     drift = shared.context.drift() if shared.context.drift and not is_table else None
-    if not drift or not (count := drift.moments.count):
+    if not drift or not drift.moments.count:
         return shared
-    hessian = drift.products.total / np.float32(count)
-    correlations = drift.correlations / np.float32(count)
-    if bias_absorbs_mean(shared):
-        mean = drift.moments.mean
-        center(hessian, mean, mean)
-        center(correlations, drift.errors / count, mean)
-    groups = zip(hessian, correlations, drift.contrasts / np.float32(count), strict=True)
-    steps = np.stack([_correction(*group, count) for group in groups])
-    tensor = shared.weights.tensor
-    values = tensor.stored() + _SHARE * shared.weights.from_matrix(steps)
-    target = Tensor.constant(tensor.name, values.astype(np.float32))
+    is_centered = bias_absorbs_mean(shared)
+    if (key := (corrected_weights, is_centered)) not in drift.scratch:
+        hessian = hessian_of(shared, drift.products, is_centered=is_centered)
+        drift.scratch[key] = _SHARE * _correction(drift, hessian, is_centered=is_centered)
+    weights, steps = shared.weights, drift.scratch[key]
+    tensor = weights.tensor
+    if drift.of_inputs and len(steps) == 1 and weights.axis == 0:
+        # A head may be too large to hold.
+        target = tensor.with_rows(lambda w: w + (w.reshape(len(w), -1) @ steps[0]).reshape(w.shape))
+    else:
+        matrix = weights.matrix(tensor.stored())
+        values = matrix + (matrix @ steps if drift.of_inputs else steps)
+        target = Tensor.constant(tensor.name, weights.from_matrix(values))
     return replace(shared, readers=[(r, w._replace(tensor=target)) for r, w in shared.readers])
 
 
-def _correction(hessian: Array, correlations: Array, contrasts: Array, rows: int) -> Array:
-    """Solves for the change of weights, shrinking each whitened input by the share due to chance.
+def _correction(drift: Drift, hessian: Hessian, *, is_centered: bool) -> Array:
+    """Returns E[e xT] E[x xT]^-1, with each whitened input shrunk by the share due to chance.
 
     A fit to chance would add error on new data, in every layer.
     """
     from scipy.linalg import solve_triangular
 
-    order = np.argsort(-hessian.diagonal(), kind="stable")
-    factor, steps = factored(hessian, order, rows), np.zeros_like(correlations)
-    if factor is None or not np.isfinite(correlations).all():
-        return steps
-    solve = partial(solve_triangular, factor.lower, lower=True, check_finite=False)
-    found, by_chance = (solve(each.T[order] / factor.size) for each in (correlations, contrasts))
-    pool = -(-_POOLED // len(correlations))
-    total, noise = (
-        np.add.reduceat(np.square(each).sum(1), np.arange(0, len(order), pool))
-        for each in (found, by_chance)
+    count, order = np.float32(drift.moments.count), hessian.order
+    correlations, contrasts = (
+        each.take(order, 2) / count for each in (drift.correlations, drift.contrasts)
     )
-    kept = np.divide(total - noise, total, out=np.zeros_like(total), where=total > noise)
-    steps[:, order] = solve(found * kept.repeat(pool)[: len(order), None], trans="T").T
-    return steps
+    if is_centered:
+        center(correlations, drift.errors / count, drift.moments.mean[:, order])
+    pool = -(-_POOLED // contrasts.shape[1])
+    for group, feedback in enumerate(hessian.feedback):
+        if not (hessian.damping[group] and np.isfinite(correlations[group]).all()):
+            correlations[group] = 0
+            continue
+        solve = partial(
+            solve_triangular, feedback, lower=True, overwrite_b=True, check_finite=False
+        )
+        found, by_chance = (solve(each[group].T, trans="T") for each in (correlations, contrasts))
+        costs = hessian.costs[group]
+        total, noise = (
+            np.add.reduceat(np.square(each).sum(1) / costs, np.arange(0, len(order), pool))
+            for each in (found[:, drift.contrasted], by_chance)
+        )
+        noise *= _CHANCE
+        kept = np.divide(total - noise, total, out=np.zeros_like(total), where=total > noise)
+        found *= (kept.repeat(pool)[: len(order)] / costs)[:, None]
+        correlations[group] = solve(found).T
+    return np.asarray(correlations.take(np.argsort(order), 2))

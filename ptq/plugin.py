@@ -19,6 +19,8 @@ from ptq.calibration import (
     Range,
     Request,
 )
+from ptq.calibration.drift import Drift
+from ptq.calibration.variation import Variation
 from ptq.graph import Array, Buffer, DType, Editor, Form, Model, Operator, Options, Subgraph, Tensor
 from ptq.graph.editing import ModelEditor, OpBuilder
 from ptq.ops import Precision, Role, Scale, Weights, bias_of, spec_of, weights_of
@@ -46,6 +48,7 @@ __all__ = [
     "Config",
     "Context",
     "DType",
+    "Drift",
     "Editor",
     "Form",
     "Histogram",
@@ -80,6 +83,7 @@ __all__ = [
     "TensorTransformationParams",
     "Transformation",
     "Variance",
+    "Variation",
     "WeightRange",
     "Weights",
     "before_softmax",

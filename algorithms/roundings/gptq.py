@@ -23,18 +23,22 @@ from ptq.plugin import (
     Request,
     Rounding,
     SharedWeights,
+    Variation,
     Weights,
 )
 
 from ..corrections import bias_absorbs_mean
-from .hessian import center, factored
+from .hessian import Hessian, hessian_of, in_blocks
 
 _MOST_PRODUCTS = 1 << 26
 """The most products of a layer's inputs to hold: 256 MB, which factoring copies several times."""
 _WIDEST_BLOCK = 2048
 _SWEEPS = 2
-_BATCH = 64
-"""Columns whose errors are passed on together, in one matrix product."""
+_BATCH = 16
+"""Up to this many columns pass their errors on one by one. Longer runs do so in one product."""
+_PANEL = 512
+_TILE = 32
+"""How many rows are transposed at a time, which keeps them in the CPU's cache."""
 _PART_WEIGHTS = 1 << 22
 """How many weights are worked on at a time."""
 _RATIOS = (0.85, 1.3)
@@ -52,7 +56,7 @@ class BlockProducts(Products):
     """
 
     def add(self, values: Array) -> None:
-        super().add(_in_blocks(values, _block_size(len(values), values.shape[2])))
+        super().add(in_blocks(values, _block_size(len(values), values.shape[2])))
 
     @classmethod
     def nbytes(cls, patches: Patches | None) -> int:
@@ -68,6 +72,8 @@ class Gptq(Rounding):
     def requests(self, weights: Weights, layer: Layer) -> Iterator[Request[Measure]]:
         if (data := weights.input) and (patches := weights.patches):
             yield Request(Moments, data, patches)
+            if not layer.is_sequential:  # Older statistics lack it.
+                yield Request(Variation, data, patches, is_optional=True)
             if patches.groups * patches.width**2 <= _MOST_PRODUCTS:
                 yield Request(Products, data, patches)
             else:  # Saved statistics may hold all products instead.
@@ -106,46 +112,42 @@ def _new_solver(shared: SharedWeights) -> GptqSolver | None:
             why = "the inputs of its weights were not measured"
             notes.append(f"{shared.layer.op} is rounded to the nearest: {why}.")
         return None
-    hessian = products.total / np.float32(moments.count)
-    if (size := hessian.shape[-1]) < (width := moments.mean.shape[-1]):
+    if (size := products.total.shape[-1]) < (width := moments.mean.shape[-1]):
         why = f"all pairs of its {width:,} inputs would take too much memory"
         notes.append(f"{shared.layer.op} gets GPTQ in blocks of {size:,} inputs: {why}.")
-    if bias_absorbs_mean(shared):
-        means = _in_blocks(moments.mean[:, None], size)[:, 0]
-        center(hessian, means, means)
-    return GptqSolver(shared.weights, hessian, moments.count)
+    hessian = hessian_of(shared, products, is_centered=bias_absorbs_mean(shared))
+    return GptqSolver(shared.weights, hessian)
 
 
 class GptqSolver:
-    """Rounds one tensor of weights, given the products of its inputs."""
+    """Rounds one tensor of weights, a few outputs at a time.
 
-    def __init__(self, weights: Weights, hessian: Array, rows: int) -> None:
-        """`hessian` is [groups, inputs, inputs], the mean over `rows` input vectors.
+    It works on columns: arrays of [groups, inputs, outputs], with the Hessian's groups and order.
+    """
 
-        It may instead hold only blocks along the diagonal, each as a group of its own.
-        """
+    def __init__(self, weights: Weights, hessian: Hessian) -> None:
         self._weights, self._hessian = weights, hessian
-        self._shape = weights.matrix(weights.tensor.stored()).shape
-        # The inputs with the most energy go first, while many are left to compensate.
-        self._order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
-        factors = [_factored(group, self._order, rows) for group in hessian]
-        self._feedback, self._costs, self._damping = map(np.stack, zip(*factors, strict=True))
+        self._real = weights.matrix(weights.tensor.stored())
 
     def round(self, form: Form, sweeps: int = 0) -> Array:
-        """Returns integers in the shape of the weights, refined by `sweeps` of `_descend`."""
-        real = self._weights.tensor.stored()
-        scales = np.broadcast_to(form.scale[:, None], form.blocked(real).shape).reshape(real.shape)
-        real, scales = self._matrix(real), self._matrix(scales, fill=1)
-        integers = np.empty(real.shape, np.int8)
-        for part in self._parts(real.shape[1], 1):
-            columns, steps = self._columns(real[:, part]), self._columns(scales[:, part])
-            rounded, _ = self._by_columns(columns, steps, form.limits)
-            for _ in range(sweeps if np.isfinite(self._hessian).all() else 0):
-                self._descend(columns, steps, rounded, form.limits)
-            integers[:, part, self._order] = rounded.swapaxes(1, 2)
-        groups, outputs, width = self._shape
-        joined = integers.reshape(groups, -1, *integers.shape[1:]).swapaxes(1, 2)
-        return self._weights.from_matrix(joined.reshape(groups, outputs, -1)[..., :width])
+        """Returns integers in the shape of the weights.
+
+        `sweeps` of coordinate descent then give each column its best values, given all the others.
+        """
+        (groups, _, width), hessian = self._real.shape, self._hessian
+        scales, places = self._scales(form), np.argsort(hessian.order)
+        integers = np.empty(self._real.shape, np.int8)
+        for part in self._parts(1):
+            steps = self._columns(scales[:, part].repeat(width // scales.shape[2], 2), fill=1)
+            sweep = _Sweep(self._columns(self._real[:, part]), steps, form.limits)
+            sweep.greedily(hessian.feedback)
+            for _ in range(sweeps):
+                sweep.again(hessian.damped)
+            rounded = sweep.integers.astype(np.int8)[:, places]
+            integers[:, part] = _transposed(
+                rounded.reshape(groups, -1, rounded.shape[2])[:, :width]
+            )
+        return self._weights.from_matrix(integers)
 
     def rescaled(self, form: Form) -> Form:
         """Returns the form with the scales, near the given ones, that leave the least error.
@@ -153,17 +155,18 @@ class GptqSolver:
         Every scale rounds differently, and the fewer inputs there are, the more that matters. So
         narrow layers, which are also the cheap ones, try the most scales.
         """
-        real, (groups, outputs, width) = self._matrix(self._weights.tensor.stored()), self._shape
-        tries = int(np.clip(min(_TRIED_WEIGHTS // real.size, _TRIED_COLUMNS // width), *_TRIES))
+        (groups, outputs, width), hessian = self._real.shape, self._hessian
+        most = min(_TRIED_WEIGHTS // self._real.size, _TRIED_COLUMNS // width)
+        tries = int(np.clip(most, *_TRIES))
         ratios = np.geomspace(*_RATIOS, tries, dtype=np.float32)
         scales = form.scale.reshape(groups, outputs).copy()
-        for part in self._parts(outputs, tries):
+        for part in self._parts(tries):
             tried = scales[:, part, None] * ratios
-            columns = np.repeat(self._columns(real[:, part]), tries, axis=2)
-            by_block = tried.reshape(groups, 1, -1).repeat(len(real) // groups, 0)
-            _, losses = self._by_columns(
-                columns, np.broadcast_to(by_block, columns.shape), form.limits
-            )
+            columns = np.repeat(self._columns(self._real[:, part]), tries, axis=2)
+            steps = tried.reshape(groups, 1, -1).repeat(len(columns) // groups, 0)
+            sweep = _Sweep(columns, np.broadcast_to(steps, columns.shape), form.limits)
+            sweep.greedily(hessian.feedback)
+            losses = hessian.costs[:, None] @ np.square(sweep.shifts + sweep.errors)
             scales[:, part] *= ratios[self._over_blocks(losses).reshape(tried.shape).argmin(2)]
         return replace(form, scale=scales.ravel())
 
@@ -172,76 +175,86 @@ class GptqSolver:
 
         Clipping shrinks every layer a little, and unlike noise that adds up from layer to layer.
         """
-        real, rounded = map(self._matrix, (self._weights.tensor.stored(), form.decode(integers)))
-        directions = real @ self._hessian
-        wanted, found = (
-            self._over_blocks(np.einsum("goi,goi->go", directions, each)).ravel()
-            for each in (real, rounded)
-        )
-        gains = np.divide(wanted, found, out=np.ones_like(wanted), where=found > 0)
-        return replace(form, scale=form.scale * gains.clip(*_GAINS))
+        integers, hessian = self._weights.matrix(integers), self._hessian
+        scales = form.scale.reshape(integers.shape[:2]).copy()
+        for part in self._parts(1):
+            real, rounded = self._columns(self._real[:, part]), self._columns(integers[:, part])
+            directions = hessian.damped @ real - hessian.damping[:, None, None] * real
+            wanted, found = (
+                self._over_blocks(np.einsum("gio,gio->go", directions, each))
+                for each in (real, rounded)
+            )
+            found *= scales[:, part]
+            gains = np.divide(wanted, found, out=np.ones_like(wanted), where=found > 0)
+            scales[:, part] *= gains.clip(*_GAINS)
+        return replace(form, scale=scales.ravel())
 
-    def _matrix(self, values: Array, fill: float = 0) -> Array:
-        return _in_blocks(self._weights.matrix(values), self._hessian.shape[-1], fill)
+    def _scales(self, form: Form) -> Array:
+        """The scales as [groups, outputs, runs], where a run of inputs shares one."""
+        weights, shape = self._weights, self._weights.tensor.shape
+        if form.block_size is None:
+            return np.broadcast_to(form.scale, weights.channels).reshape(*self._real.shape[:2], 1)
+        scales = form.scale.reshape(*shape[:-1], -1)
+        is_across_outputs = weights.axis == len(shape) - 1
+        return weights.matrix(scales.repeat(form.block_size, -1) if is_across_outputs else scales)
 
     def _over_blocks(self, values: Array) -> Array:
-        return np.asarray(values.reshape(self._shape[0], -1, values.shape[-1]).sum(1))
+        return np.asarray(values.reshape(len(self._real), -1, values.shape[-1]).sum(1))
 
-    def _parts(self, outputs: int, tries: int) -> Iterator[slice]:
-        count = max(1, _PART_WEIGHTS // (self._costs.size * tries))
-        return (slice(start, start + count) for start in range(0, outputs, count))
+    def _parts(self, tries: int) -> Iterator[slice]:
+        count = max(1, _PART_WEIGHTS // (self._hessian.costs.size * tries))
+        return (slice(start, start + count) for start in range(0, self._real.shape[1], count))
 
-    def _columns(self, matrix: Array) -> Array:
-        return np.ascontiguousarray(matrix.swapaxes(1, 2)[:, self._order], np.float32)
-
-    def _by_columns(
-        self, real: Array, scales: Array, limits: tuple[int, int]
-    ) -> tuple[Array, Array]:
-        """Returns the integers and each output's loss. Arrays are [groups, inputs, outputs]."""
-        feedback, width = self._feedback, real.shape[1]
-        errors, targets, integers = np.zeros_like(real), real.copy(), np.empty_like(real)
-        for start in range(0, width, _BATCH):
-            batch = slice(start, start + _BATCH)
-            targets[:, batch] += feedback[:, batch, :start] @ errors[:, :start]
-            for j in range(start, min(start + _BATCH, width)):
-                targets[:, j] += (feedback[:, j, None, start:j] @ errors[:, start:j])[:, 0]
-                integers[:, j] = np.rint(targets[:, j] / scales[:, j]).clip(*limits)
-                errors[:, j] = real[:, j] - integers[:, j] * scales[:, j]
-        return integers, (self._costs[:, None] @ np.square(targets - integers * scales))[:, 0]
-
-    def _descend(
-        self, real: Array, scales: Array, integers: Array, limits: tuple[int, int]
-    ) -> None:
-        """Coordinate descent: each column in turn gets its best values, given all the others."""
-        errors, width = real - integers * scales, real.shape[1]
-        for start in range(0, width, _BATCH):
-            rows = self._hessian[:, self._order[start : start + _BATCH]][:, :, self._order]
-            own = np.arange(rows.shape[1])
-            rows[:, own, start + own] += self._damping[:, None]
-            rows /= rows[:, own, start + own, None]
-            wanted, changes = rows @ errors, np.zeros_like(errors[:, start : start + _BATCH])
-            for i, j in enumerate(start + own):
-                move = wanted[:, i] - (rows[:, i, None, start:j] @ changes[:, :i])[:, 0]
-                best = np.rint(integers[:, j] + move / scales[:, j]).clip(*limits)
-                changes[:, i], integers[:, j] = (best - integers[:, j]) * scales[:, j], best
-            errors[:, start : start + _BATCH] -= changes
+    def _columns(self, matrix: Array, fill: float = 0) -> Array:
+        order = self._hessian.order
+        columns = _transposed(in_blocks(matrix, len(order), fill)).take(order, 1)
+        return columns.astype(np.float32, copy=False)
 
 
-def _in_blocks(rows: Array, size: int, fill: float = 0) -> Array:
-    """Splits [groups, rows, width] into [groups * blocks, rows, size], padded with `fill`."""
-    groups, count, width = rows.shape
-    if width == size:
-        return rows
-    padded = np.pad(rows, [(0, 0), (0, 0), (0, -width % size)], constant_values=fill)
-    return padded.reshape(groups, count, -1, size).swapaxes(1, 2).reshape(-1, count, size)
+class _Sweep:
+    """Rounds columns in order. Each is first shifted by a weighted sum of the others' errors."""
+
+    def __init__(self, real: Array, scales: Array, limits: tuple[int, int]) -> None:
+        self._real, self._scales, self._limits = real, scales, np.array(limits, np.float32)
+        self.shifts, self.errors = np.zeros_like(real), np.empty_like(real)
+        self.integers = np.empty_like(real)
+
+    def greedily(self, feedback: Array) -> None:
+        """Counts the errors of earlier columns only."""
+        self._run(feedback, 0, self._real.shape[1])
+
+    def again(self, hessian: Array) -> None:
+        """Also counts those that the last sweep left in later columns."""
+        for start in range(0, width := self._real.shape[1], _PANEL):
+            part, rest = slice(start, start + _PANEL), slice(start + _PANEL, None)
+            self.shifts[:, part] = np.triu(hessian[:, part, part], 1) @ self.errors[:, part]
+            self.shifts[:, part] += hessian[:, part, rest] @ self.errors[:, rest]
+        self._run(hessian, 0, width)
+
+    def _run(self, weights: Array, start: int, stop: int) -> None:
+        """Column j is shifted by its row of `weights` times the errors, over its diagonal."""
+        shifts, errors, (least, greatest) = self.shifts, self.errors, self._limits
+        if stop - start > _BATCH:
+            middle = start + -(-(stop - start) // (2 * _BATCH)) * _BATCH
+            self._run(weights, start, middle)
+            shifts[:, middle:stop] += (
+                weights[:, middle:stop, start:middle] @ errors[:, start:middle]
+            )
+            self._run(weights, middle, stop)
+            return
+        for j in range(start, stop):
+            real, scale, shift = self._real[:, j], self._scales[:, j], shifts[:, j]
+            shift += (weights[:, j, None, start:j] @ errors[:, start:j])[:, 0]
+            steps = shift / weights[:, j, j, None]
+            steps += real
+            steps /= scale
+            np.minimum(np.maximum(steps, least, out=steps), greatest, out=steps)
+            np.subtract(real, np.rint(steps, out=self.integers[:, j]) * scale, out=errors[:, j])
 
 
-def _factored(hessian: Array, order: Array, rows: int) -> tuple[Array, Array, float]:
-    """Returns UT, the diagonal of D and the damping. Row j of UT weighs the earlier errors."""
-    # Factoring the matrix backwards turns the usual lower factor into an upper one.
-    if factor := factored(hessian, order[::-1], rows):
-        upper = factor.lower[::-1, ::-1]
-        feedback = np.ascontiguousarray((upper / upper.diagonal()).T)
-        return feedback, upper.diagonal() ** 2, factor.damping * factor.size
-    # Dead inputs say nothing about rounding, so each weight goes to its nearest.
-    return np.zeros_like(hessian), np.ones_like(hessian[0]), 1.0
+def _transposed(matrices: Array) -> Array:
+    groups, count, width = matrices.shape
+    result = np.empty((groups, width, count), matrices.dtype)
+    for start in range(0, count, _TILE):
+        result[:, :, start : start + _TILE] = matrices[:, start : start + _TILE].swapaxes(1, 2)
+    return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from itertools import dropwhile
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.calibration.calibrator import activations, running_the_float_model
-from ptq.calibration.measures import Moments, Products
+from ptq.calibration.drift import Drift, DriftSums
 from ptq.data import Samples
 from ptq.files import Scratch
 from ptq.formats import read_model, save_model
@@ -29,50 +28,6 @@ from ptq.threads import CORES
 _BATCH_ROWS = 1024
 _LOUD = 4
 """A row counts at most as one of this many times the median size."""
-
-
-@dataclass
-class Drift:
-    """Sums over the rows x that the quantized layers before it give to a layer.
-
-    e is the error by which the layer's float weights, on x, would miss the float model's output.
-    Where that output is added to a residual stream, e includes the stream's error.
-    """
-
-    moments: Moments = field(default_factory=Moments)
-    products: Products = field(default_factory=Products)
-    errors: Array = field(default_factory=lambda: np.zeros(()))
-    """The sum of e, as [groups, outputs]."""
-    correlations: Array = field(default_factory=lambda: np.zeros((), np.float32))
-    """The sum of e xT, as [groups, outputs, inputs]."""
-    contrasts: Array = field(default_factory=lambda: np.zeros((), np.float32))
-    """The same around the means, with half of the rows negated: what chance alone gives."""
-
-    def add(self, rows: Array, errors: Array) -> None:
-        self.moments.add(rows)
-        self.products.merge(Products(rows.swapaxes(1, 2) @ rows))
-        count, half = rows.shape[1], rows.shape[1] // 2
-        first, second = (
-            errors[:, part].swapaxes(1, 2) @ rows[:, part]
-            for part in (slice(half), slice(half, None))
-        )
-        weights = np.ones((2, count), np.float32)
-        weights[1, half:] = -1
-        # Each is the plain sum and the signed one.
-        of_errors, of_rows = weights @ errors, weights @ rows
-        self.errors = self.errors + of_errors[:, 0]
-        self.correlations = self.correlations + (first + second)
-        first -= second
-        first -= of_errors.swapaxes(1, 2) @ (of_rows[:, ::-1] / count)
-        self.contrasts = self.contrasts + first
-
-    def through(self, matrix: Array) -> Drift:
-        """The drift of a layer with these weights, from one measured for the identity."""
-        if not self.moments.count:
-            return self
-        errors = np.einsum("goi,gi->go", matrix, self.errors)
-        sums = errors, matrix @ self.correlations, matrix @ self.contrasts
-        return Drift(self.moments, self.products, *sums)
 
 
 class Tap(NamedTuple):
@@ -103,18 +58,26 @@ def observe_drift(
     threads: int,
 ) -> Iterator[Drift]:
     """Measures the drift, in a child process. Without `matrix`, the weights are the identity."""
-    drift, waiting, count = Drift(), [], 0
+    sums, half = DriftSums(of_inputs=matrix is None), 1
+    waiting: tuple[list[list[Array]], ...] = [], []
+
+    def add(half: int) -> None:
+        if waiting[half]:
+            sums.add(half, *_joined(waiting[half], matrix, next(iter(taps.values())).patches))
+            waiting[half].clear()
+
     with np.errstate(all="ignore"):
         for exact, rounded in zip(*(_run(each, stored, threads) for each in streams), strict=True):
+            half ^= exact.is_first
             if tap := taps.get(exact.subgraph):
                 for piece in _pieces(tap, exact.values, rounded.values):
-                    waiting.append(piece)
-                    if (count := count + piece[0].shape[1]) >= _BATCH_ROWS:
-                        _add(drift, waiting, matrix, tap.patches)
-                        waiting, count = [], 0
-        if count:
-            _add(drift, waiting, matrix, next(iter(taps.values())).patches)
-    yield drift
+                    sums.drift.variation.add(piece[0])
+                    waiting[half].append(piece)
+                    if sum(each[0].shape[1] for each in waiting[half]) >= _BATCH_ROWS:
+                        add(half)
+        add(0)
+        add(1)
+        yield sums.total()
 
 
 def _run(stream: ModelStream, stored: Sequence[str], threads: int) -> Iterator[Call]:
@@ -150,7 +113,10 @@ def _pieces(
         yield [rows, errors, *(each[:, part] for each in residuals)]
 
 
-def _add(drift: Drift, pieces: list[list[Array]], matrix: Array | None, patches: Patches) -> None:
+def _joined(
+    pieces: list[list[Array]], matrix: Array | None, patches: Patches
+) -> tuple[Array, Array]:
+    """The rows of some pieces, and their errors."""
     columns = zip(*pieces, strict=True)
     rows, errors, *residuals = pieces[0] if len(pieces) == 1 else map(np.hstack, columns)
     if matrix is not None:
@@ -164,7 +130,7 @@ def _add(drift: Drift, pieces: list[list[Array]], matrix: Array | None, patches:
             # divide them by their size, so their errors count no more than those of others.
             sizes = np.maximum(_excess(rows), _excess(stream))
             rows, errors = rows / sizes, errors / sizes
-    drift.add(rows, errors)
+    return rows, errors
 
 
 def _excess(rows: Array) -> Array:
@@ -214,8 +180,7 @@ class Streams:
             if all(residuals) or 2 * first.channels < patches.groups * patches.width:
                 return cache(lambda: run(taps, matrix()))
             self._last = taps, cache(lambda: run(taps, None))
-        of_inputs = self._last[1]
-        return cache(lambda: of_inputs().through(matrix()))
+        return self._last[1]
 
     def _residual(self, weights: Weights) -> Tensor | None:
         """What the layer's output is added to, if that is computed first."""

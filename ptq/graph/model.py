@@ -103,6 +103,12 @@ class Tensor:
         """Does `work(values, rows)` on all cores, and joins its results."""
         return np.concatenate(list(results(self.pieces(work, nbytes))))
 
+    def with_rows(self, how: Callable[[Array], Array]) -> Tensor:
+        """A constant like this one, made in bounded memory. `how` changes a few rows at a time."""
+        assert self.buffer is not None
+        pieces = partial(self.pieces, lambda rows, _: self.dtype.pack(how(rows)))
+        return self.like(self.name, self.form, spilled(Computed(self.buffer.nbytes, pieces)))
+
     def encoded(self, form: Form) -> Buffer:
         """A float constant's nearest values in `form`, made when they are read."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ptq import registry
 from ptq.calibration import Measure, Measurements, Range, Request
-from ptq.calibration.sequential import Drift
+from ptq.calibration.drift import Drift
 from ptq.graph import FLOAT, Buffer, DType, Form, Operator, Tensor
 from ptq.ops import Mode, Precision, Role, Weights
 from ptq.planning.ranges import Constants

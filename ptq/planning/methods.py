@@ -10,12 +10,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from ptq import registry
 from ptq.calibration import Measure, Moments, Products, Request
+from ptq.calibration.variation import Variation
 from ptq.graph import Array, Form, Tensor
 from ptq.ops import Weights
 from ptq.planning.algorithm import Context, Layer
 from ptq.recipe.matching import Settings
 
 Kind = TypeVar("Kind", bound=Measure)
+
+_IN_DRIFT: dict[type, str] = {Moments: "moments", Products: "products", Variation: "variation"}
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,8 @@ class SharedWeights:
 
     def measured(self, kind: type[Kind]) -> Kind | None:
         """A measure of the inputs of all layers that read the same matrix, merged."""
-        if self.context.drift and kind in (Moments, Products):
-            drift = self.context.drift()
-            return cast(Kind, drift.moments if kind is Moments else drift.products)
+        if self.context.drift and (name := _IN_DRIFT.get(kind)):
+            return cast(Kind, getattr(self.context.drift(), name))
         found: list[Kind] = []
         shape = self.weights.patches
         for _, weights in self.readers:

@@ -5,6 +5,7 @@ import pytest
 
 from ptq.formats import model_bytes, read_model
 from ptq.graph import Options
+from ptq.plugin import Variation
 from tests.builder import Net
 from tests.judges import DELEGATED, worst_snr
 from tests.ops.cases import CASES
@@ -93,6 +94,22 @@ def test_gptq_does_no_harm_with_few_or_dead_inputs(kind):
     samples[::2, :, 100:] *= kind != "dead"
     model = net.bytes(y=net.dense(net.input(samples=samples), 256))
     assert gain(model, net.data, {"dtype": "int4"}, rounding="gptq") > -0.5
+
+
+@pytest.mark.parametrize(("own", "independent"), [(0, 32), (1, 125), (100, 32 * 64)])
+def test_rows_that_a_sample_repeats_count_as_one(own, independent):
+    net, variation = Net(), Variation()
+    for _ in range(32):
+        variation.add(net.normal(1, 1, 100) + own * net.normal(1, 64, 100))
+    assert variation.independent_rows == pytest.approx(independent, rel=0.15)
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_gptq_does_not_fit_a_few_samples_of_many_rows(sequential):
+    net = Net(count=64)
+    samples = net.normal(64, 1, 128) + 0.2 * net.normal(64, 200, 128)
+    model = net.bytes(y=net.dense(net.input(samples=samples), 256))
+    assert gain(model, net.data, {"dtype": "int4"}, rounding="gptq", sequential=sequential) > -0.5
 
 
 @pytest.mark.parametrize("mode", ["weight_only", "dynamic", "static"])
