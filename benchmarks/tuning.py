@@ -5,6 +5,11 @@ python benchmarks/tuning.py MODEL CALIBRATION EVALUATION [--goals size less more
 The goals are a size halfway between int4-static and int8-static-accurate, and 3 dB less and more
 than the latter gives. With labels, and an .npz for EVALUATION, it also tunes for a drop of 1 point
 on its even samples, and scores the odd ones.
+
+python benchmarks/tuning.py MODEL.litertlm CALIBRATION.txt EVALUATION.txt --sizes 92MB --kl 0.03
+
+For a language model, this gives the curve of KL over size: int4-dynamic-accurate, and a row for
+each goal.
 """
 
 import argparse
@@ -25,7 +30,26 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--goals", nargs="*", choices=GOALS, default=GOALS)
     parser.add_argument("--labels", type=Path, help="Those of the evaluation samples.")
+    parser.add_argument("--sizes", nargs="*", default=[], help="A language model's --max-size.")
+    parser.add_argument("--kl", nargs="*", default=[], help="A language model's --max-kl.")
     args = parser.parse_args()
+    (on_text if args.model.suffix == ".litertlm" else on_samples)(args)
+
+
+def on_text(args: argparse.Namespace) -> None:
+    print("| Recipe or goal | MB | KL | Perplexity | Cost |\n| --- | --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as scratch:
+        output, recipe = Path(scratch) / "out.litertlm", "int4-dynamic-accurate"
+        tune = [*PTQ, "tune", args.model, "--data", args.calibration, "-o", output]
+        goals = [*(f"--max-size {n}" for n in args.sizes), *(f"--max-kl {n}" for n in args.kl)]
+        commands = {recipe: ptq_apply(recipe, args.model, output, args.calibration, check=True)}
+        for title, command in (commands | {goal: tune + goal.split() for goal in goals}).items():
+            cost, found = measured(command), validate(args.model, output, args.evaluation)
+            figures = f"{found.quantized_bytes / 1e6:.1f} | {found.kl:.3f} | {found.perplexity:.2f}"
+            print(f"| `{title}` | {figures} | {cost} |", flush=True)
+
+
+def on_samples(args: argparse.Namespace) -> None:
     print("| Recipe or goal | Bytes | SNR | Drop | Cost |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "out.tflite"

@@ -14,8 +14,9 @@ from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import Check, TensorCheck, TextCheck, checked
 from ptq.data import Data, ImageFolder, Samples, data_files
-from ptq.errors import DataError, ModelError
+from ptq.errors import DataError, Error
 from ptq.evaluation import plausibility
+from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, GivenSamples, checked_count
 from ptq.files import PathLike
 from ptq.formats.litertlm import Bundle, read_bundle
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from ptq.evaluation.labels import Metric
     from ptq.graph import Array
     from ptq.language.corpus import Corpus
+    from ptq.tuning.search import Goal
 
 SavedStatistics = Statistics | PathLike
 Outcome = TypeVar("Outcome")
@@ -166,6 +168,7 @@ class Quantizer:
         min_snr: float | None = None,
         max_drop: float | None = None,
         max_ram: int | str | None = None,
+        max_kl: float | None = None,
         labels: PathLike | Array | None = None,
         metric: Metric | None = None,
         start: RecipeSource | None = None,
@@ -178,18 +181,51 @@ class Quantizer:
         `max_ram` bounds TFLite Micro's arena, alone or beside that goal.
         `max_drop` is in points of top-1 accuracy on `labels`, or in the unit of
         `metric(outputs, numbers)`. What the rules of the recipe `start` select stays fixed.
+        A language model takes text, and `max_size` or `max_kl`.
         """
         from ptq.tuning.search import Goal
         from ptq.tuning.tuner import tune
 
         if self._bundle:
-            raise ModelError("`tune` takes no bundle; write rules by role, and `validate` them")
+            if any(each is not None for each in (min_snr, max_drop, max_ram, labels, metric)):
+                raise Error(
+                    "a language model is tuned for --max-size or --max-kl; leave out --min-snr, "
+                    "--max-drop, --max-ram and --labels"
+                )
+            goal = Goal.of_language_model(max_size, max_kl)
+            return self._tune_on_text(self._bundle, data, goal, start, target=target, io=io)
+        if max_kl is not None:
+            raise Error(
+                "`tune --max-kl` is for a language model: a bundle, or a .tflite with --tokenizer; "
+                "for others, use --min-snr or --max-drop"
+            )
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         first = Start.of(start, target, io)
         draft, tuning, used = tune(
             self.file.path, self._main, data, goal, first, labels, metric, trust_data
         )
         return Tuned(self.file, draft, input_files(self.paths, used, data, labels), used, tuning)
+
+    def _tune_on_text(
+        self, bundle: Bundle, data: Data, goal: Goal, start: RecipeSource | None, **overrides: Any
+    ) -> Tuned:
+        from ptq.evaluation.language import built_in_text
+        from ptq.language.corpus import Corpus
+        from ptq.tuning.language import DEFAULT, Build, tune_bundle
+
+        recipe = self._load(DEFAULT if start is None else start, **overrides)
+        text, built_in = Corpus.read(bundle, self._main, data), built_in_text(bundle, self._main)
+
+        def check(build: Build, gate: Gate) -> Verdict:
+            draft, source, job, choices = build
+            method = TextCheck(bundle, source, job, text, built_in, choices, lambda _: draft)
+            verdict = method.evaluate(draft, gate)
+            assert verdict is not None
+            method.record(draft, verdict)
+            return verdict
+
+        draft, tuning = tune_bundle(self._models, text, recipe, goal, check)
+        return Tuned(self.file, draft, input_files(self.paths, recipe, data), recipe, tuning)
 
     def _draft(
         self,

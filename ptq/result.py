@@ -77,6 +77,7 @@ class Result:
         labels: PathLike | Array | None = None,
         layers: bool = False,
         backend: str | None = None,
+        context: int | None = None,
     ) -> Validation:
         """Compares the result with the float model, as `ptq validate` does."""
         from ptq.validation.validate import validate
@@ -90,6 +91,7 @@ class Result:
             labels=labels,
             layers=layers,
             backend=backend,
+            context=context,
             state=state,
             target=target,
             tokenizer=tokenizer,

@@ -134,7 +134,13 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @options.data(required=True)
 @options.tokenizer
 @options.labels
-@click.option("--layers", is_flag=True, help="Rank the operators by error, and suggest rules.")
+@click.option("--layers", is_flag=True, help="Rank the operators or matrices by error.")
+@click.option(
+    "--context",
+    type=int,
+    metavar="TOKENS",
+    help="The length of a language model's passages, up to that of its caches.  [default: 128]",
+)
 @click.option("--target", metavar="NAME|FILE", help="The target that the rules of --layers suit.")
 @options.min_snr("Exit with 1 if an output, or its small columns, are below this.")
 @options.backend
@@ -202,6 +208,12 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
     help="The smallest model that loses no more top-1 accuracy. Needs --labels.",
 )
 @click.option(
+    "--max-kl",
+    type=float,
+    metavar="NATS",
+    help="The smallest language model with this KL divergence on unseen text.",
+)
+@click.option(
     "--max-ram", metavar="BYTES", help="Bound TFLite Micro's arena, alone or beside another goal."
 )
 @options.labels
@@ -210,11 +222,12 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
     "--from",
     "start",
     metavar="RECIPE",
-    help="Where to start. What its rules select stays fixed.  [default: int8-static-accurate]",
+    help="Where to start. What its rules select stays fixed.  "
+    "[default: int8-static-accurate; for a language model, int4-dynamic-accurate]",
 )
 @options.target
 @options.io
-@options.output("[default: MODEL.tuned.tflite, beside the model]")
+@options.output("[default: MODEL.tuned.SUFFIX, beside the model]")
 @click.option("--save-recipe", type=options.FILE, help="Write the recipe, for `ptq apply`.")
 @click.option("--report", type=options.FILE, help="Write an HTML page of the models tried.")
 @options.as_json
@@ -228,22 +241,23 @@ def tune(
 ) -> None:
     """Quantize to a goal for size, accuracy or RAM.
 
-    Give one of --max-size, --min-snr and --max-drop, or --max-ram, or both. Each operator gets the
-    precision that serves the goal best. If the goal cannot be met, the status is 1 and nothing is
-    written.
+    Give one of --max-size, --min-snr and --max-drop, or --max-ram, or both. A language model
+    takes --max-size or --max-kl. Each operator gets the precision that serves the goal best. If the
+    goal cannot be met, the status is 1 and nothing is written.
     """
-    from ptq.files import MODEL_FILE, RECIPE_FILE, REPORT_FILE, all_or_none, check_output
+    from ptq.files import RECIPE_FILE, REPORT_FILE, all_or_none, check_output
     from ptq.quantizer import input_files
     from ptq.tuning.start import Start
 
     quantizer = ptq.Quantizer(model, tokenizer=settings.pop("tokenizer"))
-    output = output or model.with_name(f"{model.stem}.tuned.tflite")
+    file = quantizer.file
+    output = output or model.with_name(f"{model.stem}.tuned{file.suffix}")
     outputs = [path for path in (output, save_recipe, report) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise click.UsageError("-o, --save-recipe and --report each need a file of their own")
     start = Start.of(settings["start"], settings["target"], settings["io"])
     inputs = input_files(quantizer.paths, start.recipe, settings["data"], settings["labels"])
-    for path, kind in ((output, MODEL_FILE), (save_recipe, RECIPE_FILE), (report, REPORT_FILE)):
+    for path, kind in ((output, file.kind), (save_recipe, RECIPE_FILE), (report, REPORT_FILE)):
         if path:
             check_output(path, kind, inputs)
     result = quantizer.tune(**settings)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +17,18 @@ from ptq.evaluation import made_up
 from ptq.evaluation.evaluator import Candidate, Evaluator, Run
 from ptq.evaluation.gate import Basis
 from ptq.evaluation.kinds import OutputKinds
+from ptq.evaluation.tasks import log_softmax
 from ptq.files import Scratch
 from ptq.formats import read_model
 from ptq.formats.container import Section
 from ptq.formats.litertlm import Bundle, read_bundle
-from ptq.graph import Model
+from ptq.graph import Array, Model
 from ptq.language.corpus import CHECKED_PASSAGES, MADE_UP_BYTES, PROSE, Corpus, Passage
 from ptq.language.driver import Driver
 from ptq.language.text import Tokenizer, tokenizer_of
 
 _PROMPT, _SCORED = "prompt", "scored"
+_LONGEST_CHECKED = 4096
 
 
 class BundleEvaluator(Evaluator):
@@ -34,7 +37,23 @@ class BundleEvaluator(Evaluator):
     def __init__(self, original: Bundle, passages: Sequence[Passage]) -> None:
         labels = np.array([token for passage in passages for token in passage.scored])
         super().__init__(original.path, Samples.spool(_samples(passages)), labels=labels)
-        self.passages = len(passages)
+        self.passages, self._lengths = len(passages), [len(each.scored) for each in passages]
+        self._divergences: list[float] = []
+
+    @property
+    def kl_stderr(self) -> float:
+        """The standard error of the last comparison's KL: by token or by passage, the greater."""
+        parts = np.split(by_token := np.array(self._divergences), np.cumsum(self._lengths)[:-1])
+        by_passage = np.array([part.mean() for part in parts])
+        return max(float(x.std() / max(len(x) - 1, 1) ** 0.5) for x in (by_token, by_passage))
+
+    def _side_by_side(
+        self, candidates: Iterable[Candidate], backend: str | None, stage: str
+    ) -> Iterator[tuple[Run, Run]]:
+        self._divergences.clear()
+        for pair in super()._side_by_side(candidates, backend, stage):
+            self._divergences.append(divergence(*(run.sample.inputs[LOGITS] for run in pair)))
+            yield pair
 
     @cached_property
     def is_stream(self) -> bool:
@@ -53,6 +72,12 @@ class BundleEvaluator(Evaluator):
 
     def _signature(self, entry: int) -> str:
         return DECODE
+
+
+def divergence(want: Array, got: Array) -> float:
+    """The mean KL divergence between the predictions that two arrays of logits make."""
+    p, q = (log_softmax(each.astype(np.float64)) for each in (want, got))
+    return max(float((np.exp(p) * (p - q)).sum(-1).mean()), 0)
 
 
 def _samples(passages: Sequence[Passage]) -> Iterator[Sample]:
@@ -88,28 +113,38 @@ def built_in_text(bundle: Bundle, main: Model) -> Corpus | None:
 
 
 def text_evaluator(
-    given: Corpus | None, built_in: Corpus | None, *, is_fitted: bool
+    given: Corpus | None, built_in: Corpus | None, *, is_fitted: bool, has_ranges: bool = False
 ) -> tuple[BundleEvaluator, Basis] | None:
     """An evaluator on the user's text, or on the built-in one if calibration used all of that.
 
-    `is_fitted` says whether the result learned from the user's text.
+    `is_fitted` says whether the result learned from the user's text. If it `has_ranges`, for
+    integer caches or activations, one passage is long: calibration sees only the first positions.
     """
+    recorded = partial(_recorded, longest=_LONGEST_CHECKED * has_ranges)
     if given:
         unused = given.unused() if is_fitted else None
         if unused:
-            return _recorded(unused, CHECKED_PASSAGES), "held-out"
+            return recorded(unused, CHECKED_PASSAGES), "held-out"
         if not (is_fitted and built_in):
-            return _recorded(given, CHECKED_PASSAGES), "given"
+            return recorded(given, CHECKED_PASSAGES), "given"
     if built_in:
         passages = max(1, int(MADE_UP_BYTES // built_in.bundle.size))
         with suppress(ModelError):  # LiteRT's interpreter lacks some of LiteRT-LM's operators.
-            return _recorded(built_in, passages), "made-up"
+            return recorded(built_in, passages), "made-up"
     return None
 
 
-def _recorded(corpus: Corpus, passages: int) -> BundleEvaluator:
-    """Runs the float model, and raises ModelError if that fails."""
-    evaluator = BundleEvaluator(corpus.bundle, corpus.scored(passages, corpus.calls.context))
+def _recorded(corpus: Corpus, count: int, longest: int) -> BundleEvaluator:
+    """Runs the float model, and raises ModelError if that fails.
+
+    Further text before its prompt brings the last passage up to the `longest` length.
+    """
+    *passages, (prompt, scored) = corpus.scored(count, corpus.calls.context)
+    missing = min(longest, corpus.calls.context) - len(prompt) - len(scored)
+    others = corpus.tokens[(len(passages) + 1) * (len(prompt) + len(scored)) :] or prompt
+    filler, at = [*islice(cycle(others), max(missing, 0))], len(corpus.start)
+    passages.append(Passage([*prompt[:at], *filler, *prompt[at:]], scored))
+    evaluator = BundleEvaluator(corpus.bundle, passages)
     evaluator.record()
     return evaluator
 

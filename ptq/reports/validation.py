@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ptq.analysis.roles import LayerRole
 from ptq.errors import CheckError
 from ptq.evaluation.evaluator import Comparison
 from ptq.evaluation.gate import Gate
 from ptq.evaluation.metrics import MAX_DB
 from ptq.record import Record
-from ptq.text import byte_size, counted, printable, shortened, table
+from ptq.text import byte_size, counted, listed, printable, shortened, table
 
 _LISTED = 10
 
@@ -104,6 +105,80 @@ class Layers(Record):
         return "\n\n".join(parts)
 
 
+class MatrixError(Record):
+    """What one stored matrix or table of a language model costs."""
+
+    section: str
+    index: int
+    """In the float model, the number of the last operator of `decode` that reads it."""
+    indices: list[int]
+    """The numbers of all that do, in every signature, for a rule to select."""
+    type: str
+    name: str
+    role: LayerRole | None
+    shape: tuple[int, ...]
+    precision: str
+    bytes: int
+    kl: float
+    """What it causes alone in the float model, with the rounding of a dynamic layer's inputs."""
+
+
+class Matrices(Record):
+    tokens: int
+    operators: list[MatrixError]
+    """The greatest divergence first."""
+    unmatched: list[int]
+    """The numbers, in the float model, of operators whose weights were not merely rounded."""
+
+    @property
+    def kl(self) -> float:
+        return sum(matrix.kl for matrix in self.operators)
+
+    def by_role(self) -> list[tuple[str, int, int, float]]:
+        """For each role: how many matrices have it, their bytes, and their percent of the error."""
+        roles = dict.fromkeys(matrix.role for matrix in self.operators)
+        groups = {r or "other": [m for m in self.operators if m.role == r] for r in roles}
+        return [
+            (role, len(own), sum(m.bytes for m in own), sum(map(self.share, own)))
+            for role, own in groups.items()
+        ]
+
+    def share(self, matrix: MatrixError) -> float:
+        return 100 * matrix.kl / (self.kl or 1)
+
+    def warnings(self) -> list[str]:
+        if not self.unmatched:
+            return []
+        return [
+            f"no error is known for {listed(f'#{n}' for n in self.unmatched)}: their weights were "
+            "rotated or rescaled, and not as a built-in recipe does it"
+        ]
+
+    def __str__(self) -> str:
+        if not self.operators:
+            return "No quantized matrix could be measured."
+        headings = [">#", "role", "shape", ">size", ">KL", ">share", "precision", "name"]
+        rows = [
+            (
+                *(m.index, m.role, "x".join(map(str, m.shape)), byte_size(m.bytes)),
+                *(f"{m.kl:.5f}", percent_text(self.share(m)), m.precision, shortened(m.name)),
+            )
+            for m in self.operators[:_LISTED]
+        ]
+        roles = ((r, n, byte_size(size), percent_text(s)) for r, n, size, s in self.by_role())
+        title = (
+            f"The worst {len(rows)} of {len(self.operators)} matrices, each alone in the float "
+            f"model, on {counted(self.tokens, 'token')}:"
+        )
+        return "\n\n".join(
+            [
+                f"{title}\n{table(headings, rows)}",
+                table(["role", ">matrices", ">size", ">share"], roles),
+                f"Their KL adds up to {self.kl:.4f}. `ptq tune` spends bits by the same measure.",
+            ]
+        )
+
+
 def decibel_text(figure: float | None) -> str:
     return "-" if figure is None else "exact" if figure >= MAX_DB else f"{figure:.1f}"
 
@@ -117,7 +192,7 @@ class Validation(Comparison):
     float_bytes: int
     quantized_bytes: int
     min_snr_db: float | None
-    layers: Layers | None = None
+    layers: Layers | Matrices | None = None
 
     def check(self) -> None:
         """Raises CheckError if an output, or its small columns, are below `min_snr_db`."""
@@ -157,8 +232,11 @@ class LanguageValidation(Validation):
     """
 
     tokens: int
+    context: int
+    """The length of each passage."""
     kl: float
     """From the float model's prediction to the quantized one's, in nats a token."""
+    kl_stderr: float
     perplexity: float
     float_perplexity: float
     top1_agreement: float
@@ -169,7 +247,5 @@ class LanguageValidation(Validation):
         yield next(super().figures())
 
     def _extent(self) -> str:
-        return f"{counted(self.tokens, 'token')} in {counted(self.samples, 'passage')}"
-
-    def _hint(self) -> str:
-        return ""
+        passages = f"{counted(self.samples, 'passage')} of {self.context}"
+        return f"{counted(self.tokens, 'token')} in {passages}"

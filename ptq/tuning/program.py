@@ -67,10 +67,10 @@ class Program:
         self._forbidden: list[int] = []
         self._add_tensors(space, sensitivity)
         self._bytes, self._noise, self._slowdown = np.array(self._costs, np.float64).T
-        self._start = space.unchanged
-        self.fallback = self._start
+        self.start = space.unchanged
+        self.fallback = self.start
         """What to take where the program has no solution."""
-        self._size = max(self.estimate(self._start).nbytes, 1)
+        self._size = max(self.estimate(self.start).nbytes, 1)
 
     def forbid(self, unit: int, option: int) -> None:
         self._forbidden.append(self._units[unit][option])
@@ -90,7 +90,7 @@ class Program:
     def most_exact(self, nbytes: float = inf, haste: float = 1) -> Selection | None:
         """The least noise in `nbytes`. Slowdown is relative to that noise, so this iterates."""
         others = haste * NOISE_PER_SLOWDOWN * self._slowdown + 0.01 * self._bytes / self._size
-        selection, noise = None, self.estimate(self._start).noise
+        selection, noise = None, self.estimate(self.start).noise
         for _ in range(8):
             selection = self._solve(self._noise / noise + others, self._bytes / max(nbytes, 1))
             if selection is None:
@@ -214,11 +214,13 @@ def _constant_bytes(op: Operator, precision: Precision, target: Target) -> dict[
     for weights in weights_of(op) if precision.weights else ():
         assert precision.weights is not None
         tensor, granularity = weights.tensor, precision.granularity
-        scales = _SCALE_BYTES * weights.channels * (granularity == "channel")
+        blocks = 0
         if isinstance(granularity, int):
-            scales = DType.FLOAT16.nbytes(tensor.size // granularity)
+            blocks = DType.FLOAT16.nbytes(tensor.size // granularity)
         widening = _conversion_bytes(tensor) * (precision.mode == "weight_only")
-        found[tensor.buffer] = precision.weights.nbytes(tensor.size) + scales + widening
+        found[tensor.buffer] = precision.weights.nbytes(tensor.size) + blocks + widening
+        # Signatures share a buffer, but each has a tensor of its own, which holds the scales.
+        found[tensor] = _SCALE_BYTES * weights.channels * (granularity == "channel")
     if (position := spec_of(op).bias) is not None:
         channels = sum(weights.channels for weights in weights_of(op)[:1])
         is_static, has_bias = precision.mode == "static", op.input(position) is not None

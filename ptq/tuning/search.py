@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -34,12 +35,24 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *((?:[kmg]i?)?)b?", re.ASCII)
 
 @dataclass(frozen=True)
 class Goal:
-    """One of the first three fields is set, or `max_ram`, or both."""
+    """One field other than `max_ram` is set, or `max_ram`, or both."""
 
     max_bytes: int | None = None
     min_snr_db: float | None = None
     max_drop: float | None = None
     max_ram: int | None = None
+    max_kl: float | None = None
+
+    @classmethod
+    def of_language_model(cls, max_size: int | str | None, max_kl: float | None) -> Goal:
+        if (max_size is None) == (max_kl is None):
+            raise Error(
+                "for a language model, give exactly one goal of --max-size and --max-kl "
+                "(in Python, max_size and max_kl)"
+            )
+        if max_kl is not None and not (isinstance(max_kl, Real) and 0 < max_kl < inf):
+            raise Error(f"--max-kl should be a positive number, such as 0.05, not {max_kl!r}")
+        return cls(None if max_size is None else parse_size(max_size), max_kl=max_kl)
 
     @classmethod
     def checked(
@@ -77,6 +90,7 @@ class Goal:
             ("at most {:,} bytes", self.max_bytes),
             ("an SNR of at least {:g} dB", self.min_snr_db),
             ("a drop of at most {:g}", self.max_drop),
+            ("a KL of at most {:g}", self.max_kl),
             ("an arena of at most {:,} bytes", self.max_ram),
         )
         return " and ".join(text.format(value) for text, value in parts if value is not None)
@@ -98,9 +112,16 @@ class Trial:
     estimate: Estimate
     nbytes: int
     verdict: Verdict
-    level_db: float
+    level_db: float = 0
     """The gate's floor plus the verdict's margin: the SNR, unless another limit is nearer."""
-    arena_bytes: int | None
+    arena_bytes: int | None = None
+    kl_bound: float = 0
+    """What a language model's KL divergence may be on other text."""
+
+    @property
+    def kl(self) -> float | None:
+        """That of a language model."""
+        return next((o.kl for o in self.verdict.comparison.outputs if o.task == "tokens"), None)
 
     @property
     def snr_db(self) -> float:
@@ -122,6 +143,8 @@ class Trial:
             return self.nbytes - goal.max_bytes
         if goal.min_snr_db is not None:
             return goal.min_snr_db - self.level_db
+        if goal.max_kl is not None:
+            return self.kl_bound - goal.max_kl
         if goal.max_drop is None:
             return 0
         assert self.drop is not None
@@ -196,19 +219,8 @@ class Search:
         program = self.program
         smallest = min(program.smallest(), program.smallest(haste=0), key=self._size)
         self.attempt(smallest)
-        selection, too_large, seen = self.space.unchanged, inf, set()
-        for _ in range(_ROUNDS):
-            nbytes = program.estimate(selection).nbytes
-            budget = min(nbytes + max_bytes - self._size(selection), too_large - 1)
-            if (found := program.most_exact(budget)) is None and selection != smallest:
-                found = smallest
-            if found is None or found in seen:
-                break
-            seen.add(selection := found)
-            if self._size(selection) > max_bytes:
-                too_large = min(too_large, program.estimate(selection).nbytes)
-            else:
-                self.attempt(selection)
+        for selection in fitting(program, self._size, max_bytes, smallest):
+            self.attempt(selection)
 
     def shrink(self, goal: Goal, close_db: float = _CLOSE_DB) -> None:
         """Looks for the smallest model that meets the goal, by bisecting the allowed noise."""
@@ -270,6 +282,25 @@ class Search:
         footprint = self._built(selection)[1]
         assert footprint is not None
         return footprint
+
+
+def fitting(
+    program: Program, size: Callable[[Selection], int], max_bytes: int, smallest: Selection
+) -> Iterator[Selection]:
+    """Yields exact selections that fit, while real sizes correct the program's budget."""
+    selection, too_large, seen = program.start, inf, set()
+    for _ in range(_ROUNDS):
+        nbytes = program.estimate(selection).nbytes
+        budget = min(nbytes + max_bytes - size(selection), too_large - 1)
+        if (found := program.most_exact(budget)) is None and selection != smallest:
+            found = smallest
+        if found is None or found in seen:
+            break
+        seen.add(selection := found)
+        if size(selection) > max_bytes:
+            too_large = min(too_large, program.estimate(selection).nbytes)
+        else:
+            yield selection
 
 
 def _guess(goal: Goal, trial: Trial, misses: int, close_db: float) -> float:

@@ -53,9 +53,9 @@ class Sensitivity:
         self._measured = measured
 
     def of_weights(self, unit: Unit, option: Probe) -> float:
-        if (kind := _weights_kind(option)) is None or (kind, unit) in self._measured:
+        if (kind := weights_kind(option)) is None or (kind, unit) in self._measured:
             return self._measured.get((kind, unit), 0)
-        narrower = (self._measured.get((_weights_kind(each), unit)) for each in unit.options)
+        narrower = (self._measured.get((weights_kind(each), unit)) for each in unit.options)
         return _FLOAT16_SHARE * min(filter(None, narrower), default=0)
 
     def of_compute(self, unit: Unit, option: Option) -> float:
@@ -174,7 +174,7 @@ def _probes(unit: Unit) -> Iterator[tuple[Hashable, Probe]]:
     options = [each for each in unit.options if not any(choice.is_prequantized for choice in each)]
     for option in options:
         is_half = any(choice.got.weights is DType.FLOAT16 for choice in option)
-        if (kind := _weights_kind(option)) and not (is_half and option is not options[0]):
+        if (kind := weights_kind(option)) and not (is_half and option is not options[0]):
             yield kind, _weights_only(option)
     has_int8 = _INT8 in map(_compute_kind, options)
     for option in sorted(options, key=has_narrow_weights):
@@ -182,7 +182,7 @@ def _probes(unit: Unit) -> Iterator[tuple[Hashable, Probe]]:
             yield compute, option
 
 
-def _weights_kind(option: Probe) -> tuple[object, ...] | None:
+def weights_kind(option: Probe) -> tuple[object, ...] | None:
     got = next((c.got for c in option if c.got.weights and not c.is_prequantized), None)
     return got and (got.weights, got.granularity)
 

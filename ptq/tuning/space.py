@@ -1,12 +1,12 @@
 """The search space: the precisions that a target offers each operator.
 
-`widenings` gives coarse steps instead, for bundles, whose trials take too long for a search, and
-for models that a search could not repair.
+`widenings` gives coarse steps instead, to repair a bundle, or a model that a search could not.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -55,13 +55,16 @@ class Space:
         *,
         is_dry: bool = False,
         per_channel: bool = False,
+        job: Job | None = None,
+        levels: Sequence[Precision] = (),
     ) -> None:
         """Operators with the `fixed` numbers keep their precision; `allows` filters other changes.
 
         A dry space is made without calibration. With `per_channel`, options ask for a scale for
-        each channel; otherwise they keep the granularity of the starting recipe.
+        each channel; otherwise they keep the granularity of the starting recipe. A model in a
+        bundle has its own `job`, and its own `levels` to ask for.
         """
-        self.job, self.start = Job.checked(start.recipe, source.model), start
+        self.job, self.start = job or Job.checked(start.recipe, source.model), start
         self.pipeline = Pipeline(source, self.job).prepare()
         if not is_dry:
             self.pipeline.calibrate()
@@ -79,8 +82,8 @@ class Space:
         by_rank = sorted(
             first, key=lambda op: (bool(first[op].weights), op.kind == kinds[op.number])
         )
-        self._main_op = {op.number: op for op in by_rank}
-        levels = list(_levels(start, "channel" if per_channel else None))
+        self._main_ops = set({op.number: op for op in by_rank}.values())
+        levels = levels or list(_levels(start, "channel" if per_channel else None))
         self.units = []
         for ops in _groups(first, self.model):
             starting = tuple(first[op] for op in ops)
@@ -90,8 +93,21 @@ class Space:
                 if option and all(map(allows, precisions(starting), precisions(option))):
                     options.setdefault(precisions(option), option)
             self.units.append(Unit(list(options.values())))
-        self.unchanged: Selection = (0,) * len(self.units)
-        self.widest: Selection = tuple(len(unit.options) - 1 for unit in self.units)
+
+    def joined(self, *others: Space) -> Space:
+        """A space that also has the units of other models in the same file."""
+        space = copy(self)
+        space.units = [unit for each in (self, *others) for unit in each.units]
+        space._main_ops = self._main_ops.union(*(each._main_ops for each in others))
+        return space
+
+    @property
+    def unchanged(self) -> Selection:
+        return (0,) * len(self.units)
+
+    @property
+    def widest(self) -> Selection:
+        return tuple(len(unit.options) - 1 for unit in self.units)
 
     def changes(self, selection: Selection) -> Changes:
         """The new precision of each operator that needs a rule."""
@@ -99,7 +115,7 @@ class Space:
             old: new.got
             for unit, number in zip(self.units, selection, strict=True)
             for old, new in zip(unit.options[0], unit.options[number], strict=True)
-            if new.got != old.got and self._main_op[old.op.number] is old.op
+            if new.got != old.got and old.op in self._main_ops
         }
 
     def _option(self, starting: Option, level: Precision) -> Option | None:
@@ -112,7 +128,7 @@ class Space:
             chooser.settle(new)
             # A rule would force static mode on an operator that the review took out of it.
             if old.asked.mode == "static" and not old.is_static and new.is_static:
-                if self._main_op[old.op.number] is old.op:
+                if old.op in self._main_ops:
                     return None
                 new = old
             elif (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from ptq.evaluation.timing import timed
 from ptq.files import PathLike
 from ptq.formats import ModelFile
 from ptq.graph import Array, Model
-from ptq.models import Draft
+from ptq.models import Draft, RecipeText
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe
@@ -28,9 +29,9 @@ from ptq.runtime.backends import load_stream
 from ptq.targets import load_target
 from ptq.text import counted
 from ptq.tuning.ram import OutOfRam, require_arena
-from ptq.tuning.search import Goal, Search
+from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import Effort
-from ptq.tuning.space import Space, selected_numbers
+from ptq.tuning.space import Selection, Space, selected_numbers
 from ptq.tuning.start import Changes, Start
 
 FEW_SAMPLES = 64
@@ -68,12 +69,7 @@ def tune(
     best = search.best(goal)
 
     quantized, report = search.quantized(best.selection, source)
-    comments = [
-        f"Made by `ptq tune` for {goal}: {best.nbytes:,} bytes, SNR {best.snr_db:.1f} dB.",
-        "With the same model and data, `ptq apply` gives the same file.",
-    ]
-    text = partial(start.text, space.changes(best.selection), comments)
-    draft = Draft(ModelFile(quantized), report, text)
+    draft = Draft(ModelFile(quantized), report, recipe_text(space, best, goal))
     evaluator = Evaluator(original, given.picked(checked_count(model)))
     _check(draft, best.verdict, held_out.gate, evaluator)
     under_apply = Gate.of(start.recipe).verdict(best.verdict.comparison)
@@ -81,32 +77,54 @@ def tune(
     report.timing = timed(original, draft.path(), samples, space.job.target)
     held_back = best.verdict.comparison.samples
     report.warnings += _sample_warnings(goal, held_back, has_labels=labels is not None)
+    tuning = tuning_record(space, search.trials, best, goal, draft, len(samples.numbers))
+    return draft, tuning, start.recipe
+
+
+def recipe_text(space: Space, best: Trial, goal: Goal) -> RecipeText:
+    error = f"SNR {best.snr_db:.1f} dB" if best.kl is None else f"KL {best.kl:.3g}"
+    comments = [
+        f"Made by `ptq tune` for {goal}: {best.nbytes:,} bytes, {error}.",
+        "With the same model and data, `ptq apply` gives the same file.",
+    ]
+    return partial(space.start.text, space.changes(best.selection), comments)
+
+
+def tuning_record(
+    space: Space,
+    trials: Mapping[Selection, Trial],
+    best: Trial,
+    goal: Goal,
+    draft: Draft,
+    samples: int,
+) -> Tuning:
     points = [
         Point(
             bytes=trial.nbytes,
             snr_db=trial.snr_db,
-            drop=trial.drop,
+            drop=trial.drop if trial.kl is None else None,
+            kl=trial.kl,
             arena_bytes=trial.arena_bytes,
             meets_goal=trial.meets(goal),
             is_start=not any(trial.selection),
             is_chosen=trial is best,
             changes=_described(space.changes(trial.selection)),
         )
-        for trial in search.trials.values()
+        for trial in trials.values()
     ]
-    tuning = Tuning(
+    return Tuning(
         goal=str(goal),
         bytes=best.nbytes,
         snr_db=best.snr_db,
-        drop=best.drop,
+        drop=best.drop if best.kl is None else None,
+        kl=best.kl,
         arena_bytes=best.arena_bytes,
-        samples=len(samples.numbers),
-        held_back_samples=held_back,
+        samples=samples,
+        held_back_samples=best.verdict.comparison.samples,
         points=sorted(points, key=lambda point: point.bytes),
-        recipe=text(is_checked=draft.needs_no_repair),
-        report=report,
+        recipe=draft.recipe(folder=Path(), is_checked=draft.needs_no_repair),
+        report=draft.report,
     )
-    return draft, tuning, start.recipe
 
 
 def _gate(goal: Goal, start: Start) -> Gate:
@@ -182,6 +200,7 @@ def _described(changes: Changes) -> str:
     """Such as `3 W4A8, 1 A16`: the bits of weights and activations, and how many have them."""
     counts = Counter(
         (f"W{p.weights.bits}" if p.weights else "")
+        + (f"/{p.granularity}" if isinstance(p.granularity, int) else "")
         + (f"A{p.activations.bits}" if p.activations else "")
         + "D" * (p.mode == "dynamic")
         or "float"

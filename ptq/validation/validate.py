@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import isfinite
+from numbers import Integral
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from ptq.analysis.structure import seem_swapped
 from ptq.data import Data, data_files, load_labels
-from ptq.errors import Error, ModelError
+from ptq.errors import DataError, Error, ModelError
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate
 from ptq.evaluation.language import BundleEvaluator
 from ptq.files import REPORT_FILE, PathLike, check_output
 from ptq.formats.litertlm import Bundle, is_bundle, read_bundle
 from ptq.formats.opening import open_container, path_or_bytes
-from ptq.graph import Model
 from ptq.language.calls import Calls
-from ptq.language.corpus import VALIDATED_PASSAGES, Corpus
+from ptq.language.corpus import VALIDATED_PASSAGES, Corpus, Passage
 from ptq.reports.validation import LanguageValidation, Validation
 from ptq.runtime.backends import backend_for, load_stream
 from ptq.targets import load_target
 from ptq.transform.metadata import misread_inputs
+
+_MOST_TOKENS = 4096
 
 
 def validate(
@@ -39,12 +41,14 @@ def validate(
     state: Mapping[str, str] | None = None,
     target: PathLike | None = None,
     tokenizer: PathLike | None = None,
+    context: int | None = None,
 ) -> Validation:
     """Runs a float model or bundle and its quantized version on `data`, and compares the outputs.
 
     `layers` also ranks the operators by error, and suggests recipe rules that suit `target` (by
     default litert). `report` writes that as an HTML page. The result's `check()` raises CheckError
     if an output is below `min_snr`. With a `tokenizer`, .tflite files take text, as bundles do.
+    It is scored in passages of `context` tokens, and `layers` ranks the matrices.
     """
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
@@ -52,8 +56,10 @@ def validate(
         load_target(target)  # A wrong name fails before the models run.
     sources = path_or_bytes(original), path_or_bytes(quantized)
     are_bundles = tokenizer is not None or any(map(is_bundle, sources))
-    if are_bundles and (layers or labels is not None or report is not None):
-        raise Error("--labels, --layers and --report do not work on bundles; leave them out")
+    if are_bundles and (labels is not None or report is not None):
+        raise Error("--labels and --report do not work on text; leave them out")
+    if context is not None and not are_bundles:
+        raise Error("--context is for text: give bundles, or a --tokenizer")
     first, second = (
         read_bundle(each, tokenizer) if are_bundles else open_container(each) for each in sources
     )
@@ -64,7 +70,9 @@ def validate(
 
     evaluator: Evaluator
     if isinstance(first, Bundle) and isinstance(second, Bundle):
-        evaluator, backend = _on_text(first, second, models, data), backend or "litert"
+        corpus = Corpus.read(first, models[0], data)
+        passages = _passages(corpus, second, Calls(second, models[1]), context)
+        evaluator, backend = BundleEvaluator(first, passages), backend or "litert"
     else:
         samples = load_stream(data, models[0], state or {})
         classes = None if labels is None else load_labels(labels, samples)
@@ -78,18 +86,22 @@ def validate(
         min_snr_db=min_snr,
     )
     if isinstance(evaluator, BundleEvaluator):
-        result = _with_language_figures(result, evaluator.passages)
+        result = _with_language_figures(result, evaluator, sum(map(len, passages[0])))
 
     result.warnings += Gate().verdict(result).losses  # What `apply` would refuse by default.
     if seem_swapped(*models):
         name = "the first model" if isinstance(sources[0], bytes) else sources[0]
         result.warnings.append(f"{name} is itself quantized; the float model comes first")
     result.warnings += misread_inputs(*models)
-    if layers or report is not None:
+    if layers and isinstance(second, Bundle):
+        from ptq.validation.matrices import analyze_matrices
+
+        result.layers = analyze_matrices(corpus, second)
+    elif layers or report is not None:
         from ptq.validation.layers import analyze_layers
 
         result.layers = analyze_layers(*paths, samples, backend, target)
-        result.warnings += result.layers.warnings()
+    result.warnings += result.layers.warnings() if result.layers else []
     if report is not None:
         from ptq.reports.html import write_page
 
@@ -97,26 +109,47 @@ def validate(
     return result
 
 
-def _on_text(
-    original: Bundle, quantized: Bundle, models: tuple[Model, Model], data: Data
-) -> BundleEvaluator:
-    corpus, calls = Corpus.read(original, models[0], data), Calls(quantized, models[1])
+def _passages(
+    corpus: Corpus, quantized: Bundle, calls: Calls, context: int | None
+) -> list[Passage]:
+    """The passages to score. Long ones are fewer, so that the work stays about the same."""
+    original = corpus.bundle
     if calls.vocabulary != corpus.calls.vocabulary:
         raise ModelError(
             f"{original.label} knows {corpus.calls.vocabulary} tokens and {quantized.label} "
             f"{calls.vocabulary}; compare a bundle with the one that it was made from"
         )
-    return BundleEvaluator(original, corpus.scored(VALIDATED_PASSAGES, calls.context))
+    if context is None:
+        return corpus.scored(VALIDATED_PASSAGES, calls.context)
+    if not isinstance(context, Integral) or context < 2:
+        raise Error(f"--context should be a whole number of tokens, at least 2, not {context!r}")
+    for bundle, most in ((original, corpus.calls.context), (quantized, calls.context)):
+        if context > most:
+            raise Error(
+                f"--context is {context}, and {bundle.label} has room for only {most} tokens; "
+                f"give {most} or less"
+            )
+    if context > len(corpus.start) + len(corpus.tokens):
+        raise DataError(
+            f"--context is {context}, and the text has only {len(corpus.tokens)} tokens; "
+            "give a longer text, or a smaller context"
+        )
+    count = min(VALIDATED_PASSAGES, -(-_MOST_TOKENS // context))
+    return corpus.scored(count, calls.context, context)
 
 
-def _with_language_figures(found: Validation, passages: int) -> LanguageValidation:
+def _with_language_figures(
+    found: Validation, evaluator: BundleEvaluator, context: int
+) -> LanguageValidation:
     """Restates a comparison in which each token was a sample, and the next token its label."""
     [logits] = found.outputs
     assert found.accuracy and found.accuracy.perplexity
     return LanguageValidation(
-        **dict(found.model_copy(update={"samples": passages, "accuracy": None})),
+        **dict(found.model_copy(update={"samples": evaluator.passages, "accuracy": None})),
         tokens=found.samples,
+        context=context,
         kl=logits.kl or 0,
+        kl_stderr=evaluator.kl_stderr,
         perplexity=found.accuracy.perplexity.quantized,
         float_perplexity=found.accuracy.perplexity.original,
         top1_agreement=logits.top1_agreement or 0,

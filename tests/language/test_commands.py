@@ -66,10 +66,15 @@ def test_bad_input(bundle, text, tmp_path):
         ("apply", "fp16", bundle, "-o", bundle): "is an input",
         ("apply", "fp16", bundle, "--data", text, "-o", text, "--no-check"): "is an input",
         ("apply", "fp16", bundle, "--data", binary): "not UTF-8 text",
-        ("validate", bundle, bundle, "--data", text, "--layers"): "do not work on bundles",
+        ("validate", bundle, bundle, "--data", text, "--labels", text): "do not work on text",
+        ("validate", bundle, bundle, "--data", text, "--context", 65): "room for only 64 tokens",
+        ("validate", bundle, bundle, "--data", text, "--context", 1): "at least 2",
         ("validate", bundle, text, "--data", text): "not a LiteRT-LM bundle",
         ("export", bundle, "-o", tmp_path / "model.onnx"): "is a LiteRT-LM bundle",
-        ("tune", bundle, "--data", text, "--min-snr", 20): "takes no bundle",
+        ("tune", bundle, "--data", text, "--min-snr", 20): "--max-size or --max-kl",
+        ("tune", bundle, "--data", text): "exactly one goal",
+        ("tune", bundle, "--data", text, "--max-kl", 0): "a positive number",
+        ("tune", bundle, "--data", text, "--max-kl", 0.1): "too few to hold some back",
     }.items():
         assert message in run(*arguments, status=2)
 
