@@ -19,6 +19,8 @@ class Decoder:
     """Or `layer`, `composite`, or `offset`: a composite that adds 1 to its gain."""
     biases: bool = False
     post_norms: bool = False
+    masks_rows: bool = False
+    """Whether a factor for each token follows the first norm of a block, as in LFM2."""
     embeds: bool = True
     """Otherwise embeddings arrive as an input."""
     suffix: str = ""
@@ -100,6 +102,8 @@ class Decoder:
 
         for n in range(self.depth):
             y, caches = self._normed(net, x, f"first{n}"), []
+            if self.masks_rows:
+                y = net.binary("MUL", y, net.op("LOGISTIC", [_mean(net, x)]))
             is_last = length > 1 and n == self.depth - 1
             query = None if is_last else self._dense(net, y, 32, f"q{n}")
             for name in (f"k{n}", f"v{n}"):

@@ -184,13 +184,18 @@ def _norm(graph: Subgraph, gain: Vector) -> Norm:
         for op in tensor.readers:
             if weights := matrix_of(op):
                 layers.append(weights)
-            elif moves_rows(op):
+            elif moves_rows(op) or (shift is None and _scales_rows(op, tensor)):
                 after += op.outputs
             elif op.kind != "SHAPE":
                 return Norm(gain, None, tensors[:1], [])
     if any(tensor in graph.outputs for tensor in (*tensors, *after)):
         return Norm(gain, None, tensors[:1], [])
     return Norm(gain, shift, tensors + after[1:], layers)
+
+
+def _scales_rows(op: Operator, tensor: Tensor) -> bool:
+    """Whether it gives each row of the tensor one factor, as a mask for padding does."""
+    return op.kind in ("MUL", "DIV") and carried(op, tensor.shape[-1]) == [tensor]
 
 
 def matrix_of(op: Operator) -> Weights | None:

@@ -4,6 +4,9 @@ A norm without its gain commutes with a rotation Q. So the gains move into the n
 layer that writes the residual stream writes it times Q, and every reader undoes that, all in their
 weights. The inputs of the writers, attention's heads and the feed-forward's hidden values, get a
 Hadamard transform in blocks at run time. That leaves KV caches as they were.
+
+Where the stream cannot be rotated, as in Gemma, whose blocks end with a gain, the readers' inputs
+get the Hadamard transform too. That is about as exact, and takes twice as many added operators.
 """
 
 from __future__ import annotations
@@ -52,35 +55,61 @@ class Rotate(Pass):
     def run(self, model: Model, context: PassContext) -> Rewrite | str:
         if not (streams := residual_streams(model)):
             return "rotate: did nothing, since no residual stream is read through norms."
-        editor, blocks = ModelEditor(model), _hadamard(self.block)
-        original = set(model.operators)
-        found = {
-            w.op: w for s in streams for w in _writers(model, s) if self._fits(w.op.operands[0])
-        }
-        writers = [w for w in found.values() if all(op in found for op in editor.readers(w.tensor))]
+        if not any(context.runs_as_asked(w.op) for s in streams for w in s.weights if w.input):
+            return f"rotate: did nothing, since {context.target.name} runs no layer as asked."
+        editor, original = ModelEditor(model), set(model.operators)
         ways = _gain_ways(streams, editor)
-        if why := _refusal(streams, ways, editor, context.pinned):
-            if not writers:
-                return f"rotate: did nothing, since {why}."
-        else:
+        why = _refusal(streams, ways, editor, context.pinned)
+        wanted = [weights for stream in streams for weights in _writers(model, stream)]
+        wanted += [weights for stream in streams for weights in stream.weights] if why else []
+        in_blocks = self._possible(wanted, editor, context.pinned)
+        if why and not in_blocks:
+            return f"rotate: did nothing, since {why}."
+        if not why:
             matrices = {width: _rotation(width) for width in {stream.width for stream in streams}}
             for stream in streams:
                 _rotate(stream, ways, matrices[stream.width], editor)
-        for weights in writers:
-            _multiply_before(editor, [weights.op], weights.op.operands[0], blocks)
-            _change_matrix(editor, weights, "blocks", lambda w: w.reshape(-1, self.block) @ blocks)
-        count = len({weights.tensor.buffer for weights in writers})
+        _rotate_blocks(in_blocks, _hadamard(self.block), editor)
+        count = len({weights.tensor.buffer for weights in in_blocks})
         done = f"the inputs of {count} layers in blocks of {self.block}"
-        done = f"only {done}, since {why}" if why else f"the residual stream, and {done}"
+        done = f"{done}; not the stream, since {why}" if why else f"the residual stream, and {done}"
         added = (op for op in model.operators if op not in original)
         in_float = [
             op for op in added if op.kind == "FULLY_CONNECTED" and context.target.check(op).runs
         ]
         return Rewrite(f"rotate: rotated {done}.", in_float)
 
-    def _fits(self, tensor: Tensor) -> bool:
-        """Whether the last axis can be cut into blocks for the Hadamard transform."""
+    def _possible(
+        self, wanted: list[Weights], editor: ModelEditor, pinned: Collection[Tensor]
+    ) -> list[Weights]:
+        """Returns the layers that can be rotated in blocks, and the tables that they share."""
+        found = {w.op: w for w in wanted if w.tensor not in pinned and self._fits(w)}
+        possible = []
+        for weights in found.values():
+            sharers = [found.get(op) for op in editor.readers(weights.tensor)]
+            if all(sharers) and any(each and each.input for each in sharers):
+                possible.append(weights)
+        return possible
+
+    def _fits(self, weights: Weights) -> bool:
+        """Whether a layer's input, or the rows that a lookup gives, can be cut into blocks."""
+        tensor = weights.input or weights.op.outputs[0]
         return tensor.shape[-1] % self.block == 0 and tensor.open_shape.count(-1) < 2
+
+
+def _rotate_blocks(found: list[Weights], blocks: Array, editor: ModelEditor) -> None:
+    """Rotates the layers' inputs at run time, and turns back the rows of a shared table."""
+    for weights in found:
+        _change_rows(editor, weights, "blocks", lambda w: w.reshape(-1, len(blocks)) @ blocks)
+    readers: dict[Tensor, list[Operator]] = {}
+    for weights in found:
+        if weights.input:
+            readers.setdefault(weights.op.operands[0], []).append(weights.op)
+    for source, ops in readers.items():
+        _multiply_before(editor, ops, source, blocks)
+    for weights in found:
+        if weights.is_lookup:
+            _multiply_after(editor, weights.op, blocks.T)
 
 
 def _writers(model: Model, stream: Stream) -> list[Weights]:
@@ -94,7 +123,7 @@ def _writers(model: Model, stream: Stream) -> list[Weights]:
 
 def _rotate(stream: Stream, ways: dict[Operator, _Way], q: Array, editor: ModelEditor) -> None:
     for weights in stream.tables + stream.readers:
-        _change_matrix(editor, weights, "reads", lambda w: w @ q)
+        _change_rows(editor, weights, "reads", lambda w: w @ q)
     for norm in stream.norms:
         _move_gain(norm, ways[norm.gain.op], q, editor)
     for weights in stream.writers:
@@ -117,13 +146,13 @@ def _move_gain(norm: Norm, way: _Way, q: Array, editor: ModelEditor) -> None:
         if shift:
             _rotate_constant(editor, shift.op, shift.position, q)
         for weights in norm.layers:
-            _change_matrix(editor, weights, "reads", lambda w: w @ q)
+            _change_rows(editor, weights, "reads", lambda w: w @ q)
     else:
         for weights in norm.layers:
             if shift:
                 matrix = weights.matrix(weights.tensor.stored())[0]
                 _add_to_bias(editor, weights.op, matrix @ shift.values)
-            _change_matrix(editor, weights, gain.values.tobytes(), lambda w: w @ scaled)
+            _change_rows(editor, weights, gain.values.tobytes(), lambda w: w @ scaled)
         if shift:
             editor.set(shift.op, shift.position, shift.neutral)
 
@@ -151,6 +180,8 @@ def _refusal(
     """Returns why the streams cannot be rotated without slow operators or copies, or None."""
     roles: dict[Operator, object] = {}
     for stream in streams:
+        if any(weights.tensor in pinned for weights in stream.weights):
+            return "weights that were rounded already keep their integers"
         if stream.obstacles:
             return f"{stream.obstacles[0]} reads the residual stream channel by channel"
         if len(stream.sources) > 1:
@@ -204,6 +235,16 @@ def _change_matrix(
     editor.change(weights.op, weights.position, (weights.axis, key), changed)
 
 
+def _change_rows(
+    editor: ModelEditor, weights: Weights, key: Hashable, how: Callable[[Array], Array]
+) -> None:
+    """The same, for a change to each row by itself. A large table is then never held in memory."""
+    if weights.axis == 0:
+        editor.change_rows(weights.op, weights.position, key, how)
+    else:
+        _change_matrix(editor, weights, key, how)
+
+
 def _rotate_constant(
     editor: ModelEditor, op: Operator, position: int | None, matrix: Array
 ) -> None:
@@ -223,17 +264,22 @@ def _multiply_after(editor: ModelEditor, op: Operator, matrix: Array) -> None:
     """Inserts a product of the operator's output with the matrix."""
     result = op.outputs[0]
     source = result.like(f"{result.name}_rotated", result.form)
-    new = OpBuilder(op)
-    _product(editor, new, source, result, matrix)
-    editor.insert_after(op, new.ops[0])
+    editor.insert_after(op, *_times(editor, op, source, result, matrix))
 
 
 def _multiply_before(
     editor: ModelEditor, readers: list[Operator], source: Tensor, matrix: Array
 ) -> None:
-    """Makes the readers read `source` times the matrix. A small matrix acts on blocks."""
-    result, size = source.like(f"{source.name}_rotated", source.form), len(matrix)
-    new = OpBuilder(readers[0])
+    """Makes the readers read `source` times the matrix."""
+    result = source.like(f"{source.name}_rotated", source.form)
+    editor.insert_before(readers, *_times(editor, readers[0], source, result, matrix))
+
+
+def _times(
+    editor: ModelEditor, served: Operator, source: Tensor, result: Tensor, matrix: Array
+) -> list[Operator]:
+    """Returns the operators for `result = source @ matrix`. A small matrix acts on blocks."""
+    new, size = OpBuilder(served), len(matrix)
     if size == source.shape[-1]:
         _product(editor, new, source, result, matrix)
     else:
@@ -244,7 +290,7 @@ def _multiply_before(
         mixed = rows.like(f"{result.name}_blocks", rows.form)
         _product(editor, new, new.reshape_into(source, rows), mixed, matrix)
         new.reshape_into(mixed, result)
-    editor.insert_before(readers, *new.ops)
+    return new.ops
 
 
 def _product(

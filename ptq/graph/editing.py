@@ -113,6 +113,17 @@ class ModelEditor:
         new = self.constant(old.name, (old.buffer, old.shape, key), lambda: how(old.stored()))
         self.editors[op].set_input(op, position, new)
 
+    def change_rows(
+        self, op: Operator, position: int, key: Hashable, how: Callable[[Array], Array]
+    ) -> None:
+        """Like `change`, in bounded memory: `how` gets a few rows at a time, and keeps the size."""
+        old = op.inputs[position]
+        assert old is not None
+        if (key := (old.buffer, old.shape, key)) not in self._made:
+            self._made[key] = old.with_rows(how)
+        new = old.like(old.name, old.form, self._made[key].buffer)
+        self.editors[op].set_input(op, position, new)
+
     def set(self, op: Operator, position: int, values: Array) -> None:
         """Sets an operand to a small constant. Equal values share one buffer."""
         name = old.name if (old := op.input(position)) else f"{op.name}_bias"
@@ -129,11 +140,12 @@ class ModelEditor:
             while source in op.inputs:
                 editor.set_input(op, op.inputs.index(source), result)
 
-    def insert_after(self, writer: Operator, op: Operator) -> None:
-        """Inserts `op`, which takes over the writer's output. The writer then feeds it."""
-        self.editors[op] = editor = self.editors[writer]
-        editor.set_output(writer, 0, op.operands[0])
-        editor.insert_after(writer, op)
+    def insert_after(self, writer: Operator, *ops: Operator) -> None:
+        """Inserts a chain of operators, which takes over the writer's output and is fed by it."""
+        editor = self.editors[writer]
+        self.editors |= dict.fromkeys(ops, editor)
+        editor.set_output(writer, 0, ops[0].operands[0])
+        editor.insert_after(writer, *ops)
 
 
 @dataclass

@@ -7,14 +7,14 @@ recipe may change lie behind a DEQUANTIZE.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from ptq.analysis.folding import conversion, fold_constants, is_folded, odd_rounding, round_in_pairs
 from ptq.analysis.prequantized import RELUS, Prequantized, PrequantizedBuffer, is_conversion
-from ptq.graph import FLOAT, Buffer, DType, Editor, Model, Operator, Tensor
-from ptq.graph.buffers import Computed
+from ptq.graph import FLOAT, Array, Buffer, DType, Editor, Model, Operator, Tensor
+from ptq.graph.buffers import Piece
 from ptq.graph.calls import Slot, called_by, inline_composites, slots_of
 from ptq.ops import FLOAT_PRECISION, precision_of, spec_of, weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite
@@ -163,7 +163,7 @@ class OpenHybridLayers(Pass):
                 for weights in weights_of(op):
                     old = weights.tensor
                     if prequantized := _hybrid_weights(old):
-                        values = PrequantizedBuffer(_floats(old), prequantized)
+                        values = PrequantizedBuffer(_Dequantized(old), prequantized)
                         buffer = buffers.setdefault((old.buffer, old.shape, old.form), values)
                         new = old.like(old.name, FLOAT, buffer)
                         editor.insert_before(op, conversion("DEQUANTIZE", old, new))
@@ -181,9 +181,19 @@ def _must_open(op: Operator, context: PassContext) -> bool:
     return is_static or context.narrows(op) or not context.target.check(op).runs
 
 
-def _floats(integers: Tensor) -> Buffer:
-    nbytes = FLOAT.dtype.nbytes(integers.size)
-    return Computed.whole(nbytes, lambda: FLOAT.dtype.pack(integers.real()))
+class _Dequantized(Buffer):
+    """The real values of integer weights. They are made for each read, with no second copy."""
+
+    __slots__ = ("_integers",)
+
+    def __init__(self, integers: Tensor) -> None:
+        self._integers, self.nbytes = integers, FLOAT.dtype.nbytes(integers.size)
+
+    def read(self) -> Array:
+        return FLOAT.dtype.pack(self._integers.real())
+
+    def pieces(self) -> Iterable[Piece[Array]]:
+        return [Piece(0, self.read)]
 
 
 def _hybrid_weights(tensor: Tensor) -> Prequantized | None:

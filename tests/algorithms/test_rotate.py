@@ -3,10 +3,13 @@ import pytest
 
 from ptq import Quantizer
 from ptq.formats import model_bytes, read_model
+from ptq.graph import Tensor
 from ptq.runtime.backends import open_backend
-from tests.builder import small_cnn
+from tests.builder import Net, small_cnn
 from tests.decoders import Decoder, with_caches
+from tests.judges import snr
 from tests.shortcuts import quantized
+from tests.transform.test_grids import on_grid
 
 IN_FLOAT = {"prepare": ["rotate"], "rules": [{"mode": "float"}]}
 
@@ -31,8 +34,10 @@ def rotated(content, recipe=IN_FLOAT):
         (Decoder(norm="offset", embeds=False), "rotated the residual stream"),
         (Decoder(norm="layer", biases=True), "rotated the residual stream"),
         (Decoder(norm="layer", embeds=False, width=50), "rotated the residual stream"),
-        (Decoder(norm="composite", post_norms=True), "rotated only the inputs of 4 layers"),
-        (Decoder(post_norms=True), "rotated only the inputs of 4 layers"),
+        (Decoder(masks_rows=True), "rotated the residual stream"),
+        (Decoder(norm="layer", masks_rows=True), "not the stream"),
+        (Decoder(norm="composite", post_norms=True), "rotated the inputs of 15 layers"),
+        (Decoder(post_norms=True, embeds=False), "rotated the inputs of 15 layers"),
     ],
 )
 def test_logits_and_caches_stay_and_weights_are_still_shared(decoder, said):
@@ -48,6 +53,40 @@ def test_a_model_without_a_stream_is_left_alone():
     result, note = rotated(content)
     assert "did nothing" in note
     assert result == quantized(content, {"rules": [{"mode": "float"}]}).to_bytes()
+
+
+@pytest.mark.parametrize("post_norms", [False, True])
+def test_int8_gets_more_exact(post_norms):
+    decoder = Decoder(post_norms=post_norms)
+    content = model_bytes(decoder.model())
+    plain, accurate = (
+        snr(outputs(content, decoder), outputs(quantized(content, recipe).to_bytes(), decoder))
+        for recipe in ("int8-dynamic", "int8-dynamic-accurate")
+    )
+    assert accurate > plain + 2
+
+
+def test_it_adds_nothing_for_a_target_without_dynamic_kernels():
+    net = Net()
+    x = net.input(4, 32)
+    for _ in range(2):
+        x = net.binary("ADD", x, net.dense(net.dense(net.binary("MUL", x, net.weights(32)))))
+    content = net.bytes(y=net.dense(x))
+    for target, is_same in [("litert", False), ("tflite-micro", True)]:
+        recipes = "int8-dynamic", "int8-dynamic-accurate"
+        plain, accurate = (quantized(content, each, target=target).to_bytes() for each in recipes)
+        assert (plain == accurate) == is_same
+
+
+def test_weights_on_a_grid_are_not_rotated():
+    model = Decoder().model()
+    matrices = [t for t in model.tensors if t.buffer and len(t.shape) == 2]
+    rounded = {t.buffer: Tensor.constant("", on_grid(t.stored(), 32)[0]).buffer for t in matrices}
+    for tensor in matrices:
+        tensor.buffer = rounded[tensor.buffer]
+    content = model_bytes(model)
+    result, note = rotated(content, "int4-dynamic-accurate")
+    assert "did nothing" in note and result == quantized(content, "int4-dynamic").to_bytes()
 
 
 def test_a_stated_range_keeps_the_stream():
