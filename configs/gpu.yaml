@@ -20,13 +20,13 @@ kernels:
     runs: false
     why: only convolutions load on the GPU with integer weights behind a DEQUANTIZE
   - {ops: EMBEDDING_LOOKUP, mode: static, runs: false, why: the GPU computes it wrongly with an integer result}
-  - {ops: EMBEDDING_LOOKUP, granularity: block, runs: false, why: the GPU crashes on a table in blocks}
   - ops: [BIDIRECTIONAL_SEQUENCE_LSTM, BIDIRECTIONAL_SEQUENCE_RNN, LSTM, RNN, SVDF,
       UNIDIRECTIONAL_SEQUENCE_LSTM, UNIDIRECTIONAL_SEQUENCE_RNN]
     runs: false
     why: LiteRT's CompiledModel, which drives the GPU, loads no model with state tensors
   - {ops: EMBEDDING_LOOKUP_SPARSE, runs: false, why: it does not load on the GPU}
 limits:
+  - {id: table_in_blocks, ops: EMBEDDING_LOOKUP, granularity: block, why: the GPU crashes on a table in blocks}
   - ops: CONV_2D
     mode: [dynamic, static]
     when: {kernel_size: 1, stride: {above: 1}}
@@ -62,7 +62,11 @@ slow:
       REDUCE_PROD, RELU, RELU6, RELU_N1_TO_1, RESHAPE, RESIZE_BILINEAR, RESIZE_NEAREST_NEIGHBOR,
       REVERSE_V2, ROUND, RSQRT, SELECT, SELECT_V2, SIGN, SIN, SLICE, SOFTMAX, SPACE_TO_DEPTH, SPLIT,
       SPLIT_V, SQRT, SQUARE, SQUARED_DIFFERENCE, STRIDED_SLICE, SUB, SUM, TANH, TILE, TOPK_V2,
-      TRANSPOSE, TRANSPOSE_CONV, UNPACK]
+      TRANSPOSE, TRANSPOSE_CONV, UNPACK,
+      DYNAMIC_UPDATE_SLICE, ONE_HOT, REDUCE_ALL, REDUCE_ANY, RELU_0_TO_1, STABLEHLO_COMPOSITE]
+    why: the GPU leaves this operator to the CPU
+  - id: language_operators
+    ops: [DYNAMIC_UPDATE_SLICE, ONE_HOT, REDUCE_ALL, REDUCE_ANY, RELU_0_TO_1, STABLEHLO_COMPOSITE]
     why: the GPU leaves this operator to the CPU
   - {when: {rank: {above: 4}}, why: "its rank of {rank} is above 4: the GPU leaves that to the CPU"}
   - {ops: [SELECT, TOPK_V2], mode: static, why: "the GPU takes it only in float"}

@@ -210,6 +210,10 @@ def inspect(model: PathLike | bytes, *, target: PathLike | None = None) -> Inspe
     With a `target`, the result's `problems` list what will not run there.
     """
     file = open_container(model)
+    if target is not None and file.is_archive:
+        from ptq.targets import bundle_target
+
+        target = bundle_target(target)
     described = {
         section: describe(file.model(section), target)
         for section in file.models

@@ -202,6 +202,11 @@ class Target(TargetKeys):
         return [self.bias_type(activations), DType.INT32]
 
 
+def bundle_target(source: PathLike | None) -> PathLike:
+    """The target that a name means for a bundle, which LiteRT-LM runs on backends of its own."""
+    return "litert-lm-gpu" if source == "gpu" else source or "litert-lm"
+
+
 def load_target(source: PathLike | None) -> Target:
     """Loads a target by name or path; None is the default. Built-in ones are cached."""
     if source is None or (isinstance(source, str) and source in built_in("target")):
