@@ -3,8 +3,51 @@
 import numpy as np
 import pytest
 
+from ptq.calibration import Calibrator, Range, Request
+from ptq.calibration.store import Stage
+from ptq.formats.litertlm import read_bundle
+from ptq.language.corpus import Corpus
+from ptq.language.driver import Driver
+from ptq.language.text import Tokenizer
 from ptq.runtime.backends import open_backend
 from tests.builder import Net
+from tests.language.runtime import prefilled, scores
+from tests.language.tiny import TEXT, Tiny
+from tests.shortcuts import quantized
+
+SPLIT = Tiny(is_split=True, has_embedder=True)
+
+
+@pytest.mark.parametrize("name", ["local", "split"])
+@pytest.mark.parametrize("given", [7, 45])
+def test_a_passage_that_fills_the_caches_is_scored_as_the_runtime_does(
+    bundles, name, given, tmp_path
+):
+    """The runtime refuses split caches on a CPU, so it gets the same weights with plain ones."""
+    bundle = read_bundle(SPLIT.save(tmp_path) if name == "split" else bundles[name])
+    tokenizer, driver = Tokenizer(bundle), Driver(bundle, tmp_path)
+    assert driver.calls.context == 64
+    words = " ".join(TEXT).split()[:63]
+    texts = " ".join(words[:given]), " ".join(words[given:])
+    prompt, target = tokenizer.start + tokenizer.encode(texts[0]), tokenizer.encode(texts[1])
+    found = driver.predictions([*prefilled(prompt), prompt[-1]], target)
+    logits = np.array([each.logits for each in found])
+    expected = logits[range(len(target)), target] - np.log(np.exp(logits).sum(1))
+    [scored] = scores(bundles.get(name, bundles["plain"]), texts=texts)
+    np.testing.assert_allclose(scored, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_calibration_fills_split_caches(bundles, tmp_path):
+    ranges = []
+    for bundle in map(read_bundle, (SPLIT.save(tmp_path), bundles["embedder"])):
+        model = bundle.model(bundle.main)
+        samples = Corpus.read(bundle, model, TEXT[:2]).samples()
+        request = Request(Range, model.entries[-1].outputs["logits"])
+        found = Calibrator(samples).measure(model, Stage(), [request]).get(request)
+        ranges.append((found.low, found.high))
+    np.testing.assert_allclose(*ranges, rtol=1e-4)
+    assert quantized(tmp_path / "tiny.litertlm", "int16x8", TEXT).validate(TEXT[:2]).kl < 1e-3
 
 
 @pytest.mark.parametrize("length", [1, 75])
