@@ -113,7 +113,7 @@ class Calls:
             if role in MASKS:
                 values = self._mask(name, tensor, positions, len(tokens))
             elif role in TOKENS:
-                values = np.pad(tokens, padding)
+                values = np.pad(tokens, padding, constant_values=_pad_token(tensor))
             elif role in POSITIONS:
                 values = positions
             elif role in PADDING_MASKS:
@@ -216,6 +216,15 @@ def _role(name: str, signature: Signature) -> str:
         return MASKS[0]
     is_only = len(signature.inputs) == 1 and tensor.dtype in (DType.INT32, DType.INT64)
     return TOKENS[0] if is_only and name not in FED else name
+
+
+def _pad_token(tokens: Tensor) -> int:
+    """The token that a model tests for, to keep padding out of its recurrent state, or else 0."""
+    for op in tokens.readers:
+        constants = [tensor for tensor in op.operands if tensor.is_constant and tensor.size == 1]
+        if op.kind in ("EQUAL", "NOT_EQUAL") and constants:
+            return int(constants[0].stored().item())
+    return 0
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

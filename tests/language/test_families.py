@@ -5,7 +5,9 @@ import pytest
 
 from ptq.calibration import Calibrator, Range, Request
 from ptq.calibration.store import Stage
+from ptq.formats import model_bytes
 from ptq.formats.litertlm import read_bundle
+from ptq.graph import Model, Options
 from ptq.language.corpus import Corpus
 from ptq.language.driver import Driver
 from ptq.language.text import Tokenizer
@@ -72,3 +74,19 @@ def test_the_stand_in_follows_the_gated_delta_rule(length, backend):
         state = state + key * missing[:, :, None]
         np.testing.assert_allclose(found["output"][:, :, t], (state * query).sum(2), atol=1e-4)
     np.testing.assert_allclose(found["state"], state, atol=1e-4)
+
+
+def test_padding_is_the_token_that_a_recurrent_model_leaves_out(tmp_path):
+    def signature(key, length):
+        net = Net(count=1)
+        tokens = net.input(name="tokens", samples=np.zeros((1, 1, length), np.int32))
+        valid = net.op("CAST", [net.op("NOT_EQUAL", [tokens, net.ints(2)], dtype="bool")])
+        added = net.op("SUM", [valid, net.ints([1])], (1,), Options("ReducerOptions"))
+        count = net.binary("ADD", net.input(1, name="count"), added)
+        logits = {"logits": net.reshape(count, 1, 1, 1)} if length == 1 else {}
+        return net.signature(key, count=count, **logits)
+
+    signatures = [signature("prefill", 8), signature("decode", 1)]
+    model = model_bytes(Model([each.subgraph for each in signatures], signatures))
+    [found] = Driver(read_bundle(model), tmp_path).predictions([5, 0, 5, 5], [5])
+    assert found.logits.tolist() == [4]
