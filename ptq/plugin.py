@@ -6,6 +6,7 @@ from ptq.analysis.normalizations import (
     follows_mean,
     is_centred_square,
     is_row_statistic,
+    normalized_stream,
     variance_of,
 )
 from ptq.analysis.probing import probed, scalar
@@ -17,6 +18,7 @@ from ptq.calibration import (
     Peaks,
     Products,
     Range,
+    Reaches,
     Request,
 )
 from ptq.calibration.drift import Drift
@@ -70,6 +72,7 @@ __all__ = [
     "Precision",
     "Products",
     "Range",
+    "Reaches",
     "Request",
     "Rewrite",
     "Role",
@@ -93,6 +96,7 @@ __all__ = [
     "is_mask_cast",
     "is_mask_fill",
     "is_row_statistic",
+    "normalized_stream",
     "probed",
     "reduced_axes",
     "scalar",

@@ -22,7 +22,7 @@ PLUGINS = {
     "rotate": ".rotate:Rotate",
     "scaling_as_convolution": ".speed:ScalingAsConvolution",
     "slow_pool_as_mean": ".speed:SlowPoolAsMean",
-    "smooth": ".scaling:Smooth",
+    "smooth": ".smoothing:Smooth",
     "split_depthwise": ".speed:SplitDepthwise",
     "squeeze_as_reshape": ".shapes:SqueezeAsReshape",
     "unfuse_activations": ".layers:UnfuseActivations",

@@ -1,7 +1,7 @@
 """Runs the float model on samples, and keeps statistics that merge."""
 
 from ptq.calibration.calibrator import Calibrator, Measurements, Request
-from ptq.calibration.measures import Histogram, Measure, Moments, Peaks, Products, Range
+from ptq.calibration.measures import Histogram, Measure, Moments, Peaks, Products, Range, Reaches
 from ptq.calibration.statistics import Statistics
 from ptq.calibration.store import Stage
 from ptq.calibration.workers import Workers
@@ -15,6 +15,7 @@ __all__ = [
     "Peaks",
     "Products",
     "Range",
+    "Reaches",
     "Request",
     "Stage",
     "Statistics",

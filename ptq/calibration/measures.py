@@ -164,6 +164,26 @@ class Peaks(Measure):
 
 
 @dataclass
+class Reaches(Measure):
+    """How far each channel gets from 0, in the sample where it gets farthest and in the next."""
+
+    distances: Array = field(default_factory=_nothing)
+    """As [farthest and next, below and above 0, channels]."""
+    rows: int = 0
+    """How many values each channel had."""
+
+    def add(self, values: Array) -> None:
+        rows = values.reshape(-1, values.shape[-1])
+        own = np.stack([-rows.min(0, initial=0), rows.max(0, initial=0)]) + np.float32(0)
+        Reaches.merge(self, Reaches(np.stack([own, np.zeros_like(own)]), len(rows)))
+
+    def merge(self, other: Reaches) -> None:
+        if known := [each for each in (self.distances, other.distances) if each.size]:
+            self.distances = np.sort(np.concatenate(known), axis=0)[:-3:-1].copy()
+        self.rows += other.rows
+
+
+@dataclass
 class Moments(Measure):
     """Sums over the rows that a layer multiplies by its weights, as [groups, inputs]."""
 
@@ -231,7 +251,7 @@ class Products(Measure):
 
 
 BUILT_IN: dict[str, type[Measure]] = {
-    kind.__name__: kind for kind in (Range, Histogram, Peaks, Moments, Products)
+    kind.__name__: kind for kind in (Range, Histogram, Peaks, Reaches, Moments, Products)
 }
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ptq.calibration import Histogram, Moments, Peaks, Products, Range
+from ptq.calibration import Histogram, Moments, Peaks, Products, Range, Reaches
 
 RNG = np.random.default_rng(0)
 SAMPLES = [
@@ -18,7 +18,7 @@ def measured(kind, samples):
     return measure
 
 
-@pytest.mark.parametrize("kind", [Range, Histogram, Peaks, Moments, Products])
+@pytest.mark.parametrize("kind", [Range, Histogram, Peaks, Reaches, Moments, Products])
 def test_any_split_and_order_gives_the_same(kind):
     whole, merged = measured(kind, SAMPLES), measured(kind, SAMPLES[:0:-2])
     merged.merge(measured(kind, SAMPLES[::2]))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ptq.analysis.aliases import Aliases
+from ptq.analysis.bounds import activations_of
 from ptq.analysis.masks import HUGE, may_saturate
 from ptq.analysis.state import accumulators, loop_condition
 from ptq.calibration import Range
@@ -23,6 +24,8 @@ _JOIN_LEVELS = {DType.INT8: 32, DType.INT16: 512}
 _RUINED_LEVELS = 4
 _ATTENTION_LEVELS = 32
 """The errors of many small attention weights add up, so they take int16 sooner."""
+_LONG_ATTENTION = 100
+"""A row's length times the greatest weight. From here on, the mean weight gets 2 or 3 steps."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Hazard:
     """If one operator has to stay in integers, nothing is won by moving the others."""
     widens: bool = False
     """int16 is enough, and preferred to float."""
+    spares_input: bool = False
+    """Only the output is at risk, so the dynamic mode is enough."""
 
 
 def widened(choice: Choice) -> Iterator[Precision]:
@@ -56,10 +61,11 @@ class Hazards:
     ranges: Ranges
     masks: dict[Tensor, float]
     wants_integers: bool
+    is_strict: bool
 
     def __iter__(self) -> Iterator[Hazard]:
         """Lazy, so that each hazard is looked for after the earlier ones were avoided."""
-        for find in (self._masks, self._joins, self._kernels):
+        for find in (self._masks, self._joins, self._kernels, self._attention):
             for op, choice in self.choices.items():
                 if choice.got.activations:
                     yield from find(op, choice.got.activations)
@@ -103,7 +109,7 @@ class Hazards:
                         reaches_float = True
                     elif self.choices[reader].is_layer:
                         layers.append(reader)
-                    elif reader not in region and _only_rescales(reader):
+                    elif reader not in region and only_rescales(reader):
                         region.append(reader)
         reason = (
             f"the join {outputs[0]} mixes very different ranges, and in {dtype} its part {small} "
@@ -125,7 +131,7 @@ class Hazards:
             widens = (
                 bool(uses)
                 and dtype is DType.INT8
-                and self.target.check(op, next(widened(self.choices[op]))).runs
+                and self._has_int16(op)
                 and _resolves(forms[DType.INT16], seen, FEW_LEVELS)
             )
             levels = _ATTENTION_LEVELS if widens and "BATCH_MATMUL" in uses else FEW_LEVELS
@@ -136,13 +142,43 @@ class Hazards:
                 )
                 yield Hazard([op], reason, widens=widens)
 
+    def _attention(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        """A SOFTMAX over n values gives weights of about 1 / n, which a product sums up."""
+        if op.kind != "BATCH_MATMUL" or dtype is not DType.INT8 or self.is_strict:
+            return
+        for tensor in data_inputs(op).values():
+            if not (path := _back_to_softmax(tensor)):
+                continue
+            length, seen = path[-1].outputs[0].shape[-1], self.ranges.of(tensor)
+            if length * (seen.peak if seen else 1) < _LONG_ATTENTION:
+                continue
+            reason = f"attention over {length} values has weights that int8 would round to 0"
+            widens = self.wants_integers and self._has_int16(op)
+            yield Hazard([op, *path], reason, is_indivisible=True, widens=widens)
+
+    def _has_int16(self, op: Operator) -> bool:
+        return self.target.check(op, next(widened(self.choices[op]))).runs
+
     def _levels(self, span: float, tensor: Tensor, dtype: DType) -> float:
         return float("inf") if tensor in self.masks else self.ranges.levels(span, tensor, dtype)
 
 
-def _only_rescales(op: Operator) -> bool:
+def only_rescales(op: Operator) -> bool:
     has_constant = any(tensor.is_constant for tensor in op.operands)
     return spec_of(op).scale is Scale.SAME or (op.kind in ("ADD", "SUB", "MUL") and has_constant)
+
+
+def _back_to_softmax(tensor: Tensor) -> list[Operator]:
+    """The moves that bring the tensor from a SOFTMAX, and then that; empty if there is none."""
+    path = []
+    while (op := tensor.producer) and (inputs := activations_of(op)):
+        path.append(op)
+        if op.kind == "SOFTMAX":
+            return path
+        if not only_rescales(op):
+            break
+        tensor = inputs[0]
+    return []
 
 
 def _resolves(form: Form, seen: Range, levels: int) -> bool:

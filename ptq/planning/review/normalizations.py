@@ -5,22 +5,27 @@ The variance has one scale for all tokens, so what counts is how many steps the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import inf, sqrt
 
+import numpy as np
+
 from ptq.analysis.bounds import activations_of, singular_input
 from ptq.analysis.normalizations import Normalization, find_normalizations, is_square
-from ptq.graph import DType, Operator
+from ptq.graph import DType, Operator, Tensor
 from ptq.ops import Scale, spec_of
+from ptq.ops.weights import multiplications
 from ptq.planning.choose import Choice
 from ptq.planning.ranges import Ranges
-from ptq.planning.review.hazards import FEW_LEVELS, Hazard, widened
+from ptq.planning.review.hazards import FEW_LEVELS, Hazard, only_rescales, widened
 from ptq.targets import Target
 
 _VARIANCE_LEVELS = 16
 _TABLE_LEVELS = 128
 """The steps up to the first knot of an int16 table."""
+_CHEAP_SHARE = 0.05
+"""Of the multiplications of all layers."""
 _SQUARE_LEVELS = 0.5
 """What the least mean square needs. The mean evens out most of the rounding."""
 
@@ -50,6 +55,40 @@ class NormalizationHazards:
                 yield Hazard(each.ops, reason, widens=True)
             reason = "it feeds a normalization, whose quiet tokens int8 would lose"
             yield Hazard(stream, reason, widens=True)
+
+    def unevened(self, products: Iterable[Operator]) -> Hazard:
+        """Layers whose rounding drowns the quiet tokens, though `products` scale each channel."""
+        norms = {each.input: each for each in find_normalizations(list(self.choices))}
+        layers = []
+        for product in (op for op in products if op.kind == "MUL" and norms):
+            rounded, factors = product.operands
+            layer = self.choices.get(rounded.producer) if rounded.producer else None
+            if not (layer and layer.is_layer and layer.got.activations is DType.INT8):
+                continue
+            reader = next(filter(None, map(norms.get, _stream_from(product.outputs[0]))), None)
+            if reader and factors.is_constant:
+                gain = sqrt(np.mean(np.square(factors.stored())))
+                if self.ranges.levels(self._quiet(reader) / gain, rounded, DType.INT8) < FEW_LEVELS:
+                    layers.append(layer.op)
+        reason = "a few tokens of its output are so large that int8 would lose the others"
+        return Hazard(layers, reason, spares_input=True)
+
+    def patch_embeddings(self) -> Hazard:
+        """Cheap convolutions that turn a model's input into the tokens of a normalized stream."""
+        norms = {each.input for each in find_normalizations(list(self.choices))}
+        total = sum(multiplications(op) for op, choice in self.choices.items() if choice.is_layer)
+        layers = [
+            op
+            for op in self.choices
+            if op.kind == "CONV_2D" and norms and multiplications(op) < _CHEAP_SHARE * total
+            if _is_moved_input(op.operands[0]) and not norms.isdisjoint(_stream_from(op.outputs[0]))
+        ]
+        reason = "it makes the tokens, and its rounding would shift all flat patches alike"
+        return Hazard(layers, reason)
+
+    def _quiet(self, normalization: Normalization) -> float:
+        """The root mean square of the quietest token."""
+        return sqrt(max(self._mean_square(next(iter(normalization.roots.values())))[0], 0))
 
     def _all(self) -> Iterator[Normalization]:
         """The normalizations whose squares and roots are all static."""
@@ -84,7 +123,7 @@ class NormalizationHazards:
 
     def _coarse_producers(self, normalization: Normalization) -> Iterator[Operator]:
         """The residual stream and the layers that add to it, as far as int8 is too coarse."""
-        quiet = sqrt(max(self._mean_square(next(iter(normalization.roots.values())))[0], 0))
+        quiet = self._quiet(normalization)
         seen = set(tensors := [normalization.input])
         for tensor in tensors:
             op = tensor.producer
@@ -99,3 +138,20 @@ class NormalizationHazards:
             if op.kind in ("ADD", "SUB", "MUL") or spec_of(op).scale is Scale.SAME:
                 tensors += (new := [t for t in activations_of(op) if t not in seen])
                 seen.update(new)
+
+
+def _stream_from(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the tensor, and those that moves, factors and sums make of it, the nearest first."""
+    seen = set(tensors := [tensor])
+    for each in tensors:
+        yield each
+        for op in each.readers:
+            if op.kind == "ADD" or only_rescales(op):
+                tensors += (new := [t for t in op.outputs if t not in seen])
+                seen.update(new)
+
+
+def _is_moved_input(tensor: Tensor) -> bool:
+    while (op := tensor.producer) and spec_of(op).scale is Scale.SAME and activations_of(op):
+        tensor = activations_of(op)[0]
+    return tensor.producer is None

@@ -25,6 +25,7 @@ from ptq.planning.review.hazards import (
     state_hazards,
     widened,
 )
+from ptq.planning.review.normalizations import NormalizationHazards
 from ptq.planning.review.saturation import saturate_masks
 from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
 from ptq.targets import Status, Target
@@ -94,8 +95,13 @@ class Reviewer:
         self.warnings += self._avoid(chain([outliers], state_hazards(aliases), exactness, [ids]))
         if job.wants_integers:
             self.notes += saturate_masks(choices, self.ranges, exactness.outputs)
+        else:
+            normalizations = NormalizationHazards(choices, job.target, self.ranges)
+            self._avoid([normalizations.patch_embeddings(), normalizations.unevened(keep_float)])
         self.masks = find_masks(aliases.model.operators, self.ranges)
-        rest = Hazards(choices, job.target, self.ranges, self.masks, job.wants_integers)
+        rest = Hazards(
+            choices, job.target, self.ranges, self.masks, job.wants_integers, job.recipe.strict
+        )
         self.warnings += self._avoid(rest)
         self.model_io.ids.claim_exact(exactness.compared)
 
@@ -125,7 +131,7 @@ class Reviewer:
                 continue
             if hazard.widens:
                 members = [choice for choice in members if not _widen(choice, hazard, chooser)]
-            ways = {choice: _way_out(choice, chooser) for choice in members}
+            ways = {choice: _way_out(choice, hazard, chooser) for choice in members}
             forced = {
                 choice: why
                 for choice, way in ways.items()
@@ -160,9 +166,10 @@ def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
     return True
 
 
-def _way_out(choice: Choice, chooser: Chooser) -> Precision | None:
+def _way_out(choice: Choice, hazard: Hazard, chooser: Chooser) -> Precision | None:
     """A precision that computes in float, with narrow weights if it can; else int16 for a layer."""
-    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in _UNROUNDED]
+    modes = (*_UNROUNDED, "dynamic") if hazard.spares_input else _UNROUNDED
+    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in modes]
     if choice.is_layer and choice.got.activations is DType.INT8:
         ways.append(choice.got._replace(activations=DType.INT16))
     return chooser.first_possible(choice, ways)
