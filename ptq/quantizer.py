@@ -29,6 +29,7 @@ from ptq.recipe.schema import Images
 from ptq.reports.quantization import Report
 from ptq.result import Result, Tuned
 from ptq.runtime.backends import load_stream
+from ptq.targets import bundle_target
 from ptq.text import counted
 from ptq.tuning.start import Changes, Start
 
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
 
 SavedStatistics = Statistics | PathLike
 Outcome = TypeVar("Outcome")
-
-_BUNDLE_TARGET = "litert-lm"
 
 
 class Quantizer:
@@ -286,8 +285,8 @@ class Quantizer:
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
         recipe = load_recipe(source, **overrides)
-        if self.file.is_archive and not recipe.target:
-            return recipe.model_copy(update={"target": _BUNDLE_TARGET})
+        if self.file.is_archive:
+            return recipe.model_copy(update={"target": bundle_target(recipe.target)})
         return recipe
 
     def _samples(
