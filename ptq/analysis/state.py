@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from math import nan
+from typing import NamedTuple
 
 from ptq.analysis.aliases import Aliases
 from ptq.graph import Model, Operator, Tensor
-from ptq.graph.calls import CALLS, called_by, callees_of, slots_of
+from ptq.graph.calls import CALLS, Slot, called_by, callees_of, slots_of
 from ptq.ops import data_inputs, data_outputs, spec_of
 
 _LASTING = 0.9
@@ -15,19 +16,48 @@ _LASTING = 0.9
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _IN_PLACE = (*_RESHAPES, "SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "RELU")
 _INDICES = ("ARG_MAX", "ARG_MIN", "TOPK_V2", "SHAPE")
+_WRITE = "DYNAMIC_UPDATE_SLICE"
+CACHE_UPDATE = b"odml.cache_update"
+"""The composite that writes new keys and values, its inputs 0 and 1, to its two outputs."""
 
 
-def is_kv_cache(state: list[Tensor]) -> bool:
-    """Whether a group of `Aliases.states` is written only by DYNAMIC_UPDATE_SLICE of itself."""
-    updates = updates_of(state)
-    return bool(updates) and all(
-        op.kind == "DYNAMIC_UPDATE_SLICE" and op.inputs[0] in state for op in updates
+class KVCache(NamedTuple):
+    """A state that is only ever written in part."""
+
+    tensors: list[Tensor]
+    """The inputs and outputs of all signatures."""
+    updates: list[Tensor]
+    """The new values that are written to it."""
+    writes: list[Operator]
+    """Each DYNAMIC_UPDATE_SLICE of it, also inside composites."""
+    slots: list[Slot]
+    """Where it enters and leaves composites."""
+
+
+def kv_cache(state: list[Tensor], model: Model) -> KVCache | None:
+    """A group of `Aliases.states` as a KV cache, if it is one."""
+    cache, holders = KVCache(state, [], [], []), list(state)
+    for tensor in state:
+        if (op := tensor.producer) is None:
+            continue
+        if op.option("name") == CACHE_UPDATE and len(op.outputs) == 2:
+            position = op.outputs.index(tensor)
+            cache.slots.extend(slot for slot in slots_of(op, model) if tensor in slot.copies)
+        elif op.kind == _WRITE and op.inputs[0] in state:
+            position = 1
+        else:
+            return None
+        cache.updates.append(op.operands[position])
+    # A GPU lays out in its own way what that composite writes, so no operator may come between.
+    readers = (op for tensor in state if cache.slots for op in tensor.readers)
+    for op in dict.fromkeys(op for op in readers if op.kind == "STABLEHLO_COMPOSITE"):
+        entering = [slot for slot in slots_of(op, model) if op.input(slot.position) in state]
+        cache.slots.extend(entering)
+        holders += [tensor for slot in entering for tensor in slot.copies]
+    cache.writes.extend(
+        op for t in holders for op in t.readers if op.kind == _WRITE and op.inputs[0] is t
     )
-
-
-def updates_of(state: list[Tensor]) -> list[Operator]:
-    """The operators that write a group of `Aliases.states`."""
-    return [tensor.producer for tensor in state if tensor.producer]
+    return cache if cache.updates else None
 
 
 def accumulators(aliases: Aliases) -> Iterator[list[Operator]]:

@@ -10,6 +10,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 CALLEE_FIELDS = ("subgraph", "subgraph_index", "subgraph_indices", "called_computations")
 
@@ -45,6 +46,12 @@ class Options(Mapping[str, Any]):
 
     def replace(self, **fields: Any) -> Options:
         return Options(self.table, **self._fields | fields)
+
+    def with_attributes(self, added: Mapping[str, float]) -> Options:
+        """The options of a composite, with further attributes."""
+        old = bytes(self["composite_attributes"] or ())
+        attributes = {**(flexbuffers.Loads(old) if old else {}), **added}
+        return self.replace(composite_attributes=tuple(flexbuffers.Dumps(attributes)))
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._fields.get(key, default)

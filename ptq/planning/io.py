@@ -1,4 +1,4 @@
-"""The model's inputs and outputs: their types, and the forms of pixels, ids and KV caches."""
+"""The model's inputs and outputs: their types, and the forms of pixels and ids."""
 
 from __future__ import annotations
 
@@ -9,27 +9,23 @@ from ptq.analysis.aliases import Aliases
 from ptq.analysis.bounds import Domain
 from ptq.analysis.ids import DETECTION, Ids
 from ptq.analysis.prequantized import is_activation_form, signed
-from ptq.analysis.state import is_kv_cache, updates_of
-from ptq.calibration import Measure, Range, Request
+from ptq.calibration import Range, Request
 from ptq.errors import RecipeError
 from ptq.formats.metadata import ENTRY, descriptions
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
-from ptq.graph.forms import PLAIN
 from ptq.graph.segments import successor
-from ptq.ops import Role
-from ptq.planning.algorithm import Operand, Plan, TensorTransformationParams, Transformation
+from ptq.planning.algorithm import Plan
+from ptq.planning.caches import KVCaches
 from ptq.planning.job import Job
-from ptq.planning.ranges import Limits, Ranges, form_for, union
+from ptq.planning.ranges import Limits, Ranges, form_for
 from ptq.planning.solve import IntegerTypes
 from ptq.targets import Target
-from ptq.text import byte_size, counted, quoted
+from ptq.text import quoted
 
 _SLACK = 0.05
 """Resampling in floats overshoots a little."""
 _UNBOUNDED = 2**31 - 1
 """Bounds this far apart come from the type of an index, and say nothing of its values."""
-_HEADROOM = {DType.INT8: 1, DType.INT16: 4}
-"""For values beyond those of the samples, where there are bits to spare."""
 
 
 class ModelIO:
@@ -50,7 +46,7 @@ class ModelIO:
         """Like `inputs`: the float tensors that become integers with a calibrated scale."""
         self.ids = IdForms(aliases, Ids(aliases), job.target, ranges.stated, self.inputs)
         self.ids.claim(self.outputs)
-        self.kv_caches = KVCaches(DType(job.recipe.kv_cache), aliases, ranges.stated)
+        self.kv_caches = KVCaches(job, aliases, ranges.stated)
 
     def add_to(self, plan: Plan, ranges: Ranges) -> None:
         self.kv_caches.add_to(plan, ranges)
@@ -246,57 +242,3 @@ def _in_steps_of_one(limits: Domain, dtype: DType) -> Form | None:
         return Form.per_tensor(dtype, 1)
     fits = dtype.bits == 8 and high - low <= greatest - least
     return Form.per_tensor(dtype, 1, least - int(low)) if fits else None
-
-
-class KVCaches:
-    """Stores the KV caches in the type that the recipe's `kv_cache` names."""
-
-    def __init__(self, dtype: DType, aliases: Aliases, stated: Collection[Tensor]) -> None:
-        self._dtype, self._stated = dtype, stated
-        states = [] if dtype is DType.FLOAT32 else aliases.states
-        self._caches = [group for group in states if is_kv_cache(group)]
-        self._others = len(states) - len(self._caches)
-        if dtype is not DType.FLOAT32 and not self._caches:
-            raise RecipeError(
-                "kv_cache: the model has no float input that DYNAMIC_UPDATE_SLICE turns into an "
-                "output; remove the key"
-            )
-
-    def requests(self) -> Iterator[Request[Measure]]:
-        for group in self._caches if self._dtype.is_integer else ():
-            yield from (Request(Range, t) for t in self._seen(group) if t not in self._stated)
-
-    def add_to(self, plan: Plan, ranges: Ranges) -> None:
-        for group in self._caches:
-            form = self._form(group, ranges)
-            plan.inputs |= {tensor: form for tensor in group if tensor.producer is None}
-            for op in updates_of(group):
-                plan.outputs[op.outputs[0]] = form
-                operands = [Operand(at, op.inputs[at], Role.DATA) for at in (0, 1)]
-                operands.append(Operand(0, op.outputs[0], Role.DATA, is_output=True))
-                plan.operators[op] = [
-                    TensorTransformationParams(operand, Transformation.QUANTIZE, form)
-                    for operand in operands
-                ]
-
-    def notes(self) -> list[str]:
-        if not self._caches:
-            return []
-        size = sum(group[0].size for group in self._caches)
-        sizes = " -> ".join(byte_size(dtype.nbytes(size)) for dtype in (DType.FLOAT32, self._dtype))
-        rest = f"; {counted(self._others, 'other state')} left alone" * bool(self._others)
-        return [f"kv_cache: {counted(len(self._caches), 'cache')} in {self._dtype}, {sizes}{rest}."]
-
-    def _seen(self, group: list[Tensor]) -> list[Tensor]:
-        """The tensors whose ranges decide the scale."""
-        stated = [tensor for tensor in group if tensor in self._stated]
-        return stated or [op.operands[1] for op in updates_of(group)]
-
-    def _form(self, group: list[Tensor], ranges: Ranges) -> Form:
-        """Symmetric, since the caller starts with a cache of zero bytes."""
-        if not self._dtype.is_integer:
-            return PLAIN[self._dtype]
-        seen = self._seen(group)
-        low, high = union(*(each.limits for each in map(ranges.of, seen) if each))
-        room = 1 if seen[0] in self._stated else _HEADROOM[self._dtype]
-        return form_for((room * low, room * high), self._dtype, symmetric=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ptq.analysis.folding import is_cheaper_computed, is_folded, sparse_source
 from ptq.analysis.prequantized import is_conversion, signed
+from ptq.analysis.state import CACHE_UPDATE
 from ptq.analysis.structure import computes_in_integers
 from ptq.formats.reader import kept_places
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
@@ -20,6 +21,12 @@ from ptq.graph.buffers import Computed
 from ptq.graph.forms import PLAIN
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
+
+_SCALE_ATTRIBUTES = {
+    CACHE_UPDATE: {3: "scale_k", 4: "scale_v"},
+    b"odml.runtime_bmm": {1: "scale"},
+}
+"""For composites whose GPU kernels take the scale of an input from an attribute, its name."""
 
 
 def transform(model: Model, plan: Plan) -> Model:
@@ -108,6 +115,7 @@ class _Rewrite:
 
     def _emit(self, op: Operator) -> None:
         select_kernel(op)
+        _state_scales(op)
         self._operators.append(op)
 
     def _operand(
@@ -206,3 +214,11 @@ class _Rewrite:
 
 def _integer_form(params: TensorTransformationParams | None) -> Form | None:
     return params.form if params and params.transformation is Transformation.QUANTIZE else None
+
+
+def _state_scales(op: Operator) -> None:
+    names = _SCALE_ATTRIBUTES.get(op.option("name"), {})
+    inputs = {name: op.input(position) for position, name in names.items()}
+    scales = {name: t.form.step for name, t in inputs.items() if t and t.form.is_quantized}
+    if op.options and scales:
+        op.options = op.options.with_attributes(scales)

@@ -4,11 +4,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
-from ptq import Quantizer
+from ptq import Quantizer, inspect
 from ptq.errors import RecipeError
+from ptq.formats import model_bytes, read_model
 from ptq.formats.litertlm import read_bundle
-from ptq.graph import DType, Form
+from ptq.graph import DType, Form, Model, Options
 from tests.builder import Net, small_cnn
 from tests.language.runtime import scores
 from tests.language.tiny import BLOCKS, TEXT, Tiny
@@ -53,6 +55,73 @@ def test_a_narrow_cache_has_one_form_and_runs(bundles, tmp_path, dtype):
         [form] = {side[name].form for entry in entries for side in (entry.inputs, entry.outputs)}
         assert form.dtype == dtype
     assert runtime_error(path, result, tmp_path) < (0.03 if dtype == "int8" else 0.003)
+
+
+def with_gpu_composites():
+    """One step of attention, whose caches only composites touch, as in an export for GPUs."""
+    graphs = []
+
+    def composite(net, name, inputs, body):
+        inner = Net()
+        copies = [
+            inner.input(name=t.name, samples=np.zeros((1, *t.shape), t.dtype.value)) for t in inputs
+        ]
+        results = body(inner, *copies)
+        graphs.append(inner.signature(**{t.name: t for t in results}).subgraph)
+        attributes = tuple(flexbuffers.Dumps({"cache_size": 8}))
+        options = Options(
+            "StableHLOCompositeOptions",
+            name=name,
+            decomposition_subgraph_index=len(graphs),
+            composite_attributes=attributes,
+        )
+        return net.op_n("STABLEHLO_COMPOSITE", inputs, [t.shape for t in results], options)
+
+    def write(net, k, v, corner, *caches):
+        pairs = zip(caches, (k, v), strict=True)
+        return [net.op("DYNAMIC_UPDATE_SLICE", [*pair, corner]) for pair in pairs]
+
+    def multiply(net, x, cache):
+        options = Options("BatchMatMulOptions", adj_y=True)
+        return [net.op("BATCH_MATMUL", [x, cache], (1, 1, 8), options)]
+
+    net = Net()
+    x = net.input(1, 1, 32)
+    corner = net.input(name="corner", samples=np.tile(np.int32([0, 3, 0]), (net.count, 1)))
+    caches = [net.input(name=name, samples=np.zeros((net.count, 1, 8, 32), "f")) for name in "kv"]
+    k, v = composite(net, b"odml.cache_update", [x, net.dense(x), corner, *caches], write)
+    [y] = composite(net, b"odml.runtime_bmm", [x, k], multiply)
+    signature = net.signature(y=y, k=k, v=v)
+    return model_bytes(Model([signature.subgraph, *graphs], [signature])), net.data
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_a_narrow_cache_passes_through_composites_that_know_its_scale(dtype):
+    model, data = with_gpu_composites()
+    recipe = extended("int8-dynamic", kv_cache=dtype)
+    result = quantized(model, recipe, data, target="litert-lm-gpu")
+    assert result.validate(data).snr_db > 35
+    [entry] = read_model(result.to_bytes()).entries
+    k, v = entry.outputs["k"], entry.outputs["v"]
+    assert k.dtype == v.dtype == entry.inputs["k"].dtype == dtype
+    found = [
+        flexbuffers.Loads(bytes(op.option("composite_attributes")))
+        for op in (k.producer, *k.readers)
+    ]
+    expected = [{}, {}]
+    if dtype == "int8":
+        expected = [{"scale_k": k.form.step, "scale_v": v.form.step}, {"scale": k.form.step}]
+    assert found == [{"cache_size": 8} | each for each in expected]
+
+
+def test_the_gpu_backend_shares_a_table_in_blocks_and_takes_no_int16_cache(bundle):
+    result = quantized(bundle, "int4-dynamic", target="gpu")
+    written = read_bundle(result.to_bytes())
+    tables = [t for t in written.model(written.main).tensors if t.name == "table"]
+    assert len({(table.buffer, table.form.block_size) for table in tables}) == 1 < len(tables)
+    assert not inspect(result.to_bytes(), target="gpu").problems
+    with pytest.raises(RecipeError, match="litert-lm-gpu takes no int16"):
+        Quantizer(bundle).plan(extended("int4-dynamic", kv_cache="int16"), target="gpu")
 
 
 def test_a_cache_that_another_section_reads_stays_float(tmp_path):
