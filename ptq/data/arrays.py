@@ -38,9 +38,10 @@ def open_arrays(path: Path) -> FileArray | dict[str, FileArray]:
         if start == npy.MAGIC_PREFIX:
             return FileArray(path)
         if not start.startswith(b"PK"):
+            for_text = ", or give --tokenizer if it is text" * (path.suffix == ".txt")
             raise DataError(
                 f"{path} is {'not a numpy file' if start else 'empty'}; "
-                "write it with numpy.save or numpy.savez"
+                f"write it with numpy.save or numpy.savez{for_text}"
             )
         with zipfile.ZipFile(path) as archive:
             return {name.removesuffix(".npy"): FileArray(path, name) for name in archive.namelist()}

@@ -54,8 +54,8 @@ def parse_model(data: MappedFile | bytes, label: str) -> Model:
         raise ModelError(f"{label} is empty; export or download it again")
     if data[:8] == BUNDLE_MAGIC:
         raise ModelError(
-            f"{label} is a LiteRT-LM bundle; only apply, plan, calibrate, inspect and validate "
-            "take one, so unpack its model with litert-lm-peek"
+            f"{label} is a LiteRT-LM bundle; this command takes a .tflite, "
+            "so unpack its model with litert-lm-peek"
         )
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
