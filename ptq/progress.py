@@ -1,8 +1,9 @@
 """Lets long work say how far it is. Nothing is shown unless a listener is set."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -26,8 +27,22 @@ def announce(stage: str, done: int, total: int) -> None:
         listener(stage, done, total)
 
 
-def tracked(stage: str, items: Collection[Item]) -> Iterator[Item]:
-    for done, item in enumerate(items):
-        announce(stage, done, len(items))
+def tracked(
+    stage: str, items: Collection[Item], costs: Sequence[int] | None = None
+) -> Iterator[Item]:
+    """Yields the items. `costs` has the steps that each takes; by default, one."""
+    done, total = 0, len(items) if costs is None else sum(costs)
+    for item, cost in zip(items, repeat(1) if costs is None else costs, strict=False):
+        announce(stage, done, total)
         yield item
-    announce(stage, len(items), len(items))
+        done += cost
+    announce(stage, total, total)
+
+
+def as_part(number: int, parts: int) -> AbstractContextManager[None]:
+    """What is announced inside counts as one of several equal parts of its stage."""
+    if (listener := _listener.get()) is None:
+        return listening(None)
+    return listening(
+        lambda stage, done, total: listener(stage, number * total + done, parts * total)
+    )

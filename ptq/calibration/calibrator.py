@@ -9,6 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
+from ptq.calibration.decode_only import extended
 from ptq.calibration.measures import Measure, Unbuilt, kind_name, require_importable
 from ptq.calibration.observer import sequence_of
 from ptq.calibration.store import Key, Stage, Store
@@ -21,7 +22,8 @@ from ptq.graph import Buffer, Model, Signature, Tensor
 from ptq.graph.calls import callees_of, traceable
 from ptq.graph.segments import Cuts, State, Walk, as_model
 from ptq.isolation import OutOfMemory, RuntimeFailure
-from ptq.ops.weights import Patches
+from ptq.ops.weights import Patches, weights_of
+from ptq.progress import as_part, listening
 from ptq.runtime.activations import ActivationCache, fed_states
 
 SWEEP_BYTES = 1 << 30
@@ -154,16 +156,51 @@ class Calibrator:
                     f"{list(entry.inputs)}, or keep its operators out of static mode"
                 )
         workers = Workers(1) if _is_streaming(model) else self.workers
+        wanted = {key: request for key, request in missing.items() if key.subgraph not in unfed}
+        model, samples, served = _with_all_tokens(model, samples, wanted)
         cache = activations(model, samples, is_exact=all(r.kind.IS_EXACT for r in missing.values()))
-        sizes = {k: r.kind.nbytes(r.patches) for k, r in missing.items() if k.subgraph not in unfed}
-        with running_the_float_model():
-            for one in sweeps(model, sizes, fed, fed_states(model, samples)):
+        requests = {key: wanted[old[0]] for key, old in served.items()}
+        sizes = {key: request.kind.nbytes(request.patches) for key, request in requests.items()}
+        planned = list(sweeps(model, sizes, fed, fed_states(model, samples)))
+        for number, one in enumerate(planned):
+            with running_the_float_model(), as_part(number, len(planned)):
                 scratch = Scratch()
-                save_model(one.model, path := scratch.path / "segments.tflite")
+                with listening(None):
+                    save_model(one.model, path := scratch.path / "segments.tflite")
                 for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):
                     while measures:
-                        self.store.absorb(*measures.pop())
+                        key, measure = measures.pop()
+                        for old in served[key][1:]:
+                            self.store.absorb(old, deepcopy(measure))
+                        self.store.absorb(served[key][0], measure)
                 cache.discard(one.spent)
+
+
+def _with_all_tokens(
+    model: Model, samples: Samples, wanted: Mapping[Key, Request[Measure]]
+) -> tuple[Model, Samples, dict[Key, list[Key]]]:
+    """Moves the inputs of the layers that only `decode` has to where all tokens pass.
+
+    Also returns the keys to measure, each with the wanted ones that it serves.
+    """
+    if not any(key.patches for key in wanted) or (found := extended(model, samples)).decode is None:
+        return model, samples, {key: [key] for key in wanted}
+    decode = model.subgraphs.index(model.entries[found.decode].subgraph)
+    places = {
+        t: (n, i) for n, g in enumerate(found.model.subgraphs) for i, t in enumerate(g.tensors)
+    }
+    served: dict[Key, list[Key]] = {}
+    for key, request in wanted.items():
+        layers = filter(weights_of, request.tensor.readers if key.patches else ())
+        moved = {
+            places[each.tensors[request.tensor]] for op in layers for each in found.stand_ins[op]
+        }
+        for subgraph, tensor in sorted(moved) or [(key.subgraph, key.tensor)]:
+            served.setdefault(key._replace(subgraph=subgraph, tensor=tensor), []).append(key)
+    # The other layers' inputs are merged with prefill's, so a few of them are enough.
+    if all(key.patches for key in served if key.subgraph == decode):
+        samples = samples.until(found.decode, 1)
+    return found.model, samples, served
 
 
 def _entries(model: Model) -> dict[int, Signature]:

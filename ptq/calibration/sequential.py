@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.calibration.calibrator import activations, running_the_float_model
+from ptq.calibration.decode_only import extended
 from ptq.calibration.drift import Drift, DriftSums
 from ptq.data import Samples
 from ptq.files import Scratch
@@ -35,7 +36,9 @@ class Tap(NamedTuple):
 
     input: str
     patches: Patches
-    residual: str | None
+    residual: str | None = None
+    outputs: int = 0
+    """The width of the residual stream."""
 
 
 Taps = Mapping[int, Tap]
@@ -104,7 +107,7 @@ def _pieces(
     residuals = []
     if tap.residual:
         stream = exact[tap.residual]
-        shape = -1, patches.groups, stream.shape[-1] // patches.groups
+        shape = -1, patches.groups, tap.outputs // patches.groups
         residuals = [
             r.reshape(shape).swapaxes(0, 1) for r in (stream, stream - rounded[tap.residual])
         ]
@@ -143,32 +146,41 @@ class Streams:
 
     def __init__(self, model: Model, samples: Samples, layers: Sequence[Operator]) -> None:
         """Neither stream goes past one of the `layers` for good until it is settled."""
-        self._places = {
-            op: (number, position)
-            for number, graph in enumerate(model.subgraphs)
-            for position, op in enumerate(graph.operators)
-        }
+        self._order = {op: position for position, op in enumerate(model.operators)}
+        model, self._stand_ins, decode = extended(model, samples)
+        samples = samples if decode is None else samples.until(decode, 0)
         fed = {model.subgraphs.index(model.entries[entry].subgraph) for entry in samples.entries}
         self._walk = Walk(model, fed, fed_states(model, samples))
-        self._waiting = {n: [op for op in layers if self._places[op][0] == n] for n in sorted(fed)}
+        rounded = {each.op for op in layers for each in self._stand_ins[op]}
+        self._waiting = {
+            number: [each for each in enumerate(graph.operators) if each[1] in rounded]
+            for number, graph in enumerate(model.subgraphs)
+            if number in fed
+        }
+        """In each subgraph, the layers from the first unsettled one on, with their places."""
         self._caches = [activations(model, samples, is_exact=False) for _ in range(2)]
         self._settled: dict[Operator, _Operands] = {}
         self._last: tuple[Taps, Callable[[], Drift]] | None = None
         self._to_run: deque[tuple[WalkStep, Model]] = deque()
 
     def settle(self, op: Operator, constants: _Operands) -> None:
-        self._settled[op] = constants
+        self._settled |= {each.op: constants for each in self._stand_ins[op]}
 
     def drift(self, readers: Sequence[Weights]) -> Callable[[], Drift]:
         """Measures, when called, the drift of a matrix that each subgraph reads at most once."""
         first, residuals = readers[0], [self._residual(weights) for weights in readers]
-        taps, watched = {}, {}
+        taps: dict[int, Tap] = {}
+        watched: dict[int, list[Tensor]] = {}
         for weights, residual in zip(readers, residuals, strict=True):
             assert weights.input and weights.patches
-            names = self._walk.cuts[number := self._places[weights.op][0]].names
-            name = names[residual] if residual and all(residuals) else None
-            watched[number] = [weights.input, residual] if residual and name else [weights.input]
-            taps[number] = Tap(names[weights.input], weights.patches, name)
+            old = [weights.input, residual] if residual and all(residuals) else [weights.input]
+            for number, _, tensors in self._stand_ins[weights.op]:
+                if number in watched and watched[number][0].size > tensors[weights.input].size:
+                    continue
+                watched[number] = [tensors[tensor] for tensor in old]
+                x, *added = (self._walk.cuts[number].names[t] for t in watched[number])
+                tap = Tap(x, weights.patches)
+                taps[number] = Tap(x, tap.patches, added[0], weights.channels) if added else tap
 
         def matrix() -> Array:
             return first.matrix(first.tensor.stored())
@@ -188,7 +200,7 @@ class Streams:
         if op.fused != "NONE" or [reader.kind for reader in output.readers] != ["ADD"]:
             return None
         for other in output.readers[0].operands:
-            is_earlier = not other.producer or self._places[other.producer] < self._places[op]
+            is_earlier = not other.producer or self._order[other.producer] < self._order[op]
             if is_earlier and not other.is_constant and _extents(other) == _extents(output):
                 return None if weights.patches and weights.patches.upsamples else other
         return None
@@ -198,8 +210,8 @@ class Streams:
     ) -> Callable[[Taps, Array | None], Drift]:
         """Queues a step. It runs even if nothing is measured, to keep results bit-exact."""
         for number, ops in self._waiting.items():
-            self._waiting[number] = list(dropwhile(self._settled.__contains__, ops))
-        limits = {n: self._places[ops[0]][1] for n, ops in self._waiting.items() if ops}
+            self._waiting[number] = list(dropwhile(lambda each: each[1] in self._settled, ops))
+        limits = {number: ops[0][0] for number, ops in self._waiting.items() if ops}
         step = self._walk.step(watched, limits)
         self._to_run.append((step, self._quantized(step.segments)))
 

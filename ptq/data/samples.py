@@ -87,6 +87,16 @@ class Samples:
         records = sorted(self.numbered(places)._records, key=lambda record: places[record.number])
         return replace(self, _records=tuple(records))
 
+    def until(self, entry: int, calls: int) -> Samples:
+        """The passages, each cut off after it has called `entry` this many times."""
+        records = []
+        for _, passage in groupby(self._records, lambda record: record.number):
+            seen = 0
+            for record in passage:
+                if (seen := seen + (record.entry == entry)) <= calls:
+                    records.append(record)
+        return replace(self, _records=tuple(records))
+
     def digests(self) -> dict[int, tuple[tuple[int, ...], bytes]]:
         """By the number of each sample: the entries that it feeds, and a hash of its values."""
         found: dict[int, tuple[tuple[int, ...], bytes]] = {}

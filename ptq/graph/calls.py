@@ -131,7 +131,7 @@ def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> li
             if op.kind == "STABLEHLO_COMPOSITE" and is_chosen(op):
                 inlined.append(op)
                 emptied.update(op.callees)
-                waiting += reversed(_body(op, *called_by(op, model)))
+                waiting += reversed(body_of(op, *called_by(op, model)))
             else:
                 graph.operators.append(op)
         graph.link()
@@ -143,7 +143,7 @@ def inline_composites(model: Model, is_chosen: Callable[[Operator], bool]) -> li
     return inlined
 
 
-def _body(call: Operator, graph: Subgraph) -> list[Operator]:
+def body_of(call: Operator, graph: Subgraph) -> list[Operator]:
     """Copies of a composite's operators, wired to the inputs and outputs of its call."""
     twins = dict(zip(graph.inputs, call.operands, strict=True))
     copies = []

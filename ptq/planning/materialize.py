@@ -45,6 +45,8 @@ Params = list[TensorTransformationParams]
 
 _MOST_PRODUCTS = 1 << 26
 """The most pairs of inputs of a sequential layer: 256 MB, of which several copies are made."""
+_ROUNDING_SHARE = 6
+"""Rounding takes one part in so many of a sequential layer's time."""
 
 
 class AlgorithmManager:
@@ -140,7 +142,8 @@ class AlgorithmManager:
 
         if self.samples and any(layer.is_sequential for layer in layers):
             return in_sequence(self._model, self.samples, layers, context, materialize)
-        return {layer: materialize(layer, context) for layer in tracked("Quantizing", layers)}
+        in_order = tracked("Quantizing", layers, _costs(layers))
+        return {layer: materialize(layer, context) for layer in in_order}
 
     def _layers(self, choices: Iterable[Choice]) -> dict[Operator, Layer]:
         able = cache(partial(can_be_sequential, self._model))
@@ -243,7 +246,10 @@ def in_sequence(
     streams = Streams(model, samples, [layer.op for layer in leaders if layer.weights])
     found: dict[Layer, Params] = {}
     memo = context.memo
-    for layer in tracked("Quantizing", leaders):
+    costs = _costs(leaders)
+    if last := [at for at, layer in enumerate(leaders) if layer.weights][-1:]:
+        costs[last[0]] //= _ROUNDING_SHARE  # The samples never pass through the last layer.
+    for layer in tracked("Quantizing", leaders, costs):
         if layer in found:
             continue
         group, own = [each for w in layer.weights for each in context.sharers.get(w, ())], context
@@ -258,6 +264,16 @@ def in_sequence(
                 # A result holds only after the same weights, so each history has its own memo.
                 memo = memo.setdefault((reader.op, *keys.values()), {})
     return found
+
+
+def _costs(layers: Iterable[Layer]) -> list[int]:
+    """For each layer, how many weights it has that no earlier one shares."""
+    seen: set[Buffer | None] = set()
+    costs = []
+    for layer in layers:
+        costs.append(sum(w.tensor.size for w in layer.weights if w.tensor.buffer not in seen))
+        seen.update(w.tensor.buffer for w in layer.weights)
+    return costs
 
 
 def _sequential(group: list[tuple[Layer, Weights]]) -> list[Weights]:

@@ -25,7 +25,7 @@ PLAIN = {"weights": {"sequential": False}}
 @pytest.mark.slow
 def test_each_method_lowers_the_error_of_a_language_model():
     decoder, recipe = Decoder(), "int4-channel-accurate"
-    content, samples = model_bytes(decoder.model()), decoder.samples(32)
+    content, samples = model_bytes(decoder.model()), decoder.samples(96)
     recipes = extended(recipe, PLAIN, prepare=[]), extended(recipe, PLAIN), recipe
 
     def logits(content):

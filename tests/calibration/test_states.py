@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ptq.calibration import Workers, calibrator
+from ptq.calibration.decode_only import Extended
 from ptq.calibration.store import Key
 from ptq.data import Samples
 from ptq.runtime.activations import fed_states
@@ -20,6 +21,8 @@ def test_inputs_that_samples_lack_come_from_the_call_before(monkeypatch, nbytes,
     runs = with_caches(model, decoder.passages(3), open_backend("litert", model), suffix)
     expected = measured(model, Samples.spool(sample for sample, _ in runs), Workers())
     monkeypatch.setattr(calibrator, "SWEEP_BYTES", nbytes)
+    # Or the last layers would see other tokens.
+    monkeypatch.setattr(calibrator, "extended", lambda model, _: Extended(model, {}))
     found = measured(model, decoder.samples(3), Workers(jobs))
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
 

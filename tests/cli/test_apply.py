@@ -30,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 def without_progress(text):
     """A busy machine is slow enough to show some."""
-    return re.sub(r"(?m)^[\w ]+: \d+%\n", "", text)
+    return re.sub(r"(?m)^[\w ]+: \d+%.*\n", "", text)
 
 
 def names(folder):
