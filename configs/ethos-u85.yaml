@@ -7,7 +7,8 @@ io: [int8, int16, uint8]
 needs_int64_bias: []
 slow: []
 prepare: [lower_masks, lower_arithmetic, rescale_normalizations, group_depthwise, gather_as_lookup,
-  lower_windows, lower_transposed_convolutions, lower_resizes, lower_reductions, lower_moves]
+  lower_windows, lower_transposed_convolutions, lower_resizes, lower_reductions, lower_moves,
+  flatten_gather]
 kernels:
   - {mode: static, ops: UNIDIRECTIONAL_SEQUENCE_LSTM, weights: int8, granularity: tensor}
   - {mode: static, weights: [int4, int2], runs: false, why: Vela reads no weights of fewer than 8 bits}

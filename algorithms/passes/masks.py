@@ -17,12 +17,14 @@ from ptq.plugin import (
     Pass,
     PassContext,
     Status,
+    Tensor,
     before_softmax,
     is_mask_cast,
     is_mask_fill,
     probed,
 )
 
+_INTEGERS = (DType.INT32, DType.INT64)
 _TESTS = ("CAST", "EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 
 
@@ -35,20 +37,26 @@ class LowerMasks(Pass):
     note = "lower_masks: rewrote {}; an integer mask is taken to hold 0 and 1."
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
-        if not context.rules_out_float(op):
-            return
         source, result = op.operands[0], op.outputs[0]
-        if op.kind.startswith("SELECT"):
+        if op.kind == "CAST" and source.dtype in _INTEGERS and result.dtype is DType.BOOL:
+            _is_set(new := OpBuilder(op), source)
+            yield new
+        elif not context.rules_out_float(op):
+            return
+        elif op.kind.startswith("SELECT"):
             yield from _selections(op, context)
         elif result.dtype is DType.BOOL:
             yield from _conditions(op)
         elif result.is_float and (source.dtype is DType.BOOL or is_mask_cast(op, context.model)):
             new = OpBuilder(op)
-            if source.dtype is not DType.BOOL:
-                zero, flags = new.constant(0, source.dtype.value), source.like("", Form(DType.BOOL))
-                source = new.add("NOT_EQUAL", source, zero, like=flags)
-            new.add("SELECT_V2", source, new.constant(1), new.constant(0))
+            flags = source if source.dtype is DType.BOOL else _is_set(new, source)
+            new.add("SELECT_V2", flags, new.constant(1), new.constant(0))
             yield new
+
+
+def _is_set(new: OpBuilder, integers: Tensor) -> Tensor:
+    zero, flags = new.constant(0, integers.dtype.value), integers.like("", Form(DType.BOOL))
+    return new.add("NOT_EQUAL", integers, zero, like=flags)
 
 
 def _selections(op: Operator, context: PassContext) -> Iterator[OpBuilder]:

@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from math import prod
 
+import numpy as np
+
 from ptq.plugin import (
+    Array,
     DType,
     OpBuilder,
     Operator,
@@ -33,7 +36,7 @@ class LowerMoves(Pass):
 
     keeps_activations = True
     replaces_if = (Status.REFUSED,)
-    replaces = ("STRIDED_SLICE", "REVERSE_V2", "GATHER", "TRANSPOSE")
+    replaces = ("STRIDED_SLICE", "REVERSE_V2", "GATHER", "GATHER_ND", "TRANSPOSE")
     note = "lower_moves: rewrote {}, since the target limits how values can be moved."
 
     def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
@@ -44,6 +47,8 @@ class LowerMoves(Pass):
             return
         if op.kind == "TRANSPOSE":
             yield from _transpositions(op, parameters[0].stored().tolist())
+        elif op.kind == "GATHER_ND":
+            yield from _flat_takes(op, parameters[0].stored())
         elif kept := _kept_indices(op):
             yield from (_as_slices(op, kept, reverses) for reverses in (True, False))
 
@@ -70,6 +75,16 @@ def _as_slices(op: Operator, kept: dict[int, Sequence[int]], reverses: bool) -> 
         else:
             x = new.take(x, axis, indices)
     return new.finish(x)
+
+
+def _flat_takes(op: Operator, indices: Array) -> Iterator[OpBuilder]:
+    """Yields GATHER_ND as slices along one axis, into which the indexed ones are merged."""
+    new, x, depth = OpBuilder(op), op.operands[0], indices.shape[-1]
+    places = indices.reshape(-1, depth)
+    if ((places >= 0) & (places < x.shape[:depth])).all() and -1 not in x.open_shape:
+        flat = np.ravel_multi_index(tuple(places.T), x.shape[:depth]).tolist()
+        rows = new.view(x, (prod(x.shape[:depth]), prod(x.shape[depth:])))
+        yield new.finish(new.take(rows, 0, flat))
 
 
 def _transpositions(op: Operator, order: list[int]) -> Iterator[OpBuilder]:

@@ -18,8 +18,8 @@ import numpy as np
 
 from ptq.plugin import (
     Array,
+    DType,
     Measure,
-    Measurements,
     Model,
     Moments,
     Operator,
@@ -27,6 +27,7 @@ from ptq.plugin import (
     PassContext,
     Patches,
     Peaks,
+    Precision,
     Reaches,
     Request,
     Rewrite,
@@ -95,7 +96,7 @@ class Smooth(Pass):
 
     def run(self, model: Model, context: PassContext) -> Rewrite | None:
         groups, stream = ChannelGroups(model, context.pinned), {*normalized_stream(model.operators)}
-        work = _Rescaling(groups, stream, context.measurements)
+        work = _Rescaling(groups, stream, context)
         for candidates in [_candidates(groups, graph, stream) for graph in model.subgraphs]:
             work.inputs(candidates, _STRENGTHS if self.strength is None else [self.strength])
             for layer in (layer for layers in candidates.values() for layer in layers):
@@ -144,7 +145,7 @@ class _Rescaling:
     groups: ChannelGroups
     stream: Collection[Operator]
     """The normalizations, and the residual sums between them."""
-    measured: Measurements
+    context: PassContext
     rescaled: set[Tensor] = field(default_factory=set)
     products: list[Operator] = field(default_factory=list)
     """The MULs that were added."""
@@ -154,10 +155,12 @@ class _Rescaling:
     def inputs(self, candidates: _Candidates, strengths: Sequence[float]) -> None:
         tries: Counter[ChannelGroup | None] = Counter()
         for tensor, layers in candidates.items():
-            peaks, moments = self._peaks(tensor), self.measured.get(_moments(tensor))
+            peaks, moments = self._peaks(tensor), self.context.measurements.get(_moments(tensor))
             if tensor in self.rescaled or not (peaks and moments):
                 continue
             group = self.groups.of(tensor)
+            if peaks.rows and not group and self._stays_int8(tensor.producer):
+                continue
             tries[group] += 1
             if group and tries[group] > _TRIES:
                 continue
@@ -183,6 +186,8 @@ class _Rescaling:
         is_free = is_stream or all(map(_is_elementwise, output.readers))
         if not (is_free and all(map(is_linear, self.groups.twins(layer)))):
             return
+        if peaks.rows and any(map(self._stays_int8, ends)):
+            return
         if (factors := _output_factors(peaks, is_stream=is_stream)) is not None:
             group = self.groups.products_after(layer)
             group.divide(factors)
@@ -196,11 +201,18 @@ class _Rescaling:
         beside = (op for t in sides if t not in self.rescaled for op in (t.producer, *t.readers))
         return [*self.products, *self.later, *(op for op in beside if op and _is_elementwise(op))]
 
+    def _stays_int8(self, op: Operator | None) -> bool:
+        """Whether the operator can have neither float nor int16, and so would undo the gain."""
+        if op is None:
+            return False
+        wide = Precision("static", activations=DType.INT16)
+        return self.context.needs_integers(op) and not self.context.target.check(op, wide).runs
+
     def _peaks(self, tensor: Tensor) -> _Peaks | None:
-        if reaches := self.measured.get(Request(Reaches, tensor)):
+        if reaches := self.context.measurements.get(Request(Reaches, tensor)):
             first, second = reaches.distances.max(1)
             return _Peaks(first, second, reaches.rows)
-        plain = self.measured.get(Request(Peaks, tensor))
+        plain = self.context.measurements.get(Request(Peaks, tensor))
         return _Peaks(plain.peaks, plain.peaks, 0) if plain else None
 
 

@@ -14,6 +14,7 @@ DEEP = -512.0
 """Below this, a value is a mask on its way to SOFTMAX, or if it stands apart from all others."""
 _SHALLOW = -50.0
 """Added to much narrower scores on their way to SOFTMAX, even this can only be meant to mask."""
+_RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 
 
 class KnownRange(Protocol):
@@ -90,13 +91,37 @@ def is_switch(tensor: Tensor) -> bool:
 
 
 def is_mask_cast(cast: Operator, model: Model) -> bool:
-    """Whether cast integers are scaled or selected by a huge constant, and then reach a SOFTMAX."""
-    if cast.operands[0].dtype not in (DType.INT32, DType.INT64):
+    """Whether the integers that it casts are a mask of attention, here or in another use."""
+    source = cast.operands[0]
+    if source.dtype not in (DType.INT32, DType.INT64):
         return False
+    while source.producer and source.producer.kind in _RESHAPES:
+        source = source.producer.operands[0]
+    copies = [source]
+    for tensor in copies:
+        copies += [
+            op.outputs[0]
+            for op in tensor.readers
+            if op.kind in _RESHAPES and op.operands[0] is tensor
+        ]
+    tests = (op for tensor in copies for op in tensor.readers if _is_cast_or_zero_test(op))
     scores = before_softmax(model.operators)
-    tensors = [tensor for tensor in cast.outputs if tensor in scores]
+    return any(_masks_scores(each.outputs[0], scores) for each in tests)
+
+
+def _is_cast_or_zero_test(op: Operator) -> bool:
+    has_zero = any(each.is_constant and not each.stored().any() for each in op.operands[1:])
+    return op.kind == "CAST" or (op.kind in ("EQUAL", "NOT_EQUAL") and has_zero)
+
+
+def _masks_scores(switch: Tensor, scores: Collection[Tensor]) -> bool:
+    """Whether it is scaled or selected by a huge constant, and then is among the `scores`."""
+    tensors = [switch]
     for tensor in tensors:
-        for op in (op for op in tensor.readers if scores.intersection(op.outputs)):
+        if tensor.dtype is DType.BOOL:  # Conditions are moved and combined first.
+            results = (t for op in tensor.readers for t in op.outputs if t.dtype is DType.BOOL)
+            tensors += [each for each in results if each not in tensors]
+        for op in (op for op in tensor.readers if any(t in scores for t in op.outputs)):
             others = [each for each in op.operands if each.is_float and each is not tensor]
             if all(each.is_constant for each in others):
                 is_huge = any(abs(scalar(each) or 0) >= -DEEP for each in others)

@@ -170,8 +170,10 @@ def ranks(want: Values, got: Values) -> NDArray[np.intp]:
 class Columns:
     """Sums for each index along each axis. Detectors put their scores on either of the last two."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, are_one_quantity: bool = False) -> None:
+        """Columns that `are_one_quantity`, as an embedding's, are never judged apart."""
         self._axes: dict[int, _Axis] | None = None
+        self._are_one_quantity = are_one_quantity
         self._whole = _Axis(0, 1)
         self._last_axis = -1
         self._are_shares = True
@@ -193,7 +195,7 @@ class Columns:
 
         Probabilities are left out: a class that no sample shows is rightly 0 when it is rounded.
         """
-        axes = () if self._are_shares else (self._axes or {}).values()
+        axes = () if self._are_shares or self._are_one_quantity else (self._axes or {}).values()
         return min((snr for axis in axes for snr in axis.small_snrs(axis.signal)), default=None)
 
     def variation_snr_db(self) -> float | None:
@@ -206,7 +208,8 @@ class Columns:
         spread[spread <= _CONSTANT * axis.signal] = 0
         if not spread.any():
             return None
-        return min([decibels(spread.sum(), axis.noise.sum()), *axis.small_snrs(spread)])
+        small = () if self._are_one_quantity else axis.small_snrs(spread)
+        return min([decibels(spread.sum(), axis.noise.sum()), *small])
 
 
 class _Axis:

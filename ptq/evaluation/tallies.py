@@ -88,7 +88,8 @@ class OutputTally:
         self.noises: dict[int, float] = {}
         """By the number of each sample, its squared error."""
         self._is_stream = is_stream
-        self._sums, self._logit_sums, self._columns = ErrorSums(), ErrorSums(), Columns()
+        self._sums, self._logit_sums = ErrorSums(), ErrorSums()
+        self._columns = Columns(are_one_quantity=self.kind == "embedding")
         self._answers, self._are_probabilities = Answers(), True
         self._special = (
             TopScores() if task == "anchors" else Neighbours() if kind == "embedding" else None
