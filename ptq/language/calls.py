@@ -84,23 +84,39 @@ class Calls:
         auxiliary = bundle.find(MODEL, AUXILIARY)
         self._auxiliary = bundle.model(auxiliary).entries if auxiliary else []
         steps = [Step(n, each, _length(each)) for n, each in enumerate(model.entries)]
-        predicting = [step for step in steps if _logits(step)]
+        predicting = sorted(filter(_logits, steps), key=_preference)
         if not predicting:
             self._refuse("none of its signatures takes tokens, and gives logits for each of them")
-        last = min(predicting, key=_preference)
-        self.decode = decode = self._completed(last)
-        """The signature that predicts. It takes one token, or else a whole passage."""
-        self.is_cached = decode.length == 1
+        self.is_cached = predicting[0].length == 1
         """Whether a passage takes many calls. If not, each call starts anew."""
-        others = [step for step in steps if step.length and step is not last and self.is_cached]
+        decodes = [step for step in predicting if step.length == 1] or predicting[:1]
+        others = [step for step in steps if step.length and step not in decodes and self.is_cached]
+        self.decodes = [*map(self._completed, decodes)]
+        """An export may have one for each of several cache lengths."""
+        self.decode = decode = self.decodes[0]
+        """The signature that predicts. It takes one token, or else a whole passage."""
         self.chunks = sorted(map(self._completed, others), key=lambda step: step.length)
         """The signatures that take several tokens, the shortest first."""
-        self.prefills = [s for s in self.chunks if str(s.signature.key).startswith(PREFILL)]
+        prefills = (step for step in self.chunks if str(step.signature.key).startswith(PREFILL))
+        self.prefills = [step for step in prefills if self.decode_after(step) is decode]
         self.logits = _logits(decode)
         """The name of that output of `decode`."""
         self.vocabulary = decode.signature.outputs[self.logits].shape[-1]
-        self.context = self._context() if self.is_cached else decode.length
+        self.context = self.context_of(decode)
         """How many tokens a passage may have."""
+
+    def decode_after(self, step: Step) -> Step:
+        """The signature that predicts from the caches of a step."""
+        fitting = (each for each in self.decodes if _shares_states(step, each))
+        return step if step in self.decodes else next(fitting, self.decode)
+
+    def context_of(self, decode: Step) -> int:
+        """The length of the longest cache of one of `decodes`. Shorter ones are ring buffers."""
+        if not self.is_cached:
+            return decode.length
+        masks = [t for name, t in decode.signature.inputs.items() if name in GLOBAL_MASKS]
+        lengths = [mask.shape[-1] for mask in masks] or _cache_lengths(decode.update or decode)
+        return max(lengths, default=self._metadata.max_history_size or _UNBOUNDED)
 
     def inputs(self, step: Step, tokens: Sequence[int], start: int) -> dict[str, Array]:
         """The inputs for some tokens: ids, positions and masks. Further rows are padded."""
@@ -145,7 +161,7 @@ class Calls:
     def _completed(self, step: Step) -> Step:
         """The step, with the source of each input that is not made from the tokens."""
         signature, states, helpers, update = step.signature, {}, {}, self._update(step)
-        side = DECODE if signature.key == DECODE else PREFILL
+        side = DECODE if str(signature.key).startswith(DECODE) else PREFILL
         stated = {
             getattr(buffer, f"{side}_input_name"): (
                 buffer.decode_input_name,
@@ -194,13 +210,6 @@ class Calls:
             if taken and _has_shapes(known, taken):
                 return Step(entry, signature, step.length)
         return None
-
-    def _context(self) -> int:
-        """The length of the longest cache. Shorter ones are ring buffers."""
-        decode = self.decode
-        masks = [t for name, t in decode.signature.inputs.items() if name in GLOBAL_MASKS]
-        lengths = [mask.shape[-1] for mask in masks] or _cache_lengths(decode.update or decode)
-        return max(lengths, default=self._metadata.max_history_size or _UNBOUNDED)
 
     def _refuse(self, why: str) -> NoReturn:
         fix = "use a recipe like int8-dynamic or int4-dynamic, without data"
@@ -255,8 +264,15 @@ def _logits(step: Step) -> str:
 
 
 def _preference(step: Step) -> tuple[bool, bool, int]:
-    """Sorts first `decode`, then any signature for one token, and then the longest."""
-    return step.signature.key != DECODE, step.length != 1, -step.length
+    """Sorts first `decode`, then any signature for one token, and then the largest."""
+    size = sum(tensor.size for tensor in step.signature.inputs.values())
+    return step.signature.key != DECODE, step.length != 1, -size
+
+
+def _shares_states(step: Step, decode: Step) -> bool:
+    ours, theirs = step.signature.inputs, decode.signature.inputs
+    shared = step.states.keys() & decode.states
+    return all(ours[step.states[s][0]].shape == theirs[decode.states[s][0]].shape for s in shared)
 
 
 def _the_input(name: str, step: Step) -> str:
