@@ -59,7 +59,7 @@ class Rotate(Pass):
             return f"rotate: did nothing, since {context.target.name} runs no layer as asked."
         editor, original = ModelEditor(model), set(model.operators)
         ways = _gain_ways(streams, editor)
-        why = _refusal(streams, ways, editor, context.pinned)
+        why = _refusal(model, streams, ways, editor, context.pinned)
         wanted = [weights for stream in streams for weights in _writers(model, stream)]
         wanted += [weights for stream in streams for weights in stream.weights] if why else []
         in_blocks = self._possible(wanted, editor, context.pinned)
@@ -172,6 +172,7 @@ def _gain_ways(streams: list[Stream], editor: ModelEditor) -> dict[Operator, _Wa
 
 
 def _refusal(
+    model: Model,
     streams: list[Stream],
     ways: dict[Operator, _Way],
     editor: ModelEditor,
@@ -184,6 +185,8 @@ def _refusal(
             return "weights that were rounded already keep their integers"
         if stream.obstacles:
             return f"{stream.obstacles[0]} reads the residual stream channel by channel"
+        if len(stream.sources) > 1 and _writers(model, stream) != stream.writers:
+            return "its blocks end with a norm"
         if len(stream.sources) > 1:
             return f"the residual stream takes {stream.sources[-1]}, which no layer writes"
         if sum(ways[norm.gain.op] != "fold" for norm in stream.norms) > 1:
