@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptq.analysis.roles import LOGITS
 from ptq.calibration.batching import ELEMENTWISE, REDUCTIONS, RESHAPES, Batch
 from ptq.data import Samples
 from ptq.graph import Buffer, Model, Operator, Options, Signature, Subgraph, Tensor
@@ -115,6 +116,8 @@ class _Continuation:
         self._compute(wanted)
         if not all(tensor in batch.stacked for tensor in wanted):
             return None
+        # Probes of sensitivity also want what follows the head, such as a cap on the logits.
+        self._compute(t for name, t in self._decode.outputs.items() if name == LOGITS)
         self._prefill.subgraph.operators += batch.operators
         self._prefill.subgraph.link()
         return batch

@@ -76,8 +76,10 @@ class BundleEvaluator(Evaluator):
 
 def divergence(want: Array, got: Array) -> float:
     """The mean KL divergence between the predictions that two arrays of logits make."""
-    p, q = (log_softmax(each.astype(np.float64)) for each in (want, got))
-    return max(float((np.exp(p) * (p - q)).sum(-1).mean()), 0)
+    p, q = map(log_softmax, (want, got))
+    # The terms of expm1 sum to 0. They cancel the first order, so that float32 is enough.
+    gains = np.minimum(q - p, 80)
+    return float((np.exp(p) * (np.expm1(gains) - gains)).sum(-1).mean())
 
 
 def _samples(passages: Sequence[Passage]) -> Iterator[Sample]:

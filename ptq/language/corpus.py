@@ -85,8 +85,9 @@ class Corpus:
         tokens = [token for passage in passages for token in passage[len(start) :]]
         return cls(bundle, calls, start, tokens, passages)
 
-    def samples(self) -> Samples:
-        schedule = self._schedule()
+    def samples(self, schedule: list[list[Step]] | None = None) -> Samples:
+        """The calibration's samples, or passages with the calls of another `schedule`."""
+        schedule = schedule or self._schedule()
         passages = self.written or cut(self.tokens, self.start, list(map(_length, schedule)))
         entries = [[step.entry for step in steps] for steps in schedule]
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))

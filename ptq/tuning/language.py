@@ -20,7 +20,7 @@ from ptq.evaluation.evaluator import Candidate
 from ptq.evaluation.gate import MAX_KL, Gate, Verdict
 from ptq.evaluation.language import BundleEvaluator
 from ptq.formats.container import Section
-from ptq.graph import Array, DType, Operator
+from ptq.graph import DType, Operator
 from ptq.language.corpus import SCORED_PASSAGE_TOKENS, VALIDATED_PASSAGES, Corpus
 from ptq.models import Draft, FloatModels
 from ptq.ops import Granularity, Precision, weights_of
@@ -29,20 +29,14 @@ from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.tuning import Tuning
 from ptq.transform.transformer import transform
-from ptq.tuning.matrices import (
-    PROBED_TOKENS,
-    MatrixProber,
-    first_rows,
-    is_reached_by_text,
-    twins_of,
-    weight_error,
-)
+from ptq.tuning.matrices import PROBED_TOKENS, MatrixProber, is_reached_by_text
 from ptq.tuning.program import Program
 from ptq.tuning.search import Goal, Trial, fitting
 from ptq.tuning.sensitivity import Measured, Sensitivity, weights_kind
 from ptq.tuning.space import Option, Selection, Space, Unit, selected_numbers, weight_bits
 from ptq.tuning.start import AddedRule, Changes, Start
 from ptq.tuning.tuner import recipe_text, tuning_record
+from ptq.tuning.twins import first_rows, rounding_error, twins_of, weight_error
 
 DEFAULT = "int4-dynamic-accurate"
 _FORMS: tuple[tuple[DType, Granularity], ...] = (
@@ -52,8 +46,6 @@ _FORMS: tuple[tuple[DType, Granularity], ...] = (
     (DType.INT8, "channel"),
 )
 _ROUGH_TOKENS = 2048
-_CLIPS = np.array([1, 0.9, 0.8, 0.65, 0.5, 0.35])
-"""The scales to try for an estimate of the rounding error, relative to the widest."""
 
 _LEAST_TEXT = 256
 _ENOUGH_HELD_OUT = 1024
@@ -311,24 +303,12 @@ def _estimates(
     """
     at = next(n for n, choice in enumerate(probed) if choice.weights)
     rows = first_rows(probed[at].weights[0])
-    expected = _rounding_error(rows, probed[at].got)
+    expected = rounding_error(rows, probed[at].got)
     is_telling = error is not None and error > expected / 10 > 0
     for option in unit.options:
-        relative = _rounding_error(rows, option[at].got)
+        relative = rounding_error(rows, option[at].got)
         if is_telling:
             yield (weights_kind(option), unit), kl * relative / expected
         else:
             is_exact = option is probed and error is not None
             yield (weights_kind(option), unit), kl if is_exact else relative
-
-
-def _rounding_error(rows: Array, precision: Precision) -> float:
-    """About the squared error that the nearest integers leave, relative to the weights."""
-    if precision.weights is None or not precision.weights.is_integer:
-        return 0
-    granularity, (least, greatest) = precision.granularity, precision.weights.limits
-    size = {"tensor": rows.size, "channel": rows.shape[1]}.get(str(granularity), granularity)
-    groups = rows.reshape(-1, int(size or 1)).astype(np.float64)
-    steps = np.multiply.outer(_CLIPS, np.abs(groups).max(1, initial=1e-30) / greatest)[..., None]
-    errors = np.square(np.rint(groups / steps).clip(least, greatest) * steps - groups)
-    return float(errors.sum(2).min(0).sum() / (np.square(groups).sum() or 1))

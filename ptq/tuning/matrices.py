@@ -1,22 +1,22 @@
 """The sensitivity of a language model's matrices: the KL divergence that each causes alone.
 
-A run to the logits for every matrix would take too long. So `decode` is cut into segments, each of
+A run to the logits for every matrix would take too long. So the model is cut into segments, each of
 which hands its error on in one tensor. A segment with all its matrices quantized runs to the
 logits, and that divergence is divided among them by the error that each leaves in the tensor.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ptq.analysis.roles import EMBEDDERS
+from ptq.calibration.decode_only import extended
 from ptq.data import Samples
 from ptq.errors import CheckError
 from ptq.evaluation.language import divergence
@@ -28,85 +28,69 @@ from ptq.graph import FLOAT, Array, Model, Operator, Tensor
 from ptq.graph.buffers import Computed
 from ptq.graph.segments import Cuts, Segment, as_model
 from ptq.isolation import RuntimeFailure, isolated
+from ptq.language.calls import Step
 from ptq.language.corpus import Corpus
-from ptq.ops import FLOAT_PRECISION, Weights, precision_of, weights_of
-from ptq.ops.precision import unconverted
+from ptq.ops import precision_of
 from ptq.ops.versions import select_kernel
 from ptq.progress import listening, tracked
-from ptq.runtime.activations import ActivationCache, Call, Runner, fed_states
+from ptq.runtime.activations import ActivationCache, Runner, fed_states
 from ptq.runtime.backends import open_backend
+from ptq.threads import CORES
+from ptq.tuning.twins import Twins, relative_error, stored_weights, weight_error
 
-_PASSAGES, PROBED_TOKENS = 2, 128
+PROBED_TOKENS = 256
 """All matrices see the same tokens, so few are enough to rank them."""
+_PASSAGES = 2
+_LONGEST_CHUNK = 1024
+"""The logits of a whole chunk are in memory several times."""
 _SEGMENTS = 48
 """A segment holds about this part of the weights."""
-_ROWS = 32
-"""How many rows stand for a matrix, where only its weights are compared."""
 
-Twins = Mapping[Operator, Operator]
-"""For operators of a float model that have weights, the same ones in a quantized model."""
 Stream = list[dict[str, Array]]
-"""For each token, the activations that a probe has changed."""
+"""For each call, the activations that a probe has changed."""
 
 
 def is_reached_by_text(corpus: Corpus, section: Section) -> bool:
-    embedders = (
-        EMBEDDERS[name] for name in corpus.calls.decode.signature.inputs.keys() & EMBEDDERS
-    )
-    return section == corpus.bundle.main or section.name in embedders
+    fed = corpus.calls.decode.signature.inputs.keys() & EMBEDDERS
+    return section == corpus.bundle.main or section.name in map(EMBEDDERS.get, fed)
 
 
-def twins_of(model: Model, quantized: Model) -> dict[Operator, Operator]:
-    """Pairs the layers and lookups whose weights are quantized, by name, shape and order."""
-    theirs = _by_identity(quantized)
-    return {
-        op: twin
-        for key, ops in _by_identity(model).items()
-        for op, twin in zip(ops, theirs.get(key, ()), strict=False)
-        if precision_of(twin) != FLOAT_PRECISION
-    }
+class _Scorer(NamedTuple):
+    """A signature that gives the logits of every token that it takes, and its samples."""
+
+    model: Model
+    step: Step
+    schedule: list[list[Step]]
+    samples: Samples
+    logits: Tensor
+    originals: dict[Operator, Operator]
+    """For each of its operators, the one in the given model whose work it does."""
 
 
-def _by_identity(model: Model) -> dict[object, list[Operator]]:
-    found: dict[object, list[Operator]] = defaultdict(list)
-    for entry in model.entries:
-        for op in entry.subgraph.operators:
-            stored = _with_stored_weights(op)
-            for weights in weights_of(stored)[:1]:
-                if weights.input or weights.is_lookup:
-                    found[entry.key, op.name, weights.position, weights.tensor.shape].append(op)
-    return found
+def _scorer(corpus: Corpus, main: Model) -> _Scorer:
+    """A prefill that goes on to the logits, or else `decode`, which takes several times as long."""
+    calls, length = corpus.calls, PROBED_TOKENS // _PASSAGES
+    decode = main.entries[calls.decode.entry]
+    logits = decode.outputs[calls.logits]
 
+    def passages(step: Step, tokens: int) -> list[list[Step]]:
+        steps = [step] * max(min(tokens, calls.context) // step.length, 1)
+        return [steps] * (1 if step.length > tokens else _PASSAGES)
 
-def _with_stored_weights(op: Operator) -> Operator:
-    """The operator as it would be without a DEQUANTIZE before its weights."""
-    return op.rewired([tensor and unconverted(tensor) for tensor in op.inputs], op.outputs)
-
-
-def stored_weights(op: Operator) -> Weights:
-    return weights_of(_with_stored_weights(op))[0]
-
-
-def first_rows(weights: Weights) -> Array:
-    """The real values of a few output channels, as a matrix."""
-    tensor, rows = weights.tensor, slice(_ROWS)
-    if weights.axis:
-        return weights.matrix(tensor.real())[0, rows]
-    assert tensor.buffer is not None
-    shape = min(_ROWS, weights.channels), *tensor.shape[1:]
-    head = Tensor("", shape, tensor.form.rows(rows, tensor.shape), tensor.buffer)
-    return head.real().reshape(shape[0], -1)
-
-
-def weight_error(op: Operator, twin: Operator) -> float:
-    """The squared error of the twin's weights, relative to the operator's."""
-    return _relative_error(*(first_rows(stored_weights(each)).ravel() for each in (op, twin)))
-
-
-def _relative_error(exact: Array, found: Array) -> float:
-    """The mean over the rows. A norm comes next, so a huge token counts no more than others."""
-    power, noise = (np.square(each, dtype=np.float64).sum(-1) for each in (exact, found - exact))
-    return float(np.mean(noise / np.where(power, power, 1)))
+    chunks = [step for step in calls.prefills if step.length <= _LONGEST_CHUNK]
+    for step in sorted(chunks, key=lambda step: abs(step.length - length))[:1]:
+        schedule = [*passages(step, length), [calls.decode]]
+        model, stand_ins, _ = extended(main, samples := corpus.samples(schedule))
+        graph = model.entries[step.entry].subgraph
+        number = model.subgraphs.index(graph)
+        own = [(op, new) for op in stand_ins for new in stand_ins[op] if new.subgraph == number]
+        last = (new.tensors.get(logits) for op, new in own if op in decode.subgraph.operators)
+        if result := next(filter(None, last), None):
+            graph.outputs.append(result)
+            return _Scorer(model, step, schedule, samples, result, {new.op: op for op, new in own})
+    schedule = passages(calls.decode, length // 2)
+    originals = {op: op for op in decode.subgraph.operators}
+    return _Scorer(main, calls.decode, schedule, corpus.samples(schedule), logits, originals)
 
 
 class MatrixProber:
@@ -115,72 +99,78 @@ class MatrixProber:
 
         `with_kernels` includes the rounding of a dynamic layer's inputs.
         """
-        self._corpus, self._main, self._with_kernels = corpus, main, with_kernels
-        self._samples = _decoded(corpus)
-        self.tokens = len(self._samples) * corpus.calls.decode.length
+        self._corpus, self._with_kernels = corpus, with_kernels
+        self._scorer = model, step, schedule, samples, *_ = _scorer(corpus, main)
+        self._signature = model.entries[step.entry]
+        number = model.subgraphs.index(self._signature.subgraph)
+        self._cuts = Cuts(model, number, fed_states(model, samples))
+        self._cache = ActivationCache.of(model, samples)
+        self.tokens = step.length * sum(steps.count(step) for steps in schedule)
 
     def measure(
         self, models: Mapping[Section, Model], twins: Mapping[Section, Twins]
     ) -> dict[Operator, float]:
-        """The KL divergence for each operator in `decode`, or in an embedder, that has a twin."""
-        main = self._corpus.bundle.main
+        """The divergence of the operators with twins. Of several signatures, only one counts."""
+        main, originals = self._corpus.bundle.main, self._scorer.originals
         others = {section: twins[section] for section in twins if section != main}
-        probes = [list(each) for each in others.values()]
         streams = [self._embedded(each, models[each], others[each]) for each in others]
-        shares = {
-            op: weight_error(op, twin) for each in others.values() for op, twin in each.items()
-        }
-        decode = self._main.entries[self._corpus.calls.decode.entry]
-        number = self._main.subgraphs.index(decode.subgraph)
-        cuts = Cuts(self._main, number, fed_states(self._main, self._samples))
-        cache = ActivationCache.of(self._main, self._samples)
-        embeddings = [tensor for name, tensor in decode.inputs.items() if name in EMBEDDERS]
-        bounds = _bounds(cuts, decode.subgraph.operators, twins[main])
-        for start, stop in tracked("Measuring", list(pairwise(bounds))):
-            segment, scratch = cuts.segment(start, stop), Scratch()
-            layers = [op for op in segment.operators if op in twins[main]]
-            alone = [[op] for op in layers if len(layers) > 1]
-            paths = [
-                self._saved(segment, {op: twins[main][op] for op in ops}, scratch.path / str(n))
-                for n, ops in enumerate([[], layers, *alone])
+        probes = [{op: weight_error(op, own[op]) for op in own} for own in others.values()]
+        ours = {op: twins[main][old] for op, old in originals.items() if old in twins[main]}
+        runs = list(_runs(self._cuts, self._signature.subgraph.operators, ours))
+        for run in tracked("Measuring", runs):
+            segment = self._cuts.segment(run.start, run.stop)
+            layers = list(dict.fromkeys(originals[op] for op in segment.operators if op in ours))
+            alone = [[op] for op in layers]
+            whole, parts = ([layers], alone) if run.is_funnel and len(alone) > 1 else (alone, [])
+            patches = [
+                {op: ours[op] for op in ours if originals[op] in ops} for ops in whole + parts
             ]
-            logits = (
-                cuts.names[decode.outputs[self._corpus.calls.logits]]
-                if stop == bounds[-1]
-                else None
-            )
-            live = {cuts.names[tensor] for tensor in (*cuts.live(stop), *embeddings)}
-            step = _Step(paths, cache.feeding(as_model(segment)), streams, live, logits)
-            try:
-                [(streams, errors, divergences)] = isolated(_run, step)
-            except RuntimeFailure as reason:
-                raise CheckError(f"a partly quantized model does not run: {reason}") from None
-            probes.append(layers)
-            shares |= dict(zip(layers, errors or [1] * len(layers), strict=True))
+            streams, errors, divergences = self._advance(segment, run, patches, len(whole), streams)
+            probes += [dict(zip(ops, errors or [1], strict=True)) for ops in whole]
         return {
-            op: kl * shares[op] / (sum(map(shares.__getitem__, ops)) or 1)
-            for ops, kl in zip(probes, divergences, strict=True)
-            for op in ops
+            op: kl * share / (sum(shares.values()) or 1)
+            for shares, kl in zip(probes, divergences, strict=True)
+            for op, share in shares.items()
         }
 
+    def _advance(
+        self,
+        segment: Segment,
+        run: _Run,
+        patches: Sequence[Twins],
+        count: int,
+        streams: list[Stream],
+    ) -> tuple[list[Stream], list[float], list[float]]:
+        """Takes the streams through a segment. The first `count` patches start new ones."""
+        cuts, scratch = self._cuts, Scratch()
+        paths = [scratch.path / str(number) for number in range(1 + len(patches))]
+        for path, twins in zip(paths, [{}, *patches], strict=True):
+            self._patch(segment.operators, model := as_model(segment), twins)
+            with listening(None), using_temporary_room():
+                save_model(model, path)
+        embeddings = (
+            tensor for name, tensor in self._signature.inputs.items() if name in EMBEDDERS
+        )
+        live = {cuts.names[tensor] for tensor in (*cuts.live(run.stop), *embeddings)}
+        logits = cuts.names[self._scorer.logits] if run.stop == cuts.places[-1] else None
+        files = paths[0], paths[1 : 1 + count], paths[1 + count :]
+        try:
+            [found] = isolated(_probe, *files, self._cache.feeding(model), streams, live, logits)
+        except RuntimeFailure as reason:
+            raise CheckError(f"a partly quantized model does not run: {reason}") from None
+        return found
+
     def _embedded(self, section: Section, model: Model, twins: Twins) -> Stream:
-        """The inputs of `decode` that change if an embedder has the weights of its twins."""
+        """The inputs of the main model that change if an embedder has its twins' weights."""
         bundle, scratch, patched = self._corpus.bundle, Scratch(), model.copy()
         self._patch(model.operators, patched, twins)
         with using_temporary_room(), (path := scratch.path / "bundle").open("wb") as file:
             bundle.with_models({section: ModelFile(patched)}).write(file)
-        samples = _decoded(replace(self._corpus, bundle=read_bundle(path, bundle.tokenizer)))
-        decode = self._main.entries[self._corpus.calls.decode.entry]
-        names = Cuts(self._main, self._main.subgraphs.index(decode.subgraph)).names
+        corpus = replace(self._corpus, bundle=read_bundle(path, bundle.tokenizer))
         [fed] = (name for name in EMBEDDERS if EMBEDDERS[name] == section.name)
-        return [{names[decode.inputs[fed]]: sample.inputs[fed]} for sample in samples]
-
-    def _saved(self, segment: Segment, twins: Twins, path: Path) -> Path:
-        model = as_model(segment)
-        self._patch(segment.operators, model, twins)
-        with listening(None), using_temporary_room():
-            save_model(model, path)
-        return path
+        name, entry = self._cuts.names[self._signature.inputs[fed]], self._scorer.step.entry
+        samples = corpus.samples(self._scorer.schedule)
+        return [{name: sample.inputs[fed]} for sample in samples if sample.entry == entry]
 
     def _patch(self, originals: Sequence[Operator], model: Model, twins: Twins) -> None:
         """Gives the `model`, which starts with copies of the `originals`, the twins' weights."""
@@ -195,10 +185,6 @@ class MatrixProber:
             graph.link()
 
 
-def _decoded(corpus: Corpus) -> Samples:
-    return corpus.decoded(_PASSAGES, PROBED_TOKENS // _PASSAGES)
-
-
 def _copied(tensor: Tensor) -> Tensor:
     return replace(tensor, block_scales=tensor.block_scales and replace(tensor.block_scales))
 
@@ -208,79 +194,87 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.like(tensor.name, FLOAT, values)
 
 
-def _bounds(cuts: Cuts, operators: Sequence[Operator], layers: Collection[Operator]) -> list[int]:
-    """Where to cut. The `layers` of each segment but the last reach later ones in one tensor."""
-    sizes = {op: weights_of(op)[0].tensor.size for op in operators if op in layers}
-    wanted, bounds, end = sum(sizes.values()) / _SEGMENTS, [0], len(operators)
-    places = set(cuts.places)
-    while (start := bounds[-1]) < end:
-        reached, held, stop, held_at_stop = set[Tensor](), 0, end, 0
-        for place, op in enumerate(operators[start:], start + 1):
+class _Run(NamedTuple):
+    """The operators of one segment."""
+
+    start: int
+    stop: int
+    is_funnel: bool
+    """Whether the error of its matrices reaches later operators in one tensor."""
+
+
+def _runs(
+    cuts: Cuts, operators: Sequence[Operator], layers: Collection[Operator]
+) -> Iterator[_Run]:
+    """Cuts after the wanted share of the weights, or sooner if no funnel ends near that."""
+    sizes = {op: stored_weights(op).tensor.size for op in operators if op in layers}
+    wanted, places, start = sum(sizes.values()) / _SEGMENTS, set(cuts.places), 0
+    while start < len(operators):
+        reached, held, ends = set[Tensor](), 0, dict[_Run, int]()
+        for stop, op in enumerate(operators[start:], start + 1):
+            if op in sizes:
+                is_enough = any(end.is_funnel and size >= wanted for end, size in ends.items())
+                if is_enough or (ends and held + sizes[op] > 2 * wanted):
+                    break
             if op in sizes or not reached.isdisjoint(op.operands):
                 reached.update(op.outputs)
             held += sizes.get(op, 0)
-            if held_at_stop and held > held_at_stop and held > 2 * wanted:
-                break
-            is_next = place == end or operators[place] in sizes
-            if place in places and len(reached.intersection(cuts.live(place, start))) == 1:
-                stop, held_at_stop = place, held
-            if is_next and held_at_stop >= wanted:
-                break
-        else:
-            stop = end
-        bounds.append(stop)
-    return bounds
+            if stop == len(operators):
+                ends = {_Run(start, stop, is_funnel=True): held}
+            elif held and stop in places:
+                ends[_Run(start, stop, len(reached.intersection(cuts.live(stop, start))) == 1)] = (
+                    held
+                )
+        yield (run := max(ends, key=lambda end: (end.is_funnel, end.stop)))
+        start = run.stop
 
 
-class _Step(NamedTuple):
-    """The work on one segment."""
+def _probe(
+    in_float: Path,
+    starting: list[Path],
+    parts: list[Path],
+    cache: ActivationCache,
+    streams: list[Stream],
+    live: set[str],
+    logits: str | None,
+) -> Iterator[tuple[list[Stream], list[float], list[float]]]:
+    """Runs one segment, as it is and with patches, in a child process.
 
-    paths: list[Path]
-    """The segment in float, with all its layers quantized, and then with each of them alone."""
-    cache: ActivationCache
-    streams: list[Stream]
-    """The probes of earlier segments."""
-    live: set[str]
-    """The activations that later segments read."""
-    logits: str | None
-    """Their name, in the last segment."""
-
-
-def _run(step: _Step) -> Iterator[tuple[list[Stream], list[float], list[float]]]:
-    """Yields the streams with one more, the error of each layer, and each stream's divergence."""
-    calls = list(step.cache)
+    It yields the streams, with one more for each patch that is `starting` one, and the error that
+    each of the `parts` leaves. After the last segment, which has `logits`, divergences come third.
+    """
+    calls = list(cache)
     unchanged: Stream = [{}] * len(calls)
 
     def opened(path: Path) -> Runner:
-        return Runner(open_backend("litert", read_model(path), 1))
+        return Runner(open_backend("litert", read_model(path), CORES))
 
     def outputs(runner: Runner, stream: Stream) -> Iterator[dict[str, Array]]:
         for call, changed in zip(calls, stream, strict=True):
             values = runner.run(call._replace(values={**call.values, **changed})).values
-            yield {name: values[name] for name in values if name in step.live}
+            yield {name: values[name] for name in values if name in live}
+
+    def changes(found: Iterator[dict[str, Array]]) -> Stream:
+        pairs = zip(exact, found, strict=True)
+        return [{n: b[n] for n in b if not np.array_equal(a.get(n, ()), b[n])} for a, b in pairs]
 
     def error(found: Iterator[dict[str, Array]]) -> float:
-        pairs = zip(exact, found, strict=True)
-        if name := step.logits:
-            return float(np.mean([divergence(a[name], b[name]) for a, b in pairs]))
-        changed = ((a[n], b[n]) for a, b in pairs for n in a if not np.array_equal(a[n], b[n]))
-        return sum(_relative_error(*pair) for pair in changed)
+        if logits:
+            pairs = zip(exact, found, strict=True)
+            return float(np.mean([divergence(a[logits], b[logits]) for a, b in pairs]))
+        pairs = zip(exact, changes(found), strict=True)
+        return sum(relative_error(a[name], b[name]) for a, b in pairs for name in b)
 
-    in_float, together, *alone = step.paths
     runner = opened(in_float)
     exact = list(outputs(runner, unchanged))
-    errors = [error(outputs(opened(path), unchanged)) for path in alone]
-    found = [
-        *(outputs(runner, each) for each in step.streams),
-        outputs(opened(together), unchanged),
-    ]
-    if step.logits:
+    errors = [error(outputs(opened(path), unchanged)) for path in parts]
+    found = chain(
+        (outputs(runner, stream) for stream in streams),
+        (outputs(opened(path), unchanged) for path in starting),
+    )
+    if logits:
         yield [], errors, list(map(error, found))
-    else:
-        _store(step.cache, calls, exact)
-        yield list(map(list, found)), errors, []
-
-
-def _store(cache: ActivationCache, calls: list[Call], values: Stream) -> None:
-    for call, own in zip(calls, values, strict=True):
-        cache.put(call._replace(values=own))
+        return
+    for call, values in zip(calls, exact, strict=True):
+        cache.put(call._replace(values=values))
+    yield list(map(changes, found)), errors, []

@@ -20,14 +20,8 @@ from ptq.passes import PassManager
 from ptq.planning.job import Job
 from ptq.recipe.loading import built_in, load_recipe
 from ptq.reports.validation import Matrices, MatrixError
-from ptq.tuning.matrices import (
-    MatrixProber,
-    Twins,
-    is_reached_by_text,
-    stored_weights,
-    twins_of,
-    weight_error,
-)
+from ptq.tuning.matrices import MatrixProber, is_reached_by_text
+from ptq.tuning.twins import Twins, stored_weights, twins_of, weight_error
 
 _UNLIKE = 0.5
 """Even two bits leave far less relative error than this."""
@@ -45,7 +39,9 @@ def analyze_matrices(corpus: Corpus, quantized: Bundle) -> Matrices:
             found = twins_of(models[section], theirs)
             twins[section] = _comparable(found)
             unmatched += [op.number for op in found if op not in twins[section]]
-    prober = MatrixProber(corpus, models[corpus.bundle.main], with_kernels=True)
+    main = models[corpus.bundle.main]
+    decode = set(main.entries[corpus.calls.decode.entry].subgraph.operators)
+    prober = MatrixProber(corpus, main, with_kernels=True)
     divergences, matrices = prober.measure(models, twins), []
     for section, pairs in twins.items():
         roles = {op.number: role for op, role in find_roles(originals[section]).items()}
@@ -54,7 +50,8 @@ def analyze_matrices(corpus: Corpus, quantized: Bundle) -> Matrices:
             sharers[stored_weights(twin).tensor.buffer].append(op)
         for ops in sharers.values():
             if probed := [op for op in ops if op in divergences]:
-                op, tensor = probed[-1], stored_weights(pairs[probed[-1]]).tensor
+                op = max(ops, key=lambda op: (op in decode, op.number))
+                tensor = stored_weights(pairs[op]).tensor
                 stored = filter(None, [tensor, tensor.block_scales])
                 matrices.append(
                     MatrixError(

@@ -20,7 +20,7 @@ SEEN, UNSEEN = ([" ".join(np.random.default_rng(seed).choice(WORDS, 520))] for s
 
 @pytest.fixture(autouse=True)
 def few_probed_tokens(monkeypatch):
-    monkeypatch.setattr(matrices, "PROBED_TOKENS", 32)
+    monkeypatch.setattr(matrices, "PROBED_TOKENS", 64)
 
 
 @pytest.mark.slow
