@@ -168,7 +168,8 @@ class _Search:
             small = Program(self.space, Sensitivity({})).smallest(haste=0)
             if self._size(small) > goal.max_bytes:
                 raise CheckError(f"no model has {goal}; the smallest has {self._size(small):,}")
-        return next(fitting(self._program, self._size, goal.max_bytes, small), small)
+        found = fitting(self._program, self._size, goal.max_bytes, small)
+        return min([small, *found], key=lambda each: self._program.estimate(each).noise)
 
     def smallest(self, goal: Goal, held_out: BundleEvaluator) -> tuple[Trial, Build]:
         """The smallest of a few builds that meets the goal, or raises CheckError."""

@@ -289,13 +289,16 @@ def fitting(
 ) -> Iterator[Selection]:
     """Yields exact selections that fit, while real sizes correct the program's budget."""
     selection, too_large, seen = program.start, inf, set()
+    stride = 1
     for _ in range(_ROUNDS):
         nbytes = program.estimate(selection).nbytes
-        budget = min(nbytes + max_bytes - size(selection), too_large - 1)
+        budget = min(nbytes + max_bytes - size(selection), too_large - stride)
         if (found := program.most_exact(budget)) is None and selection != smallest:
             found = smallest
         if found is None or found in seen:
             break
+        if size(found) == size(selection):  # The padding between sections took up the change.
+            stride = max(4 * stride, 1024)
         seen.add(selection := found)
         if size(selection) > max_bytes:
             too_large = min(too_large, program.estimate(selection).nbytes)

@@ -12,10 +12,10 @@ from ptq.analysis.roles import find_roles
 from ptq.calibration import Calibrator
 from ptq.errors import RecipeError
 from ptq.formats.litertlm import Bundle
-from ptq.graph import Model, Operator
+from ptq.graph import DType, Model, Operator
 from ptq.language.corpus import Corpus
 from ptq.models import FloatModels
-from ptq.ops import precision_of
+from ptq.ops import Granularity, precision_of
 from ptq.passes import PassManager
 from ptq.planning.job import Job
 from ptq.recipe.loading import built_in, load_recipe
@@ -78,19 +78,30 @@ def _nearest(original: Model, quantized: Model) -> Model:
         errors = [weight_error(*pair) for pair in twins_of(model, quantized).items()]
         return float(np.mean(np.minimum(errors or [1], 1)))
 
-    return min(dict.fromkeys(_prepared(original)), key=distance)
+    return min(dict.fromkeys(_prepared(original, twins_of(original, quantized))), key=distance)
 
 
-def _prepared(model: Model) -> Iterator[Model]:
-    """The model after each of the passes of each built-in recipe, as far as they need no data."""
-    passes, seen = PassManager(model, Calibrator(), is_dry=True), set()
+def _prepared(model: Model, twins: Twins) -> Iterator[Model]:
+    """The model after each pass of each built-in recipe, under rules that give such twins."""
+    numbers = defaultdict(list)
+    for op, twin in twins.items():
+        numbers[precision_of(twin)].append(op.number)
+    rules = [
+        {"select": {"index": own}, "mode": p.mode, "weights": _keys(p.weights, p.granularity)}
+        for p, own in numbers.items()
+        if p.weights
+    ]
+    lists = [tuple(load_recipe(name).prepare) for name in built_in("recipe")]
+    passes = PassManager(model, Calibrator(), is_dry=True)
     yield model
-    for recipe in map(load_recipe, built_in("recipe")):
-        prefixes = {tuple(recipe.prepare[: n + 1]): n for n in range(len(recipe.prepare))}
-        with suppress(RecipeError):
-            for steps in (steps for steps in prefixes if steps not in seen):
-                yield passes.prepared(steps, Job.checked(recipe, model), ()).model
-                seen.add(steps)
+    with suppress(RecipeError):  # Another tool may have used a type that no rule can name.
+        job = Job.checked(load_recipe({"rules": rules}), model)
+        for steps in dict.fromkeys(each[:n] for each in lists for n in range(len(each) + 1)):
+            yield passes.prepared(steps, job, ()).model
+
+
+def _keys(dtype: DType, granularity: Granularity | None) -> dict[str, object]:
+    return {"dtype": dtype.value} | ({"granularity": granularity} if granularity else {})
 
 
 def _comparable(twins: Twins) -> Twins:
