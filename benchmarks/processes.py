@@ -1,6 +1,7 @@
 """Runs ptq and litert-quantizer as whole processes, and measures them. Needs Linux."""
 
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -20,6 +21,9 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float
     """The peak resident memory of the process and its children together."""
+    anonymous_megabytes: float
+    """The same without mapped files, which the system can drop."""
+    cpu_seconds: float
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
@@ -62,18 +66,18 @@ def compared(commands: list[list[object]], repeats: int) -> list[Cost]:
 
 
 def _once(command: list[object], *, watches: bool) -> Cost:
-    peak, is_over = [0], threading.Event()
+    memory, is_over = [(0, 0)], threading.Event()
 
     def watch() -> None:
         while watches and not is_over.wait(0.025):
-            peak[0] = max(peak[0], _resident(process.pid))
+            memory.append(_memory(process.pid))
 
     # Neither an earlier output nor its way to the disk is this run's work.
     for part in command:
         if isinstance(part, Path) and part.name == OUTPUT:
             part.unlink(missing_ok=True)
     os.sync()
-    start = time.perf_counter()
+    start, cpu_before = time.perf_counter(), _cpu_seconds_of_children()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), **quiet) as process:
         threading.Thread(target=watch).start()
@@ -82,18 +86,28 @@ def _once(command: list[object], *, watches: bool) -> Cost:
         is_over.set()
     if status:
         raise SystemExit(f"this failed with status {status}: {' '.join(map(str, command))}")
-    return Cost(seconds, peak[0] / 1e6)
+    resident, anonymous = (max(each) / 1e6 for each in zip(*memory, strict=False))
+    return Cost(seconds, resident, anonymous, _cpu_seconds_of_children() - cpu_before)
 
 
-def _resident(pid: int) -> int:
-    """What a process and its children hold now, or the most that one of them has held alone."""
-    now = most = 0
+def _cpu_seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _memory(pid: int) -> tuple[int, int]:
+    """The resident and the anonymous bytes that a process and its children hold now.
+
+    The first is at least the most that one of them has held alone.
+    """
+    now = most = anonymous = 0
     family = [pid]
     for member in family:
         with suppress(OSError, KeyError):
             for children in Path(f"/proc/{member}/task").glob("*/children"):
                 family += map(int, children.read_text().split())
             lines = Path(f"/proc/{member}/status").read_text().splitlines()
-            sizes = {line.split(":")[0]: line.split()[1] for line in lines if line[:2] == "Vm"}
+            sizes = {line.split(":")[0]: line.split()[1] for line in lines if "kB" in line}
             now, most = now + int(sizes["VmRSS"]), max(most, int(sizes["VmHWM"]))
-    return 1024 * max(now, most)
+            anonymous += int(sizes["RssAnon"])
+    return 1024 * max(now, most), 1024 * anonymous

@@ -1,13 +1,15 @@
 """Time and peak memory of whole processes, beside litert-quantizer, in one run.
 
 python benchmarks/speed.py --rival PYTHON [--language-model M] [--bundle M.litertlm]
-    [--classifier M --images D.npz]
+    [--classifier M --images D.npz] [--text T.txt]
 """
 
 import argparse
 import compileall
 import sys
 import tempfile
+import time
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from processes import OUTPUT, PTQ, RIVAL_HELP, Cost, compared, measured, ptq_app
 import ptq
 import ptq_algorithms
 from ptq.formats import read_model, save_model
+from ptq.formats.litertlm import read_bundle
 from ptq.graph import Model, Operator, Options, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
 from ptq.recipe.loading import built_in
@@ -101,6 +104,29 @@ def cost_of_the_check(args: argparse.Namespace, folder: Path) -> None:
         print(f"| `{recipe}`, {model.stem} | {unchecked} | {checked} |", flush=True)
 
 
+def accurate_language_model(bundle: Path, text: Path, folder: Path) -> None:
+    """Gives CPU time in matrix products too, so that figures from different machines compare."""
+    recipe, before = "int4-dynamic-accurate", _teraflops()
+    cost = measured(ptq_apply(recipe, bundle, folder / "result.litertlm", text))
+    work = cost.cpu_seconds * (before + _teraflops()) / 2
+    opened = read_bundle(bundle)
+    tensors = (tensor for section in opened.models for tensor in opened.model(section).tensors)
+    largest = max(tensor.buffer.nbytes for tensor in tensors if tensor.buffer) / 1e6
+    print(
+        f"`{recipe}` on {bundle.stem}: {cost.seconds:.0f} s, and {cost.cpu_seconds:.0f} s of CPU "
+        f"time, as for {work:.1f} TFLOP of float32 matrix products. Anonymous memory peaks at "
+        f"{cost.anonymous_megabytes:.0f} MB; the largest matrix has {largest:.0f} MB."
+    )
+
+
+def _teraflops(size: int = 4096) -> float:
+    """What numpy's float32 matrix product does in a second of CPU time."""
+    matrix = np.random.default_rng(0).random((size, size), np.float32)
+    product = partial(np.matmul, matrix, matrix.copy())
+    seconds = np.median(timeit.repeat(product, timer=time.process_time, number=1, repeat=3))
+    return 2 * size**3 / 1e12 / seconds
+
+
 def start_up() -> None:
     ours, numpy = compared([[*PTQ, "--help"], [sys.executable, "-c", "import numpy"]], 11)
     ratio = ours.seconds / numpy.seconds
@@ -142,10 +168,12 @@ def main() -> None:
     parser.add_argument("--rival", help=RIVAL_HELP)
     parser.add_argument("--language-model", type=Path)
     parser.add_argument("--bundle", type=Path, help="A float .litertlm file.")
+    parser.add_argument("--text", type=Path, help="Calibration text for the bundle.")
     parser.add_argument("--classifier", type=Path)
     parser.add_argument("--images", type=Path, help="Calibration samples for the classifier.")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--only", choices=["rival", "bundle", "check", "large", "samples"])
+    parts = ["rival", "bundle", "accurate", "check", "large", "samples"]
+    parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     # As pip does for an installed package; a checkout may be set up to keep no bytecode.
     for package in (ptq, ptq_algorithms):
@@ -155,6 +183,8 @@ def main() -> None:
             against_the_rival(args, Path(folder))
         if args.rival and args.only in (None, "rival"):
             start_up()
+        if args.bundle and args.text and args.only in (None, "accurate"):
+            accurate_language_model(args.bundle, args.text, Path(folder))
         if args.only in (None, "check"):
             cost_of_the_check(args, Path(folder))
         if args.only in (None, "large"):
