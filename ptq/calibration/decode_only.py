@@ -193,10 +193,8 @@ class _Continuation:
                 return is_shared or np.array_equal(old.stored().ravel(), new.stored().ravel())
             return old in twins and _unshaped(twins[old]) is _unshaped(new)
 
-        twins, keys = (
-            self._batch.stacked,
-            ("name", "composite_attributes", "fused_activation_function"),
-        )
+        twins = self._batch.stacked
+        keys = "name", "composite_attributes", "fused_activation_function"
         return (
             (op.kind, len(op.operands)) == (twin.kind, len(twin.operands))
             and all(op.option(key) == twin.option(key) for key in keys)

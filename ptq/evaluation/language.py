@@ -122,7 +122,7 @@ def text_evaluator(
     `is_fitted` says whether the result learned from the user's text. If it `has_ranges`, for
     integer caches or activations, one passage is long: calibration sees only the first positions.
     """
-    recorded = partial(_recorded, longest=_LONGEST_CHECKED * has_ranges)
+    recorded = partial(_recorded, longest=_LONGEST_CHECKED if has_ranges else 0)
     if given:
         unused = given.unused() if is_fitted else None
         if unused:

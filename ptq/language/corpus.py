@@ -92,13 +92,6 @@ class Corpus:
         entries = [[step.entry for step in steps] for steps in schedule]
         return Samples.spool(_driven(_samples, self.bundle, entries, passages))
 
-    def decoded(self, count: int, length: int) -> Samples:
-        """Passages, spread over the text, that go through `decode` from their first token on."""
-        length = min(length, self.calls.context) if self.calls.is_cached else self.calls.context
-        passages = cut(self.tokens, self.start, [length] * count)
-        entries = [[self.calls.decode.entry] * (length // self.calls.decode.length)] * count
-        return Samples.spool(_driven(_samples, self.bundle, entries, passages))
-
     def unused(self) -> Corpus | None:
         """The text that `samples` leaves out, if it is enough to evaluate a model on."""
         used = {

@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ptq.analysis.roles import position_lookups
 from ptq.calibration import Calibrator
 from ptq.errors import CheckError, DataError
@@ -46,10 +44,12 @@ _FORMS: tuple[tuple[DType, Granularity], ...] = (
     (DType.INT8, "channel"),
 )
 _ROUGH_TOKENS = 2048
+"""How much text the build learns from whose matrices are probed."""
 
-_LEAST_TEXT = 256
+_LEAST_TOKENS = 256
 _ENOUGH_HELD_OUT = 1024
 _HELD_OUT_SHARE = 0.25
+"""The share of the text to hold back, if calibration leaves too few tokens unused."""
 _LEAST_PASSAGES = 4
 _CONFIDENCE = 0.975
 _AIMS = (0.95, 0.95, 0.88)
@@ -59,6 +59,8 @@ _CLOSE = 0.85
 
 
 class Build(NamedTuple):
+    """A quantized bundle, and what its main model was made from."""
+
     draft: Draft
     source: Cache
     job: Job
@@ -104,7 +106,7 @@ def tune_bundle(
 
 def _split(corpus: Corpus) -> tuple[Corpus, BundleEvaluator]:
     """The text that trials learn from, and an evaluator on other text."""
-    if (count := len(corpus.tokens)) < _LEAST_TEXT:
+    if (count := len(corpus.tokens)) < _LEAST_TOKENS:
         raise DataError(
             f"the text has {count} tokens, too few to hold some back for --max-kl; "
             "give about 10,000 words"
@@ -112,11 +114,13 @@ def _split(corpus: Corpus) -> tuple[Corpus, BundleEvaluator]:
     unused = corpus.unused()
     if unused is None or len(unused.tokens) < _ENOUGH_HELD_OUT:
         kept = count - int(count * _HELD_OUT_SHARE)
-        corpus, unused = (replace(corpus, tokens=corpus.tokens[s]) for s in np.s_[:kept, kept:])
+        unused = replace(corpus, tokens=corpus.tokens[kept:])
+        corpus = replace(corpus, tokens=corpus.tokens[:kept])
     length = min(SCORED_PASSAGE_TOKENS, len(unused.tokens) // _LEAST_PASSAGES)
     passages = unused.scored(len(unused.tokens), corpus.calls.context, length)
     most = VALIDATED_PASSAGES * SCORED_PASSAGE_TOKENS // sum(map(len, passages[0]))
-    evaluator = BundleEvaluator(corpus.bundle, passages[:: max(len(passages) // most, 1)][:most])
+    stride = max(len(passages) // most, 1)
+    evaluator = BundleEvaluator(corpus.bundle, passages[::stride][:most])
     evaluator.record()
     return corpus, evaluator
 
@@ -129,6 +133,8 @@ def _margin(held_out: BundleEvaluator) -> float:
 
 
 class _BundleStart(Start):
+    """The recipe to tune from. Its added rules name the section that they are for."""
+
     keeps_sequential = True
 
     def __init__(self, recipe: LoadedRecipe) -> None:
@@ -147,6 +153,8 @@ class _BundleStart(Start):
 
 
 class _Search:
+    """Chooses a form for each matrix of the models that text reaches."""
+
     def __init__(self, models: FloatModels, corpus: Corpus, recipe: LoadedRecipe) -> None:
         self._models, self._corpus, self._start = models, corpus, _BundleStart(recipe)
         self._main, jobs = corpus.bundle.main, models.jobs(recipe)
@@ -191,8 +199,9 @@ class _Search:
             unit.options.index(max(unit.options, key=_bits)) for unit in self.space.units
         )
         # What the kernels lose in any case. The matrices add their sensitivity, times a factor.
-        floor, factor = evaluate(self.build(widest, is_plain=True).draft)[1], 1.0
-        for aim in (aim * goal.max_kl for aim in _AIMS if aim * goal.max_kl > floor):
+        _, floor = evaluate(self.build(widest, is_plain=True).draft)
+        factor, aims = 1.0, [share * goal.max_kl for share in _AIMS]
+        for aim in (aim for aim in aims if aim > floor):
             least = self._program.estimate(widest).noise
             selection = self._program.smallest_within(least + (aim - floor) / factor)
             trial = attempt(selection or widest)
@@ -214,11 +223,8 @@ class _Search:
         self, selection: Selection, source: Cache | None = None, *, is_plain: bool = False
     ) -> Build:
         """The bundle as `apply` makes it. A plain one has its size, and rounds to the nearest."""
-        models, changes, source = (
-            self._models,
-            self.space.changes(selection),
-            source or self._source,
-        )
+        models, changes = self._models, self.space.changes(selection)
+        source = source or self._source
         jobs = models.jobs(self._start.tuned(changes))
         if is_plain:
             jobs = {section: _plain(job) for section, job in jobs.items()}
@@ -275,12 +281,13 @@ class _Search:
         measured: Measured = {}
         for unit, option in probed.items():
             ops = [op for op in unit.ops if op in found]
-            error = max((weight_error(op, all_twins[op]) for op in ops[:1]), default=None)
+            error = weight_error(ops[0], all_twins[ops[0]]) if ops else None
             measured |= dict(_estimates(unit, option, sum(map(found.__getitem__, ops)), error))
         return Program(self.space, Sensitivity(measured))
 
 
 def _plain(job: Job) -> Job:
+    """The job with the quickest methods, which give a file of the same size."""
     methods = {"range": "minmax", "rounding": "nearest", "sequential": False}
     plain = cache(lambda old: replace(old, weights=old.weights.model_copy(update=methods)))
     return replace(job, settings={op: plain(old) for op, old in job.settings.items()})

@@ -46,11 +46,12 @@ _LONGEST_CHUNK = 1024
 _SEGMENTS = 48
 """A segment holds about this part of the weights."""
 
-Stream = list[dict[str, Array]]
-"""For each call, the activations that a probe has changed."""
+Trail = list[dict[str, Array]]
+"""For each call, the activations that one probe has changed."""
 
 
 def is_reached_by_text(corpus: Corpus, section: Section) -> bool:
+    """Whether the section is the main model, or an embedder that feeds it."""
     fed = corpus.calls.decode.signature.inputs.keys() & EMBEDDERS
     return section == corpus.bundle.main or section.name in map(EMBEDDERS.get, fed)
 
@@ -78,7 +79,7 @@ def _scorer(corpus: Corpus, main: Model) -> _Scorer:
         return [steps] * (1 if step.length > tokens else _PASSAGES)
 
     chunks = [step for step in calls.prefills if step.length <= _LONGEST_CHUNK]
-    for step in sorted(chunks, key=lambda step: abs(step.length - length))[:1]:
+    if step := min(chunks, key=lambda step: abs(step.length - length), default=None):
         schedule = [*passages(step, length), [calls.decode]]
         model, stand_ins, _ = extended(main, samples := corpus.samples(schedule))
         graph = model.entries[step.entry].subgraph
@@ -94,18 +95,21 @@ def _scorer(corpus: Corpus, main: Model) -> _Scorer:
 
 
 class MatrixProber:
+    """Puts quantized matrices into the float model, and measures what that does to its logits."""
+
     def __init__(self, corpus: Corpus, main: Model, *, with_kernels: bool) -> None:
         """`main` is the float main model, after the passes that the quantized one has had.
 
         `with_kernels` includes the rounding of a dynamic layer's inputs.
         """
         self._corpus, self._with_kernels = corpus, with_kernels
-        self._scorer = model, step, schedule, samples, *_ = _scorer(corpus, main)
+        self._scorer = scorer = _scorer(corpus, main)
+        model, step = scorer.model, scorer.step
         self._signature = model.entries[step.entry]
         number = model.subgraphs.index(self._signature.subgraph)
-        self._cuts = Cuts(model, number, fed_states(model, samples))
-        self._cache = ActivationCache.of(model, samples)
-        self.tokens = step.length * sum(steps.count(step) for steps in schedule)
+        self._cuts = Cuts(model, number, fed_states(model, scorer.samples))
+        self._cache = ActivationCache.of(model, scorer.samples)
+        self.tokens = step.length * sum(steps.count(step) for steps in scorer.schedule)
 
     def measure(
         self, models: Mapping[Section, Model], twins: Mapping[Section, Twins]
@@ -113,7 +117,7 @@ class MatrixProber:
         """The divergence of the operators with twins. Of several signatures, only one counts."""
         main, originals = self._corpus.bundle.main, self._scorer.originals
         others = {section: twins[section] for section in twins if section != main}
-        streams = [self._embedded(each, models[each], others[each]) for each in others]
+        trails = [self._embedded(each, models[each], others[each]) for each in others]
         probes = [{op: weight_error(op, own[op]) for op in own} for own in others.values()]
         ours = {op: twins[main][old] for op, old in originals.items() if old in twins[main]}
         runs = list(_runs(self._cuts, self._signature.subgraph.operators, ours))
@@ -121,12 +125,13 @@ class MatrixProber:
             segment = self._cuts.segment(run.start, run.stop)
             layers = list(dict.fromkeys(originals[op] for op in segment.operators if op in ours))
             alone = [[op] for op in layers]
-            whole, parts = ([layers], alone) if run.is_funnel and len(alone) > 1 else (alone, [])
+            # A funnel's layers go to the logits together, and share that KL by their errors.
+            groups, parts = ([layers], alone) if run.is_funnel and len(alone) > 1 else (alone, [])
             patches = [
-                {op: ours[op] for op in ours if originals[op] in ops} for ops in whole + parts
+                {op: ours[op] for op in ours if originals[op] in ops} for ops in groups + parts
             ]
-            streams, errors, divergences = self._advance(segment, run, patches, len(whole), streams)
-            probes += [dict(zip(ops, errors or [1], strict=True)) for ops in whole]
+            trails, errors, divergences = self._advance(segment, run, patches, len(groups), trails)
+            probes += [dict(zip(ops, errors or [1], strict=True)) for ops in groups]
         return {
             op: kl * share / (sum(shares.values()) or 1)
             for shares, kl in zip(probes, divergences, strict=True)
@@ -139,9 +144,9 @@ class MatrixProber:
         run: _Run,
         patches: Sequence[Twins],
         count: int,
-        streams: list[Stream],
-    ) -> tuple[list[Stream], list[float], list[float]]:
-        """Takes the streams through a segment. The first `count` patches start new ones."""
+        trails: list[Trail],
+    ) -> tuple[list[Trail], list[float], list[float]]:
+        """Takes the trails through a segment. The first `count` patches start new ones."""
         cuts, scratch = self._cuts, Scratch()
         paths = [scratch.path / str(number) for number in range(1 + len(patches))]
         for path, twins in zip(paths, [{}, *patches], strict=True):
@@ -155,12 +160,12 @@ class MatrixProber:
         logits = cuts.names[self._scorer.logits] if run.stop == cuts.places[-1] else None
         files = paths[0], paths[1 : 1 + count], paths[1 + count :]
         try:
-            [found] = isolated(_probe, *files, self._cache.feeding(model), streams, live, logits)
+            [found] = isolated(_probe, *files, self._cache.feeding(model), trails, live, logits)
         except RuntimeFailure as reason:
             raise CheckError(f"a partly quantized model does not run: {reason}") from None
         return found
 
-    def _embedded(self, section: Section, model: Model, twins: Twins) -> Stream:
+    def _embedded(self, section: Section, model: Model, twins: Twins) -> Trail:
         """The inputs of the main model that change if an embedder has its twins' weights."""
         bundle, scratch, patched = self._corpus.bundle, Scratch(), model.copy()
         self._patch(model.operators, patched, twins)
@@ -178,7 +183,8 @@ class MatrixProber:
             if twin := twins.get(op):
                 weights = stored_weights(twin)
                 is_dynamic = self._with_kernels and precision_of(twin).mode == "dynamic"
-                copy.inputs[weights.position] = (_copied if is_dynamic else _real)(weights.tensor)
+                converted = _copied if is_dynamic else _dequantized
+                copy.inputs[weights.position] = converted(weights.tensor)
                 select_kernel(copy)
         for graph in model.subgraphs:
             graph.tensors = []  # Or the float weights would be written too.
@@ -189,7 +195,7 @@ def _copied(tensor: Tensor) -> Tensor:
     return replace(tensor, block_scales=tensor.block_scales and replace(tensor.block_scales))
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _dequantized(tensor: Tensor) -> Tensor:
     values = Computed.whole(4 * tensor.size, lambda: tensor.real().ravel().view(np.uint8))
     return tensor.like(tensor.name, FLOAT, values)
 
@@ -222,10 +228,10 @@ def _runs(
             if stop == len(operators):
                 ends = {_Run(start, stop, is_funnel=True): held}
             elif held and stop in places:
-                ends[_Run(start, stop, len(reached.intersection(cuts.live(stop, start))) == 1)] = (
-                    held
-                )
-        yield (run := max(ends, key=lambda end: (end.is_funnel, end.stop)))
+                carriers = reached.intersection(cuts.live(stop, start))
+                ends[_Run(start, stop, is_funnel=len(carriers) == 1)] = held
+        run = max(ends, key=lambda end: (end.is_funnel, end.stop))
+        yield run
         start = run.stop
 
 
@@ -234,27 +240,27 @@ def _probe(
     starting: list[Path],
     parts: list[Path],
     cache: ActivationCache,
-    streams: list[Stream],
+    trails: list[Trail],
     live: set[str],
     logits: str | None,
-) -> Iterator[tuple[list[Stream], list[float], list[float]]]:
+) -> Iterator[tuple[list[Trail], list[float], list[float]]]:
     """Runs one segment, as it is and with patches, in a child process.
 
-    It yields the streams, with one more for each patch that is `starting` one, and the error that
+    It yields the trails, with one more for each patch that is `starting` one, and the error that
     each of the `parts` leaves. After the last segment, which has `logits`, divergences come third.
     """
     calls = list(cache)
-    unchanged: Stream = [{}] * len(calls)
+    unchanged: Trail = [{}] * len(calls)
 
     def opened(path: Path) -> Runner:
         return Runner(open_backend("litert", read_model(path), CORES))
 
-    def outputs(runner: Runner, stream: Stream) -> Iterator[dict[str, Array]]:
-        for call, changed in zip(calls, stream, strict=True):
+    def outputs(runner: Runner, trail: Trail) -> Iterator[dict[str, Array]]:
+        for call, changed in zip(calls, trail, strict=True):
             values = runner.run(call._replace(values={**call.values, **changed})).values
             yield {name: values[name] for name in values if name in live}
 
-    def changes(found: Iterator[dict[str, Array]]) -> Stream:
+    def changes(found: Iterator[dict[str, Array]]) -> Trail:
         pairs = zip(exact, found, strict=True)
         return [{n: b[n] for n in b if not np.array_equal(a.get(n, ()), b[n])} for a, b in pairs]
 
@@ -269,7 +275,7 @@ def _probe(
     exact = list(outputs(runner, unchanged))
     errors = [error(outputs(opened(path), unchanged)) for path in parts]
     found = chain(
-        (outputs(runner, stream) for stream in streams),
+        (outputs(runner, trail) for trail in trails),
         (outputs(opened(path), unchanged) for path in starting),
     )
     if logits:

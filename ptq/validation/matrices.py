@@ -87,9 +87,9 @@ def _prepared(model: Model, twins: Twins) -> Iterator[Model]:
     for op, twin in twins.items():
         numbers[precision_of(twin)].append(op.number)
     rules = [
-        {"select": {"index": own}, "mode": p.mode, "weights": _keys(p.weights, p.granularity)}
-        for p, own in numbers.items()
-        if p.weights
+        {"select": {"index": own}, "mode": mode, "weights": _weights_keys(dtype, granularity)}
+        for (mode, dtype, granularity, _), own in numbers.items()
+        if dtype
     ]
     lists = [tuple(load_recipe(name).prepare) for name in built_in("recipe")]
     passes = PassManager(model, Calibrator(), is_dry=True)
@@ -100,7 +100,7 @@ def _prepared(model: Model, twins: Twins) -> Iterator[Model]:
             yield passes.prepared(steps, job, ()).model
 
 
-def _keys(dtype: DType, granularity: Granularity | None) -> dict[str, object]:
+def _weights_keys(dtype: DType, granularity: Granularity | None) -> dict[str, object]:
     return {"dtype": dtype.value} | ({"granularity": granularity} if granularity else {})
 
 

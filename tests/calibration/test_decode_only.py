@@ -127,7 +127,7 @@ def test_split_caches(tmp_path):
     corpus.tokens = corpus.tokens[: length - len(corpus.start)]
     wanted, found = (
         Calibrator(each).measure(model, Stage(), requests)
-        for each in (corpus.decoded(1, length), samples)
+        for each in (corpus.samples([[corpus.calls.decode] * length]), samples)
     )
     for request in requests:
         total = wanted[request].total
