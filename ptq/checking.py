@@ -183,7 +183,12 @@ class TextCheck:
             rule.weights and rule.weights.sequential for rule in self.job.recipe.rules
         )
         is_fitted = len(self.source.calibrator.store) > 0 or is_sequential
-        found, verdict = text_evaluator(self.given, self.built_in, is_fitted=is_fitted), None
+        is_static = any(choice.is_static for choice in self.choices)
+        has_ranges = is_static or self.job.recipe.kv_cache.startswith("int")
+        found = text_evaluator(
+            self.given, self.built_in, is_fitted=is_fitted, has_ranges=has_ranges
+        )
+        verdict = None
         if found:
             self._gate, (self._evaluator, self._basis) = gate, found
             verdict = self._verdict(draft)

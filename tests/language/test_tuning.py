@@ -7,12 +7,10 @@ import pytest
 
 import ptq
 from ptq.evaluation import language
-from ptq.formats.litertlm import read_bundle
-from ptq.language.corpus import Corpus
 from ptq.tuning import matrices
 from tests.checking.models import untouched
 from tests.language.test_commands import run
-from tests.language.tiny import TEXT, WORDS
+from tests.language.tiny import TEXT, WORDS, Tiny
 from tests.shortcuts import extended, quantized
 
 SEEN, UNSEEN = ([" ".join(np.random.default_rng(seed).choice(WORDS, 520))] for seed in (0, 1))
@@ -72,14 +70,15 @@ def test_context_sets_the_length_of_passages(bundles, text):
     assert (found["context"], found["samples"], found["tokens"]) == (20, 9, 9 * 9)
 
 
-def test_calibrated_ranges_are_checked_at_the_last_positions(bundle, monkeypatch):
-    opened, seen = read_bundle(bundle), []
-    corpus = Corpus.read(opened, opened.model(opened.main), TEXT)
-    short = corpus.scored(2, 16)
-    monkeypatch.setattr(corpus, "scored", lambda *_: short)
-    monkeypatch.setattr(language.BundleEvaluator, "record", lambda self: None)
-    monkeypatch.setattr(language, "_samples", lambda passages: seen.append(passages) or ())
-    for has_ranges in (False, True):
-        language.text_evaluator(corpus, None, is_fitted=False, has_ranges=has_ranges)
-    assert [[sum(map(len, each)) for each in passages] for passages in seen] == [[16, 16], [16, 64]]
-    assert seen[1][1].scored == short[1].scored and seen[1][1].prompt[0] == corpus.start[0]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "longest"), [({}, 128), ({"kv_cache": "int8"}, 200), ({"extends": "int16x8"}, 200)]
+)
+def test_calibrated_ranges_are_checked_at_the_last_positions(keys, longest, tmp_path, monkeypatch):
+    passages, samples = [], language._samples
+    monkeypatch.setattr(
+        language, "_samples", lambda given: passages.extend(given) or samples(given)
+    )
+    quantizer = ptq.Quantizer(Tiny(context=200).save(tmp_path))
+    assert quantizer.quantize({"extends": "int8-dynamic"} | keys, TEXT).report.kl < 0.05
+    assert max(len(prompt) + len(scored) for prompt, scored in passages) == longest
