@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 import zlib
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, cycle, islice, takewhile
+from itertools import accumulate, cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ptq.data import Data, names_code
 from ptq.data.loading import MAX_GENERATED_SAMPLES, script_function
-from ptq.errors import DataError, Error, ModelError, extra
+from ptq.data.vocabulary import Vocabulary, hugging_face, load_vocabulary, parsed, sentencepiece
+from ptq.errors import DataError, ModelError
 from ptq.formats.container import Section
-from ptq.formats.litertlm import EXTRA, Bundle
+from ptq.formats.litertlm import Bundle
 from ptq.language.calls import llm_metadata
 
 _LENGTH_BYTES = 8
@@ -25,53 +24,15 @@ _MAX_CHARACTERS = 1 << 20
 _EXCERPTS = 256
 """A text above `_MAX_CHARACTERS` is sampled in this many excerpts."""
 
-
-class _Vocabulary(NamedTuple):
-    size: int
-    encode: Callable[[str], list[int]]
-    token: Callable[[str], int | None]
-    """The token that is spelled so. It finds control tokens, which no text is encoded as."""
-    start: list[int]
-    """What the tokenizer itself would put before a text."""
-    special: list[int]
-
-
-def _hugging_face(content: bytes) -> _Vocabulary:
-    settings = extra("tokenizers", EXTRA).Tokenizer.from_str(content.decode("utf-8-sig"))
-    settings.truncation = settings.padding = None
-    native = settings.compile()
-
-    def encode(text: str, *, is_framed: bool = False) -> list[int]:
-        return list(native.encode(text, add_special_tokens=is_framed).ids)
-
-    plain, framed = encode("a"), encode("a", is_framed=True)
-    start = list(takewhile(lambda token: token not in plain, framed))
-    added = json.loads(content).get("added_tokens") or ()
-    special = [token["id"] for token in added if token.get("special")]
-    return _Vocabulary(native.get_vocab_size(), encode, native.token_to_id, start, special)
-
-
-def _sentencepiece(content: bytes) -> _Vocabulary:
-    native = extra("sentencepiece", EXTRA).SentencePieceProcessor()
-    native.load_from_serialized_proto(content)
-
-    def token(piece: str) -> int | None:
-        found: int = native.piece_to_id(piece)
-        return found if native.id_to_piece(found) == piece else None
-
-    start, special = ([each] * (each >= 0) for each in (native.bos_id(), native.eos_id()))
-    return _Vocabulary(native.vocab_size(), native.encode, token, start, special)
-
-
-_KINDS: dict[str, Callable[[bytes], _Vocabulary]] = {
-    "SP_Tokenizer": _sentencepiece,
-    "HF_Tokenizer_Zlib": lambda content: _hugging_face(zlib.decompress(content[_LENGTH_BYTES:])),
+_KINDS: dict[str, Callable[[bytes], Vocabulary]] = {
+    "SP_Tokenizer": sentencepiece,
+    "HF_Tokenizer_Zlib": lambda content: hugging_face(zlib.decompress(content[_LENGTH_BYTES:])),
 }
 
 
 class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
-        self._vocabulary = _given(bundle.tokenizer) if bundle.tokenizer else _own(bundle)
+        self._vocabulary = load_vocabulary(bundle.tokenizer) if bundle.tokenizer else _own(bundle)
         self.size, self.encode = self._vocabulary.size, self._vocabulary.encode
         self.start, self.stops = self._vocabulary.start, self._vocabulary.special
         """What comes before every prompt, which may be nothing, and the tokens that end a text."""
@@ -94,7 +55,7 @@ def tokenizer_of(bundle: Bundle) -> Section | None:
     return next(filter(None, found), None)
 
 
-def _own(bundle: Bundle) -> _Vocabulary:
+def _own(bundle: Bundle) -> Vocabulary:
     if (section := tokenizer_of(bundle)) is None:
         whose = f" for {bundle.main.name}" * bundle.is_archive
         raise ModelError(
@@ -102,29 +63,7 @@ def _own(bundle: Bundle) -> _Vocabulary:
             "give one with --tokenizer, or use a recipe like int8-dynamic, without data"
         )
     problem = f"{bundle.label_of(section)} is damaged", "export or download it again"
-    return _parsed(_KINDS[section.kind], bundle.content(section)[:], *problem)
-
-
-def _given(path: Path) -> _Vocabulary:
-    fix = "give Hugging Face's tokenizer.json, or a SentencePiece model"
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read the tokenizer {path}: {error.strerror}; {fix}") from None
-    is_json = content.removeprefix(BOM_UTF8).lstrip()[:1] in (b"{", b"")
-    parse = _hugging_face if is_json else _sentencepiece
-    return _parsed(parse, content, f"{path} is no tokenizer", fix)
-
-
-def _parsed(
-    parse: Callable[[bytes], _Vocabulary], content: bytes, problem: str, fix: str
-) -> _Vocabulary:
-    try:
-        return parse(content)
-    except Error:
-        raise
-    except Exception as error:  # Hugging Face's library raises nothing narrower.
-        raise ModelError(f"{problem} ({str(error)[:200]}); {fix}") from None
+    return parsed(_KINDS[section.kind], bundle.content(section)[:], *problem)
 
 
 def read_text(data: Data) -> str:

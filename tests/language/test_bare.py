@@ -59,3 +59,9 @@ def test_what_cannot_run_on_text_is_refused(tokenizer):
         tokenizer.write_bytes(content)
         with pytest.raises(ModelError, match="is no tokenizer"):
             ptq.Quantizer(Tiny().main(), tokenizer=tokenizer).quantize("int8-dynamic")
+
+
+def test_a_tokenizer_that_the_library_does_not_know_is_not_called_damaged(tokenizer):
+    tokenizer.write_text(json.dumps(json.loads(hugging_face()) | {"model": {"type": "Future"}}))
+    with pytest.raises(ModelError, match=r"^tokenizers \S+ cannot load .* version that saved it"):
+        Tokenizer(read_bundle(Tiny().main(), tokenizer))
