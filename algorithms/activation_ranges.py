@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -68,11 +69,14 @@ class ClippingSearch(Clipping):
             return low, high
         bins = slice(used[0], used[-1] + 1)
         centres = ((histogram.edges[:-1] + histogram.edges[1:]) / 2)[bins].clip(low, high)
-        cost = self.cost(centres, histogram.counts[bins].astype(np.float64), dtype)
+        is_symmetric = dtype is DType.INT16 or layer.settings.activations.symmetric
+        steps = partial(_steps, dtype.bits, is_symmetric)
+        cost = self.cost(centres, histogram.counts[bins].astype(np.float64), steps)
         return _search(cost, min(low, 0), max(high, 0))
 
     @abstractmethod
-    def cost(self, centres: Array, counts: Array, dtype: DType) -> Cost: ...
+    def cost(self, centres: Array, counts: Array, steps: Cost) -> Cost:
+        """`steps` gives the quantization step of each range."""
 
 
 class PercentileLimits(Clipping):
@@ -93,7 +97,7 @@ class PercentileLimits(Clipping):
 class MseLimits(ClippingSearch):
     """The range with the least squared error."""
 
-    def cost(self, centres: Array, counts: Array, dtype: DType) -> Cost:
+    def cost(self, centres: Array, counts: Array, steps: Cost) -> Cost:
         """Adds the rounding noise inside the range and the clipping error outside it."""
         sums = [np.concatenate([[0], np.cumsum(counts * centres**power)]) for power in range(3)]
 
@@ -103,7 +107,7 @@ class MseLimits(ClippingSearch):
 
         def cost(lows: Array, highs: Array) -> Array:
             first, last = np.searchsorted(centres, lows), np.searchsorted(centres, highs, "right")
-            noise = (sums[0][last] - sums[0][first]) * _steps(lows, highs, dtype) ** 2 / 12
+            noise = (sums[0][last] - sums[0][first]) * steps(lows, highs) ** 2 / 12
             return np.asarray(noise + beyond(lows, 0, first) + beyond(highs, last, -1))
 
         return cost
@@ -112,7 +116,7 @@ class MseLimits(ClippingSearch):
 class EntropyLimits(ClippingSearch):
     """The range that loses the least information."""
 
-    def cost(self, centres: Array, counts: Array, dtype: DType) -> Cost:
+    def cost(self, centres: Array, counts: Array, steps: Cost) -> Cost:
         """The Kullback-Leibler divergence between the clipped and the quantized distribution."""
 
         def of_range(low: float, high: float, step: float) -> float:
@@ -130,7 +134,7 @@ class EntropyLimits(ClippingSearch):
             return float(p @ np.log(p / q))
 
         def cost(lows: Array, highs: Array) -> Array:
-            return np.array(list(map(of_range, lows, highs, _steps(lows, highs, dtype))))
+            return np.array(list(map(of_range, lows, highs, steps(lows, highs))))
 
         return cost
 
@@ -149,7 +153,7 @@ def _search(cost: Cost, low: float, high: float) -> Limits:
     return (float(best[0]), float(best[1])) if least < _LEAST_GAIN * widest else (low, high)
 
 
-def _steps(lows: Array, highs: Array, dtype: DType) -> Array:
-    """Returns the quantization step of each range. int16 ranges are symmetric."""
-    span = 2 * np.maximum(-lows, highs) if dtype is DType.INT16 else highs - lows
-    return np.asarray(span / (2**dtype.bits - 1))
+def _steps(bits: int, is_symmetric: bool, lows: Array, highs: Array) -> Array:
+    """Returns the quantization step of each range."""
+    span = 2 * np.maximum(-lows, highs) if is_symmetric else highs - lows
+    return np.asarray(span / (2**bits - 1))

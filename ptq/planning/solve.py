@@ -153,9 +153,9 @@ class Scales:
             at: self._group(self._member(t, DType.INT8 if at == spec.always_int8 else dtype, op))
             for at, t in data_inputs(op).items()
         }
-        centered = self.target.symmetric_input(op, layer.precision)
+        centered = self._symmetric_inputs(op)
         return {
-            at: _at_least(_centered(group.form) if at == centered else group.form, least)
+            at: _at_least(_centered(group.form) if at in centered else group.form, least)
             for at, group in forms.items()
         }
 
@@ -170,6 +170,15 @@ class Scales:
         dtype = self.layers[op].precision.activations
         assert dtype is not None
         return dtype
+
+    def _is_symmetric(self, op: Operator | None) -> bool:
+        """Whether it is a static operator whose rule asks for zero points of 0."""
+        return op in self.layers and self.layers[op].settings.activations.symmetric
+
+    def _symmetric_inputs(self, op: Operator) -> list[int]:
+        """The positions of the inputs whose zero point must be 0, by the rule or for the kernel."""
+        for_kernel = self.target.symmetric_input(op, self.layers[op].precision)
+        return [at for at in data_inputs(op) if at == for_kernel or self._is_symmetric(op)]
 
     def _group(self, member: Hashable) -> ScaleGroup:
         return self._groups[self._sharing.find(member)]
@@ -199,15 +208,17 @@ class Scales:
             user = next(
                 (op for op in users if op in self.layers and self._dtype(op) is dtype), None
             )
+            # The zero point of an input that takes raw pixels is their mean.
+            is_pixels = tensor in self.ranges.covered and tensor in self.ranges.stated
+            symmetric = not is_pixels and any(map(self._is_symmetric, users))
             group = ScaleGroup(
-                dtype, self._limits(tensor, user), least_step=self._convertible([tensor])
+                dtype, self._limits(tensor, user), symmetric, self._convertible([tensor])
             )
             if user and user is tensor.producer and (fixed := spec_of(user).fixed.get(dtype)):
-                group = replace(group, pinned=fixed)
+                group = replace(group, pinned=fixed, symmetric=False)
             elif tensor in self.ranges.stated:
-                group = replace(group, pinned=self.ranges.prequantized([tensor], dtype)).tolerating(
-                    1
-                )
+                prequantized = self.ranges.prequantized([tensor], dtype)
+                group = replace(group, pinned=prequantized).tolerating(1)
             self._groups[member] = group
         return member
 
@@ -253,7 +264,9 @@ class Scales:
 
     def _add_operator(self, op: Operator) -> None:
         dtype, layer, spec = self._dtype(op), self.layers[op], spec_of(op)
-        group, outputs = ScaleGroup(dtype, symmetric=spec.symmetric), data_outputs(op)
+        # A move has the form of its input, so that no conversion follows a kernel's fixed form.
+        symmetric = spec.symmetric or (self._is_symmetric(op) and not self._only_moves(op))
+        group, outputs = ScaleGroup(dtype, symmetric=symmetric), data_outputs(op)
         if layer.weights:
             low, high = self.ranges.constants.extremes(
                 layer.weights[0].tensor, layer.weights[0].axis
@@ -295,17 +308,18 @@ class Scales:
                 continue
             [dtype], state = types, ("state", number)
             limits = self.ranges.stated_for(tensors) or [self._limits(t, None) for t in tensors]
-            self._add_carrier(
-                state, ScaleGroup(dtype, union(*limits)), [t for t in tensors if t in inputs]
-            )
+            users = (op for t in tensors for op in (t.producer, *t.readers))
+            group = ScaleGroup(dtype, union(*limits), any(map(self._is_symmetric, users)))
+            self._add_carrier(state, group, [t for t in tensors if t in inputs])
             self._states |= {(tensor, dtype): state for tensor in tensors}
 
     def _read_by(self, boundary: SubgraphBoundary) -> ScaleGroup:
         """The group for the values that are read beyond a subgraph boundary."""
         read = [t for t in boundary.copies if t.readers or t in self.outputs] or boundary.copies
         limits = [cut(self._limits(t, None), self._domains.get(t, EVERYTHING)) for t in read]
+        symmetric = any(self._is_symmetric(op) for t in read for op in (t.producer, *t.readers))
         return ScaleGroup(
-            boundary.dtype, union(*limits), least_step=self._convertible(boundary.sources)
+            boundary.dtype, union(*limits), symmetric, self._convertible(boundary.sources)
         )
 
     def _add_carrier(self, carrier: Hashable, group: ScaleGroup, given: list[Tensor]) -> None:
@@ -358,4 +372,6 @@ def _centered(form: Form) -> Form:
 
 
 def _at_least(form: Form, step: float) -> Form:
-    return form if form.step * 1.002 >= step else form_for(form.span, form.dtype, step)
+    if form.step * 1.002 >= step:
+        return form
+    return form_for(form.span, form.dtype, step, symmetric=not form.zero)

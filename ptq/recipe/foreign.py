@@ -84,7 +84,7 @@ class TensorConfig(KeyGroup):
     num_bits: Annotated[int, BeforeValidator(lambda n: int(one_of(str(n), ["2", "4", "8", "16"])))]
     symmetric: bool = True
     granularity: str = "TENSORWISE"
-    dtype: Literal["INT", "FLOAT"] = "INT"
+    dtype: Literal["INT", "UINT", "FLOAT"] = "INT"
     block_size: NonNegativeInt = 0
     algorithm_params: dict[str, Any] = Field(default_factory=dict)
 
@@ -147,10 +147,16 @@ class ForeignRule(KeyGroup):
         if self.mode == "float":
             return known
         is_cast = self.algorithm_key == "float_casting"
-        if not weights or not is_cast == (weights.dtype == "FLOAT") == (weights.num_bits == 16):
+        if not weights or weights.dtype == "UINT":
+            return set()
+        if not is_cast == (weights.dtype == "FLOAT") == (weights.num_bits == 16):
             return set()
         if activations and (self.mode != "static" or activations.num_bits not in _STATIC):
             return set()
+        if activations and activations.dtype == "FLOAT":
+            return set()
+        if activations and activations.dtype == "UINT":
+            return known & _SIDES.keys() if activations.num_bits == 8 else set()
         if config.skip_checks:
             return known if activations else known & _WEIGHTED
         has_blocks = isinstance(weights.our_granularity, int) and not is_cast
@@ -230,7 +236,7 @@ def _translated(entries: tuple[ForeignRule, ...], section: str | None) -> Transl
             places.append(place)
         differences = list(_asymmetries(entry))
         for side in (side for name, side in _SIDES.items() if name in entry.operations):
-            dtype = _settings(entry).get("activations", {}).get("dtype")
+            dtype = _io_type(entry)
             if _EVERYTHING.fullmatch(entry.regex):
                 io[side] = dtype
             elif dtype != io.get(side):
@@ -283,10 +289,20 @@ def _settings(entry: ForeignRule) -> dict[str, Any]:
         return {"mode": entry.mode, "weights": {"dtype": "float16"}}
     form = {"dtype": f"int{weights.num_bits}", "granularity": weights.our_granularity}
     method = {"range": "minmax", "rounding": "nearest"} | ALGORITHMS[entry.algorithm_key][1]
-    settings = {"mode": entry.mode, "weights": form | method}
+    settings: dict[str, Any] = {"mode": entry.mode, "weights": form | method}
     if activations := entry.op_config.activation_tensor_config:
         settings["activations"] = {"dtype": f"int{activations.num_bits}"}
+        if activations.num_bits == 8:
+            settings["activations"]["symmetric"] = activations.symmetric
     return settings
+
+
+def _io_type(entry: ForeignRule) -> str | None:
+    """The type that an entry gives the inputs or outputs that it covers; None for float."""
+    activations = entry.op_config.activation_tensor_config
+    if entry.mode != "static" or activations is None:
+        return None
+    return f"{activations.dtype.lower()}{activations.num_bits}"
 
 
 def _asymmetries(entry: ForeignRule) -> Iterator[str]:
@@ -294,7 +310,5 @@ def _asymmetries(entry: ForeignRule) -> Iterator[str]:
     weights, activations = config.weight_tensor_config, config.activation_tensor_config
     if entry.mode != "float" and weights and weights.dtype == "INT" and not weights.symmetric:
         yield "weights are symmetric"
-    if activations and entry.mode == "static":
-        is_symmetric = activations.num_bits == 16
-        if activations.symmetric != is_symmetric:
-            yield f"activations are {'symmetric' if is_symmetric else 'asymmetric'}"
+    if _io_type(entry) == "int16" and activations and not activations.symmetric:
+        yield "int16 activations are symmetric"

@@ -102,6 +102,8 @@ class WeightSettings(KeyGroup):
 
 class ActivationSettings(KeyGroup):
     dtype: ActivationType = "int8"
+    symmetric: bool = False
+    """Gives int8 the zero point 0, which int16 always has."""
     range: ActivationRangeName = "minmax"
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
     """With `range: percentile`, the share of the values that each end of the range covers."""

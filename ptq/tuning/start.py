@@ -194,7 +194,7 @@ def _general(recipe: LoadedRecipe) -> Settings:
 
 
 def _differences(old: KeyGroup, new: KeyGroup, dtype: DType) -> Keys:
-    wanted = new.model_dump(exclude={"sequential"}) | {"dtype": dtype.value}
+    wanted = new.model_dump(exclude={"sequential", "symmetric"}) | {"dtype": dtype.value}
     return {key: value for key, value in wanted.items() if value != old.model_dump()[key]}
 
 

@@ -4,9 +4,11 @@ import pytest
 import yaml
 
 from ptq.errors import RecipeError
+from ptq.formats import read_model
 from ptq.recipe.names import named_recipes
 from tests.builder import small_cnn
 from tests.evaluation.pairs import command
+from tests.judges import worst_snr
 from tests.shortcuts import quantized
 
 MODEL, DATA = small_cnn(count=4)
@@ -53,6 +55,35 @@ def test_float_casting():
 def test_inputs_and_outputs_are_operators_there():
     report = quantized(MODEL, [entry(static=16), entry("OUTPUT", key="no_quantize")], DATA).report
     assert (report.inputs, report.outputs) == ("int16", "float32")
+
+
+def zero_points(recipe):
+    model = read_model(quantized(MODEL, recipe, DATA).to_bytes())
+    return {op.outputs[0].form.zero for op in model.operators if op.kind == "CONV_2D"}
+
+
+def test_symmetric_activations():
+    symmetric = entry(static=8)
+    symmetric["op_config"]["activation_tensor_config"]["symmetric"] = True
+    assert zero_points([symmetric]) == {0}
+    assert -128 in zero_points([symmetric, entry(regex=".+", static=8)])
+    assert not quantized(MODEL, [symmetric], DATA).report.warnings
+
+
+def test_uint8_is_only_for_inputs_and_outputs(tmp_path):
+    def unsigned(operation):
+        found = entry(operation, static=8)
+        found["op_config"]["activation_tensor_config"]["dtype"] = "UINT"
+        return found
+
+    recipe = [entry(static=8), unsigned("INPUT"), unsigned("OUTPUT")]
+    (path := tmp_path / "theirs.json").write_text(json.dumps(recipe))
+    ours = yaml.safe_load(command("recipes", "--convert", path).stdout)
+    assert ours["io"] == {"inputs": "uint8", "outputs": "uint8"}
+    assert quantized(MODEL, path, DATA).to_bytes() == quantized(MODEL, ours, DATA).to_bytes()
+    assert worst_snr(MODEL, quantized(MODEL, path, DATA).to_bytes(), DATA) > 20
+    with pytest.raises(RecipeError, match="does not apply"):
+        quantized(MODEL, [unsigned("CONV_2D")], DATA)
 
 
 def test_differences_are_warnings():
