@@ -176,6 +176,9 @@ class Form:
 
     def encode(self, real: Array) -> Array:
         """The nearest stored values; those out of range saturate."""
+        if self.dtype is DType.BFLOAT16:
+            bits = real.astype(np.float32).view(np.uint32)
+            return np.asarray(bits + 0x7FFF + (bits >> 16 & 1) >> 16, np.uint16)  # Ties to even.
         if not self.is_quantized:
             return real.astype(self.dtype.numpy, copy=False)
         exact = np.float64 if self.dtype.bits > 16 else np.float32
@@ -194,6 +197,8 @@ class Form:
 
     def decode(self, stored: Array) -> Array:
         """The real values: float32, unless the type is a plain integer or boolean one."""
+        if self.dtype is DType.BFLOAT16:
+            return np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
         if not self.is_quantized:
             return stored.astype(np.float32) if self.dtype is DType.FLOAT16 else stored
         steps = self.blocked(stored).astype(np.float32)
@@ -226,3 +231,4 @@ def blocked(values: Array, axis: int | None, block_size: int | None = None) -> A
 
 PLAIN = {dtype: Form(dtype) for dtype in DType}
 FLOAT = PLAIN[DType.FLOAT32]
+HALVES = (DType.FLOAT16, DType.BFLOAT16)

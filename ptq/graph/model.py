@@ -42,6 +42,8 @@ class Tensor:
     """The tensor in which a file keeps the scales of a blockwise form."""
     producer: Operator | None = field(default=None, repr=False)
     readers: list[Operator] = field(default_factory=list, repr=False)
+    formula: Operator | None = field(default=None, repr=False)
+    """The operator that computes a folded constant. It is remembered after it leaves the graph."""
 
     @classmethod
     def constant(cls, name: str, stored: Array, form: Form | None = None) -> Tensor:

@@ -173,7 +173,7 @@ class Weights(NamedTuple):
 def weights_of(op: Operator) -> list[Weights]:
     """The operator's constant weights. Only recurrent operators and calls have several."""
     spec = spec_of(op)
-    if not spec.takes_weights:
+    if not spec.takes_weights or (op.outputs and op.outputs[0].is_constant):
         return []
     found: list[Weights] = []
     operands: list[Weights] = []

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ptq import registry
+from ptq.analysis.folding import drop_folded, has_formula
 from ptq.calibration import Calibrator, Measure, Request, Stage
 from ptq.calibration.statistics import fingerprint
 from ptq.graph import Buffer, Model, Operator
@@ -22,6 +23,7 @@ from ptq.passes.standard import (
     RoundInPairs,
     SinkConstants,
 )
+from ptq.text import listed
 
 _Answers = list[tuple[Callable[[Rules], object], object]]
 _FIRST = {
@@ -62,7 +64,7 @@ class PassManager:
 
     def __init__(self, model: Model, calibrator: Calibrator, *, is_dry: bool = False) -> None:
         """A dry run has no data, and leaves out the passes that need some."""
-        self._start, self._calibrator, self._is_dry = Prepared(model), calibrator, is_dry
+        self._start, self._calibrator, self._is_dry = _folded(model), calibrator, is_dry
         self._results: dict[object, list[tuple[_Answers, Prepared]]] = {}
 
     def prepared(self, steps: Sequence[str], rules: Rules, keep: Collection[str]) -> Prepared:
@@ -113,6 +115,14 @@ class PassManager:
             before.memo if step.keeps_activations else {},
             (*before.alternatives, before) if may_be_skipped else (),
         )
+
+
+def _folded(model: Model) -> Prepared:
+    """The model without its formulas. No activation changes, so statistics need no new stage."""
+    if not (folded := [f"#{op.number} {op.kind}" for op in model.operators if has_formula(op)]):
+        return Prepared(model)
+    drop_folded(model := model.copy())
+    return Prepared(model, notes=(f"Folded into constants: {listed(folded)}.",))
 
 
 def _stage_after(

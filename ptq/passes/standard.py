@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from ptq.analysis.folding import conversion, fold_constants, is_folded, odd_rounding, round_in_pairs
+from ptq.analysis.folding import derivation, drop_folded, fold_constants, is_folded
+from ptq.analysis.pairs import conversion, odd_rounding, round_in_pairs
 from ptq.analysis.prequantized import RELUS, Prequantized, PrequantizedBuffer, is_conversion
 from ptq.graph import FLOAT, Array, Buffer, DType, Editor, Model, Operator, Tensor
 from ptq.graph.buffers import Piece
@@ -34,6 +35,7 @@ class InlineComposites(Pass):
     def run(self, model: Model, context: PassContext) -> Rewrite:
         count = len(inline_composites(model, partial(_must_inline, context)))
         fold_constants(model)
+        drop_folded(model)
         inlined = counted(count, "composite")
         return Rewrite(f"inline_composites: {inlined} replaced by the operators inside.")
 
@@ -59,7 +61,10 @@ class SinkConstants(Pass):
                 tensors[:] = [tensor for tensor in tensors if tensor not in slot.copies]
             if slot.results:
                 del graphs[-1].outputs[position]
+        for graph in model.subgraphs:
+            graph.link()
         fold_constants(model)
+        drop_folded(model)
         return Rewrite("")
 
 
@@ -88,22 +93,30 @@ def _is_dense_constant(tensor: Tensor | None) -> bool:
 
 
 class ExpandConstants(Pass):
-    """Stores the values of a constant, if the target lacks the operator that decodes it."""
+    """Stores the values of a constant, if the target lacks an operator that computes it."""
 
     keeps_activations = True
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return any(_is_refused(op, context) for op in model.operators)
+        return any(_refused_constants(model, context))
 
     def run(self, model: Model, context: PassContext) -> Rewrite:
-        for editor in map(Editor, model.subgraphs):
-            for op in [op for op in editor.graph.operators if _is_refused(op, context)]:
-                editor.erase(op)
+        refused = set(_refused_constants(model, context))
+        for graph in model.subgraphs:
+            graph.operators = [op for op in graph.operators if refused.isdisjoint(op.outputs)]
+        for tensor in refused:
+            tensor.formula = None
         return Rewrite("")
 
 
-def _is_refused(op: Operator, context: PassContext) -> bool:
-    return is_folded(op) and (op.kind == "FAKE_QUANT" or not context.target.check(op).runs)
+def _refused_constants(model: Model, context: PassContext) -> Iterator[Tensor]:
+    def is_refused(op: Operator) -> bool:
+        return op.kind == "FAKE_QUANT" or not context.target.check(op).runs
+
+    yield from (op.outputs[0] for op in model.operators if is_folded(op) and is_refused(op))
+    for tensor in model.tensors:
+        if tensor.formula and tensor.readers and any(map(is_refused, derivation(tensor)[0])):
+            yield tensor
 
 
 class RoundInPairs(Pass):

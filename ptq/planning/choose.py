@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from ptq.analysis import masks
-from ptq.analysis.folding import is_folded, sparse_source, stored_bytes
+from ptq.analysis.folding import is_folded, maker_of, sparse_source, stored_bytes
 from ptq.calibration import Measurements, Range, Request
 from ptq.calibration.calibrator import Kind
 from ptq.graph import DType, Model, Operator
@@ -135,7 +135,7 @@ class Chooser:
         """Leaves the operator as it is, if the file stores its weights in no more room."""
         narrow, tensors = choice.got.weights, [weights.tensor for weights in choice.weights]
         is_smaller = narrow and all(
-            tensor.producer and stored_bytes(tensor) <= narrow.nbytes(tensor.size)
+            maker_of(tensor) and stored_bytes(tensor) <= narrow.nbytes(tensor.size)
             for tensor in tensors
         )
         if is_smaller and self.target.check(choice.op).runs:

@@ -13,9 +13,10 @@ import numpy as np
 
 from ptq.analysis.aliases import Aliases
 from ptq.analysis.bounds import activations_of
-from ptq.analysis.folding import conversion, stored_bytes
+from ptq.analysis.folding import stored_bytes
 from ptq.analysis.ids import GIVE_WHOLE_NUMBERS
 from ptq.analysis.masks import before_softmax
+from ptq.analysis.pairs import conversion
 from ptq.graph import Array, Buffer, DType, Form, Operator, Tensor
 from ptq.graph.forms import blocked
 from ptq.ops import Precision, Role, Scale, spec_of, weights_of

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy.special import erfc
 
 from ptq.graph import Array, DType
 from ptq.reference.fixed_point import (
@@ -96,6 +95,8 @@ def leaky_relu(node: Node, x: Array, alpha: Array | None = None) -> Array:
 
 @plain("GELU")
 def gelu(node: Node, x: Array) -> Array:
+    from scipy.special import erfc  # Slow to import, and every command imports this module.
+
     if node.option("approximate"):
         inner = (2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)
         return np.asarray(0.5 * x * (1 + precisely(np.tanh)(inner)))

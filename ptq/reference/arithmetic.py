@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptq.analysis.prequantized import Levels
 from ptq.graph import Array, DType
+from ptq.graph.forms import PLAIN
+from ptq.ops.levels import Levels
 from ptq.reference.fixed_point import (
     Multiplier,
     bit_length,
@@ -123,7 +124,13 @@ def fake_quant(node: Node, x: Array) -> Array:
     return levels.multiples(x) * levels.step
 
 
-@stored("CAST", "DENSIFY")
+@stored("CAST")
+def cast(node: Node, x: Array) -> Array:
+    """It converts the stored values, and ignores any scale."""
+    return PLAIN[node.out.dtype].encode(PLAIN[node.op.operands[0].dtype].decode(x))
+
+
+@stored("DENSIFY")
 def identity(node: Node, x: Array) -> Array:
-    """The evaluator makes constants dense, and gives each result the type of its tensor."""
+    """The interpreter makes constants dense."""
     return x

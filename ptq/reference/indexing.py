@@ -78,6 +78,18 @@ def select(node: Node, condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)
 
 
+@plain("MATRIX_DIAG")
+def matrix_diag(node: Node, diagonal: Array) -> Array:
+    return np.where(np.eye(diagonal.shape[-1], dtype=bool), diagonal[..., None], 0)
+
+
+@plain("MATRIX_SET_DIAG")
+def matrix_set_diag(node: Node, x: Array, diagonal: Array) -> Array:
+    y, at = x.copy(), np.arange(diagonal.shape[-1])
+    y[..., at, at] = diagonal
+    return y
+
+
 @plain("WHERE")
 def where(node: Node, condition: Array) -> Array:
     return np.argwhere(condition)

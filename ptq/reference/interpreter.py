@@ -99,7 +99,7 @@ class Interpreter:
 
     def apply(self, op: Operator, values: Mapping[Tensor, Array]) -> list[Array]:
         """The stored outputs of one operator. `values` need not hold constants or state."""
-        if (kernel := _kernel_of(op)) is None:
+        if (kernel := find_kernel(op)) is None:
             raise _unsupported([op])
         try:
             inputs = [tensor and self._read(tensor, values) for tensor in op.inputs]
@@ -109,7 +109,7 @@ class Interpreter:
                     results if isinstance(results, list) else [results], op.outputs, strict=True
                 )
                 return [np.asarray(y).astype(t.dtype.numpy, copy=False) for y, t in pairs]
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError) as error:
             raise ModelError(f"the numpy reference cannot run {op}: {error}") from error
 
     def _evaluate(
@@ -146,7 +146,7 @@ def run_operator(
     return Interpreter(model, rounding).apply(op, values)
 
 
-def _kernel_of(op: Operator) -> Kernel | None:
+def find_kernel(op: Operator) -> Kernel | None:
     return KERNELS.get((op.kind, any(t.form.is_quantized for t in op.operands + op.outputs)))
 
 
@@ -161,7 +161,7 @@ def _unsupported(operators: list[Operator]) -> ModelError:
 
 
 def _backend(rounding: RuntimeRounding, model: Model, threads: int) -> Interpreter:
-    if missing := [op for op in model.operators if _kernel_of(op) is None]:
+    if missing := [op for op in model.operators if find_kernel(op) is None]:
         raise _unsupported(missing)
     return Interpreter(model, rounding)
 

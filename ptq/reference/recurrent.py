@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from scipy.special import expit
 
 from ptq.graph import Array, DType, Form
 from ptq.ops import recurrent
@@ -73,6 +72,8 @@ def _lstm_cell(
     slots: Slots, first: int, state: int, norms: int, extras: int, x: Array, extra: Array | None
 ) -> Array:
     """`first`, `state`, `norms` and `extras` are where those groups of inputs start."""
+    from scipy.special import expit  # Slow to import, and every command imports this module.
+
     hidden, cell = (slots[state + i].reshape(len(x), -1) for i in range(2))
 
     def gate(number: int, peephole: int | None, cell: Array) -> Array:

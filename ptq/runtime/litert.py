@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from ptq.analysis.folding import without_fake_quant
+from ptq.analysis.pairs import without_fake_quant
 from ptq.files import Scratch, using_temporary_room
 from ptq.formats import ModelFile, model_bytes
 from ptq.graph import Array, Model

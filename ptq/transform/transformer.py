@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq.analysis.folding import is_cheaper_computed, is_folded, sparse_source
+from ptq.analysis.folding import is_cheaper_computed, is_folded, maker_of, sparse_source
 from ptq.analysis.prequantized import is_conversion, signed
 from ptq.analysis.state import CACHE_UPDATE
 from ptq.analysis.structure import computes_in_integers
@@ -44,6 +44,7 @@ class _Rewrite:
         self._operators: list[Operator] = []
         self._produced: dict[Tensor, Tensor] = {}
         self._versions: dict[object, Tensor] = {}
+        self._unfolded: dict[Operator, list[Tensor]] = {}
         self._owners: dict[Tensor, Tensor] = {}
         self._names = {tensor.name for tensor in graph.tensors}
         # The form in which a tensor bears its own name; by default, the first that is made.
@@ -125,9 +126,8 @@ class _Rewrite:
         if tensor is None:
             return None
         if params is None or params.transformation is Transformation.NO_QUANTIZE:
-            return self._read(
-                tensor, tensor.form, tensor.buffer if is_integer and tensor.producer else None
-            )
+            as_values = tensor.buffer if is_integer and maker_of(tensor) else None
+            return self._read(tensor, tensor.form, as_values)
         narrow = self._read(tensor, params.form, params.stored)
         if params.transformation is Transformation.QUANTIZE:
             return narrow
@@ -177,10 +177,8 @@ class _Rewrite:
     def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
         new = self._new(tensor, form)
         if stored is None and form == tensor.form:
-            if (op := tensor.producer) and is_cheaper_computed(tensor):
-                inputs = [source and self._read(source, source.form) for source in op.inputs]
-                self._operators.append(op.rewired(inputs, [new]))
-                return new
+            if (op := maker_of(tensor)) and is_cheaper_computed(tensor):
+                return self._computed(op, tensor, new)
             new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
         elif stored is None and tensor in self._plan.sparse and (old := sparse_source(tensor)):
             kept = Tensor.constant(
@@ -198,6 +196,16 @@ class _Rewrite:
             buffer = self._buffers.setdefault(form, fresh)
             new.block_scales = Tensor(f"{new.name}_scales", shape, PLAIN[DType.FLOAT16], buffer)
         return new
+
+    def _computed(self, op: Operator, tensor: Tensor, new: Tensor) -> Tensor:
+        """Writes a folded operator again, once for all its outputs, and returns this one."""
+        position = [each.buffer for each in op.outputs].index(tensor.buffer)
+        if op not in self._unfolded:
+            inputs = [source and self._read(source, source.form) for source in op.inputs]
+            self._unfolded[op] = outputs = [each.like(each.name, each.form) for each in op.outputs]
+            outputs[position] = new
+            self._operators.append(op.rewired(inputs, outputs))
+        return self._unfolded[op][position]
 
     def _new(self, tensor: Tensor, form: Form) -> Tensor:
         name = tensor.name

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ptq.analysis.folding import without_fake_quant
+from ptq.analysis.pairs import without_fake_quant
 from ptq.analysis.prequantized import PrequantizedActivations
 from ptq.data import Sample, Samples
 from ptq.errors import CheckError
