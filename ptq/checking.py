@@ -37,8 +37,6 @@ _HEAVY_WORK = 1e10
 """Multiplications over all samples. Beyond this, only one fold is held out."""
 _FITTING_WORK = 20
 """Rounding that learns from the samples costs about as much as so many runs of them."""
-_RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "STABLEHLO_RNG_BIT_GENERATOR")
-_IS_RANDOM = "the float model's own outputs change from run to run"
 
 
 class Check(Protocol):
@@ -109,9 +107,6 @@ class TensorCheck:
             return Pipeline(cache, self.job).quantize()[0]
 
         evaluator.record()
-        if _is_random(evaluator, gate):
-            _warn_unchecked(draft, _IS_RANDOM)
-            return None
         self._held_out = HeldOut(evaluator, gate, folds)
         try:
             return self._held_out.verdict(
@@ -129,9 +124,6 @@ class TensorCheck:
         """The best verdict over several sets of samples, since one that passes is enough."""
         model, state, best = self.source.model, self.job.recipe.state, None
         for evaluator in made_up.evaluators(self.original, model, self.input_ranges, state):
-            if _is_random(evaluator, gate):
-                _warn_unchecked(draft, _IS_RANDOM)
-                return None
             verdict = gate.verdict(evaluator.compare(Candidate(draft.path()), stage="Checking"))
             if best is None or verdict.margin_db > best.margin_db:
                 best, self._held_out = verdict, HeldOut(evaluator, gate, [])
@@ -251,10 +243,3 @@ class TextCheck:
 
 def _warn_unchecked(draft: Draft, why: str) -> None:
     draft.report.warnings.append(f"the result was not checked, since {why}")
-
-
-def _is_random(evaluator: Evaluator, gate: Gate) -> bool:
-    """Whether a random operator keeps even the float model from passing."""
-    if not any(op.kind in _RANDOM for op in evaluator.model.operators):
-        return False
-    return gate.verdict(evaluator.compare(Candidate(evaluator.original))).margin_db < 0

@@ -20,6 +20,7 @@ from ptq.formats.container import Container, OutputFile, Section
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
 from ptq.ops import precision_of
+from ptq.passes.halves import widen_halves
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
@@ -84,6 +85,7 @@ class FloatModels:
             if not is_main and file.has_outside_weights(section):
                 continue
             model = file.model(section)
+            widen_halves(model)
             fold_constants(model)
             op = None if is_main else already_quantized(model)
             if op and precision_of(op).mode == "static":

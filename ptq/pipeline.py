@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from math import isfinite
 
 from ptq.analysis.aliases import Aliases
+from ptq.analysis.folding import derivation
 from ptq.analysis.prequantized import PrequantizedActivations
 from ptq.calibration import Measure, Measurements, Request
 from ptq.calibration.store import Store
@@ -16,6 +17,7 @@ from ptq.export.firmware.footprint import footprint_of
 from ptq.formats.metadata import image_ranges
 from ptq.graph import Model, Operator
 from ptq.graph.calls import CALLS
+from ptq.passes.halves import widening_notes
 from ptq.planning.algorithm import Context, Plan
 from ptq.planning.choose import (
     AssumedMeasurements,
@@ -69,6 +71,7 @@ class Pipeline:
 
         report = self._report()
         report.notes += [*context.notes, *self._model_io.unnamed_state(plan)]
+        report.warnings += self._no_change(plan)
         self._finish(result, report)
         return result, report
 
@@ -80,9 +83,11 @@ class Pipeline:
         context = Context(assumed, self._cache.constants, {})
         ranges = replace(self.ranges, measurements=assumed)
         choices = list(map(with_plain_methods, self.choices.values()))
-        result = self._transform(self._solve_and_materialize(choices, ranges, context))
+        plan = self._solve_and_materialize(choices, ranges, context)
+        result = self._transform(plan)
 
         report = self._report()
+        report.warnings += self._no_change(plan)
         report.notes += variant_notes(result, self._job.target)
         report.warnings += caveats(result, self._job.target)
         return report
@@ -220,6 +225,17 @@ class Pipeline:
         if target.microcontroller:
             report.footprint = footprint_of(result, target.compiler)
 
+    def _no_change(self, plan: Plan) -> Iterator[str]:
+        """Says so if all weights stay as narrow as the given file has them."""
+        kept = [w.tensor for c in self.choices.values() if c.is_prequantized for w in c.weights]
+        if kept and not plan.narrows_anything:
+            types = dict.fromkeys(derivation(tensor)[1][0].dtype for tensor in kept)
+            what = "no weights" if any(t.given_dtype for t in self.model.tensors) else "nothing"
+            yield (
+                f"{self._job.recipe.name} changes {what}: the weights already take no more room, "
+                f"as {' and '.join(types)}"
+            )
+
     def _report(self) -> Report:
         source, job = self._cache.model.source, self._job
         inputs, outputs = map(str, self._model_io.sides)
@@ -231,6 +247,7 @@ class Pipeline:
             bytes_before=source.nbytes if source else 0,
             operators=operator_reports(self.model, self.choices),
             notes=[
+                *widening_notes(self.model),
                 *self._prepared.notes,
                 *prequantized_notes(self.model, self.choices),
                 *self._reviewer.notes,

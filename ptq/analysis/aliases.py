@@ -106,7 +106,7 @@ class Aliases:
         for tensor in found:
             op = tensor.producer
             moved = data_inputs(op).values() if op and spec_of(op).scale is Scale.SAME else ()
-            for source in (*moved, *self._handed_over.get(tensor, ())):
+            for source in (*moved, *self.handed_over.get(tensor, ())):
                 if source not in seen:
                     seen.add(source)
                     found.append(source)
@@ -138,7 +138,8 @@ class Aliases:
         return [slot for op in self.model.operators for slot in slots_of(op, self.model)]
 
     @cached_property
-    def _handed_over(self) -> dict[Tensor, list[Tensor]]:
+    def handed_over(self) -> dict[Tensor, list[Tensor]]:
+        """For each tensor that a call or a variable fills, the tensors that it may be a copy of."""
         pairs = [pair for slot in self._slots for pair in product(slot.sources, slot.copies)]
         for accesses in self.variables.values():
             written = [tensor for op in accesses for tensor in data_inputs(op).values()]

@@ -54,6 +54,15 @@ def singular_input(op: Operator) -> Tensor | None:
     return tensor if tensor and tensor.is_float and not tensor.is_constant else None
 
 
+def root_input(op: Operator) -> Tensor | None:
+    """The computed input near whose 0 the result's slope grows without bound."""
+    tensor, exponent = op.input(0), op.input(1)
+    is_root = op.kind in ("SQRT", "STABLEHLO_CBRT")
+    if op.kind == "POW" and exponent and exponent.is_constant:
+        is_root = bool(((exponent.real() > 0) & (exponent.real() < 1)).any())
+    return tensor if is_root and tensor and tensor.is_float and not tensor.is_constant else None
+
+
 def activations_of(op: Operator) -> list[Tensor]:
     """The operator's float inputs that are not constant."""
     return [tensor for tensor in op.operands if tensor.is_float and not tensor.is_constant]

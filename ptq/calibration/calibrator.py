@@ -9,9 +9,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar, cast
 
+from ptq.analysis.guards import guarded
 from ptq.calibration.decode_only import extended
 from ptq.calibration.measures import Measure, Unbuilt, kind_name, require_importable
-from ptq.calibration.observer import sequence_of
+from ptq.calibration.observer import Watch, sequence_of
 from ptq.calibration.store import Key, Stage, Store
 from ptq.calibration.workers import Workers
 from ptq.data import Samples
@@ -162,12 +163,15 @@ class Calibrator:
         requests = {key: wanted[old[0]] for key, old in served.items()}
         sizes = {key: request.kind.nbytes(request.patches) for key, request in requests.items()}
         planned = list(sweeps(model, sizes, fed, fed_states(model, samples)))
+        safe, graphs = guarded(model), model.subgraphs
+        may_hold_nan = {key for key in requests if graphs[key.subgraph].tensors[key.tensor] in safe}
         for number, one in enumerate(planned):
             with running_the_float_model(), as_part(number, len(planned)):
                 scratch = Scratch()
                 with listening(None):
                     save_model(one.model, path := scratch.path / "segments.tflite")
-                for measures in workers.map(path, one.keys, one.stored, cache.feeding(one.model)):
+                watch = Watch(one.keys, one.stored, may_hold_nan.intersection(one.keys))
+                for measures in workers.map(path, watch, cache.feeding(one.model)):
                     while measures:
                         key, measure = measures.pop()
                         for old in served[key][1:]:

@@ -53,7 +53,7 @@ class Measure(ABC):
 
 @dataclass
 class Range(Measure):
-    """The true extremes. Both are NaN if any value was."""
+    """The true extremes of the values that are numbers."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -63,11 +63,17 @@ class Range(Measure):
     LARGE = 9
     """The octave from which a value may be a mask. Below it, gaps are not looked for."""
     GAP = 4
+    NAN = 1 << 128
+    """The bit of `octaves` that says that a value was NaN: in float32, it has that exponent."""
 
     def add(self, values: Array) -> None:
         if not values.size:
             return
         low, high = float(values.min()), float(values.max())
+        if math.isnan(low):
+            self.octaves |= self.NAN
+            Range.add(self, values[~np.isnan(values)])
+            return
         peak = max(-low, high)
         if peak < 1 << self.LARGE:
             octaves = (1 << max(math.frexp(peak)[1], 1)) - 1 if peak else 0
@@ -76,8 +82,6 @@ class Range(Measure):
         Range.merge(self, Range(low, high, octaves))
 
     def merge(self, other: Range) -> None:
-        if math.isnan(other.low):
-            self.low = self.high = math.nan
         # Adding zero makes -0.0 into 0.0, which would otherwise depend on the order.
         self.low, self.high = min(self.low, other.low) + 0.0, max(self.high, other.high) + 0.0
         self.octaves |= other.octaves
@@ -91,9 +95,13 @@ class Range(Measure):
         return max(map(abs, self.limits))
 
     @property
+    def has_nan(self) -> bool:
+        return bool(self.octaves & self.NAN)
+
+    @property
     def has_outliers(self) -> bool:
         """Whether some values are infinite, or large and far from all smaller ones."""
-        used = [n for n in range(self.octaves.bit_length()) if self.octaves >> n & 1]
+        used = [n for n in range((self.octaves % self.NAN).bit_length()) if self.octaves >> n & 1]
         gaps = (high >= self.LARGE and high - low > self.GAP for low, high in pairwise(used))
         return not math.isfinite(self.peak) or any(gaps)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,17 +50,23 @@ class Cells:
         return np.array(found, np.float32)
 
 
+class Watch(NamedTuple):
+    """What to take from a run of some segments."""
+
+    keys: Sequence[Key]
+    stored: Sequence[str]
+    """The outputs that later runs read."""
+    guarded: Collection[Key] = ()
+    """The keys whose tensors may hold NaN, since the model can still discard it."""
+
+
 def observe(
-    segments: Path | bytes,
-    keys: Sequence[Key],
-    stored: Sequence[str],
-    calls: Iterable[Call],
-    threads: int,
+    segments: Path | bytes, watch: Watch, calls: Iterable[Call], threads: int
 ) -> Iterator[Call | tuple[Key, Measure]]:
     """Yields each call with its `stored` tensors, and then the measures of all that was seen."""
     from ptq.runtime.litert import default_kernels
 
-    model = read_model(segments)
+    model, (keys, stored, guarded) = read_model(segments), watch
     outputs = {int(entry.key or 0): entry.outputs for entry in model.entries}
     callees = {graph.name: graph for graph in model.subgraphs[len(outputs) :]}
     observers: dict[Tensor, _Observer] = {}
@@ -69,14 +75,14 @@ def observe(
             tensor = outputs[key.subgraph][activation_name(key.subgraph, key.tensor)]
         else:
             tensor = callees[str(key.subgraph)].tensors[key.tensor]
-        observers.setdefault(tensor, _Observer()).watch(key)
+        observers.setdefault(tensor, _Observer(is_guarded=key in guarded)).watch(key)
 
     cells = {tensor: Cells(model, tensor) for tensor in observers if sequence_of(tensor)}
 
     def see(values: Mapping[Tensor, Array]) -> None:
         for tensor in filter(observers.__contains__, values):
             observers[tensor].add(cells[tensor].of(values) if tensor in cells else values[tensor])
-            if observers[tensor].saw_nan:
+            if observers[tensor].saw_nan and not observers[tensor].is_guarded:
                 raise DataError(
                     f"the float model itself gives NaN on sample {call.number}, first in "
                     f"{tensor}; check the scaling of the data"
@@ -103,7 +109,8 @@ def observe(
 class _Observer:
     """The measures of one tensor. Its patches are cut once for all measures that need them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_guarded: bool) -> None:
+        self.is_guarded = is_guarded
         self._keys: dict[Patches | None, list[Key]] = {}
         self._measures: dict[Key, Measure] = {}
 
@@ -111,18 +118,22 @@ class _Observer:
         self._keys.setdefault(key.patches, []).append(key)
 
     def add(self, values: Array) -> None:
+        # A range notes NaN. To all other measures it is 0, which changes no sum and no peak.
+        has_nan = self.is_guarded and np.isnan(values.min(initial=0))
+        numbers = np.where(np.isnan(values), np.float32(0), values) if has_nan else values
         for patches, keys in self._keys.items():
-            for piece in patches.pieces(values) if patches else [values]:
+            for piece in patches.pieces(numbers) if patches else [numbers]:
                 for key in keys:
                     with blaming(key.kind), np.errstate(all="ignore"):
                         if key not in self._measures:
                             self._measures[key] = import_kind(key.kind)()
+                        given = values if (key.kind, patches) == ("Range", None) else piece
                         # The memory is the runtime's, and a plug-in might keep or change it.
-                        self._measures[key].add(piece if key.kind in BUILT_IN else piece.copy())
+                        self._measures[key].add(given if key.kind in BUILT_IN else given.copy())
 
     @property
     def saw_nan(self) -> bool:
-        return any(isinstance(m, Range) and math.isnan(m.low) for m in self._measures.values())
+        return any(isinstance(m, Range) and m.has_nan for m in self._measures.values())
 
     def finished(self) -> Iterator[tuple[Key, Measure]]:
         while self._measures:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ptq.calibration.measures import Measure, import_kind
-from ptq.calibration.observer import observe
+from ptq.calibration.observer import Watch, observe
 from ptq.calibration.store import Key
 from ptq.errors import Error, extra
 from ptq.isolation import isolated
@@ -47,14 +47,12 @@ class Workers:
         if self.jobs is not None and self.jobs < 1:
             raise Error(f"jobs must be 1 or more, not {self.jobs}")
 
-    def map(
-        self, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
-    ) -> Iterator[Measures]:
-        """The measures of each shard, in order. The tensors `stored` are put in the cache."""
+    def map(self, segments: Path, watch: Watch, cache: ActivationCache) -> Iterator[Measures]:
+        """The measures of each shard, in order. The tensors that it stores go in the cache."""
         if self.scheduler:
-            return _on_cluster(self.scheduler, segments, keys, stored, cache)
-        jobs = self.jobs or _useful_jobs(segments, keys, len(cache))
-        return _on_this_machine(min(jobs, len(cache)), segments, keys, stored, cache)
+            return _on_cluster(self.scheduler, segments, watch, cache)
+        jobs = self.jobs or _useful_jobs(segments, watch.keys, len(cache))
+        return _on_this_machine(min(jobs, len(cache)), segments, watch, cache)
 
 
 def _useful_jobs(segments: Path, keys: Sequence[Key], samples: int) -> int:
@@ -67,14 +65,13 @@ def _useful_jobs(segments: Path, keys: Sequence[Key], samples: int) -> int:
 
 def _measure_shard(
     segments: Path | bytes,
-    keys: Sequence[Key],
-    stored: Sequence[str],
+    watch: Watch,
     calls: Iterable[Call],
     threads: int,
     after_call: Callable[[Call], None],
 ) -> Measures:
     measures = []
-    with closing(isolated(observe, segments, keys, stored, calls, threads)) as items:
+    with closing(isolated(observe, segments, watch, calls, threads)) as items:
         for item in items:
             if isinstance(item, Call):
                 after_call(item)
@@ -84,7 +81,7 @@ def _measure_shard(
 
 
 def _on_this_machine(
-    jobs: int, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
+    jobs: int, segments: Path, watch: Watch, cache: ActivationCache
 ) -> Iterator[Measures]:
     done, lock, given_up = count(1), threading.Lock(), threading.Event()
 
@@ -97,7 +94,7 @@ def _on_this_machine(
                 announce(STAGE, next(done), len(cache))
 
     def measure(shard: ActivationCache) -> Measures:
-        return _measure_shard(segments, keys, stored, shard, max(1, CORES // jobs), after_call)
+        return _measure_shard(segments, watch, shard, max(1, CORES // jobs), after_call)
 
     # Each thread only waits for a child process.
     with ThreadPoolExecutor(jobs) as executor:
@@ -108,21 +105,19 @@ def _on_this_machine(
             given_up.set()
 
 
-def _cluster_task(
-    segments: bytes, keys: Sequence[Key], stored: Sequence[str], calls: list[Call]
-) -> tuple[Measures, list[Call]]:
+def _cluster_task(segments: bytes, watch: Watch, calls: list[Call]) -> tuple[Measures, list[Call]]:
     """A worker sees none of our files, so activations travel with the task and its result."""
     done: list[Call] = []
-    return _measure_shard(segments, keys, stored, calls, 1, done.append), done
+    return _measure_shard(segments, watch, calls, 1, done.append), done
 
 
 def _on_cluster(
-    address: str, segments: Path, keys: Sequence[Key], stored: Sequence[str], cache: ActivationCache
+    address: str, segments: Path, watch: Watch, cache: ActivationCache
 ) -> Iterator[Measures]:
     with _cluster(address, segments) as (executor, content, threads):
         size = min(SHARD_SAMPLES, -(-len(cache) // (2 * threads)))
         starts = range(0, len(cache), size)
-        tasks = ((content, keys, stored, list(cache[i : i + size])) for i in starts)
+        tasks = ((content, watch, list(cache[i : i + size])) for i in starts)
         results = _in_order(executor, _cluster_task, tasks, 2 * threads)
         for start, (measures, calls) in zip(starts, results, strict=True):
             for call in calls:

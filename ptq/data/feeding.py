@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ptq.analysis.guards import inputs_with_missing_values
 from ptq.analysis.masks import mask_inputs
 from ptq.data.arrays import FileArray
 from ptq.data.samples import Sample
@@ -42,8 +43,13 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return f"[{', '.join('any' if size == ANY_SIZE else str(size) for size in shape)}]"
 
 
-def converted(values: Array, form: Form, what: str, is_mask: bool = False) -> Array:
-    """A contiguous copy of `values` in the type that `Sample.inputs` has for this form."""
+def converted(
+    values: Array, form: Form, what: str, is_mask: bool = False, has_gaps: bool = False
+) -> Array:
+    """A contiguous copy of `values` in the type that `Sample.inputs` has for this form.
+
+    A mask may hold minus infinity. An input that `has_gaps` marks them with NaN or infinity.
+    """
     dtype = form.dtype
     if dtype is DType.STRING and values.dtype.kind in "SUO":
         texts = [v if isinstance(v, bytes) else str(v).encode() for v in values.flat]
@@ -52,7 +58,7 @@ def converted(values: Array, form: Form, what: str, is_mask: bool = False) -> Ar
     if not np.can_cast(values.dtype, widest, "same_kind") or dtype is DType.STRING:
         wanted = DType.FLOAT32 if form.is_quantized else dtype
         raise DataError(f"{what} has the type {values.dtype}; give {wanted} values")
-    if not (np.isfinite(values).all() or (is_mask and (values < np.inf).all())):
+    if not (np.isfinite(values).all() or has_gaps or (is_mask and (values < np.inf).all())):
         found = "NaN" if np.isnan(values).any() else "infinity"
         raise DataError(f"{what} holds {found}; remove the sample or correct its preprocessing")
     if form.is_quantized:
@@ -112,6 +118,7 @@ class Feeder:
         with_inputs = [i for i, entry in enumerate(self.entries) if entry.inputs]
         self._default = with_inputs or list(range(len(self.entries)))
         self._masks = {tensor for tensor in mask_inputs(model) if tensor.is_float}
+        self._with_gaps = inputs_with_missing_values(model)
         self._other_names = [_tensor_names(entry) for entry in self.entries]
         self._orders = [_input_order(entry) for entry in self.entries]
 
@@ -159,7 +166,11 @@ class Feeder:
         for i, arrays in fitting.items():
             inputs = {
                 name: converted(
-                    arrays[name], tensor.form, _input(what, name), tensor in self._masks
+                    arrays[name],
+                    tensor.form,
+                    _input(what, name),
+                    tensor in self._masks,
+                    tensor in self._with_gaps,
                 )
                 for name, tensor in self.entries[i].inputs.items()
             }

@@ -30,6 +30,7 @@ from ptq.formats import read_model
 from ptq.formats.metadata import descriptions
 from ptq.graph import Array, Model, Signature, Tensor
 from ptq.isolation import RuntimeFailure, isolated
+from ptq.ops.table import is_random
 from ptq.progress import announce
 from ptq.record import Record
 from ptq.runtime.backends import Feedback, backend_for, open_backend, run_real
@@ -250,7 +251,10 @@ class Evaluator:
         self, candidates: Iterable[Candidate], backend: str | None, stage: str
     ) -> Iterator[tuple[Run, Run]]:
         for path, numbers in candidates:
-            is_whole = numbers is None or self.is_stream
+            # Random operators draw equal values only in equal sequences of calls.
+            is_whole = (
+                numbers is None or self.is_stream or any(map(is_random, self.model.operators))
+            )
             samples = self.samples if is_whole else self.samples.numbered(numbers or ())
             found = self._runs(path, samples, backend, is_float=False)
             with closing(wanted := self._wanted(samples)), closing(found):

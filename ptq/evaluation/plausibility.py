@@ -149,7 +149,8 @@ def _extremes(model: Model, samples: Samples) -> dict[tuple[int, str], _InputExt
     entries = model.entries
     for sample in samples:
         for name, values in sample.inputs.items():
-            if values.size and entries[sample.entry].inputs[name].dtype.numpy.kind == "f":
+            is_float = entries[sample.entry].inputs[name].dtype.numpy.kind == "f"
+            if is_float and (values := values[np.isfinite(values)]).size:
                 seen = found[sample.entry, name]
                 seen.numbers.append(sample.number)
                 seen.lows.append(float(values.min()))

@@ -44,6 +44,8 @@ class Tensor:
     readers: list[Operator] = field(default_factory=list, repr=False)
     formula: Operator | None = field(default=None, repr=False)
     """The operator that computes a folded constant. It is remembered after it leaves the graph."""
+    given_dtype: DType | None = None
+    """The 16-bit type that an activation has in the given file, if it was widened to float32."""
 
     @classmethod
     def constant(cls, name: str, stored: Array, form: Form | None = None) -> Tensor:

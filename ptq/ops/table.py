@@ -321,6 +321,11 @@ def data_tensors(op: Operator) -> list[Tensor]:
     return [*data_inputs(op).values(), *data_outputs(op)]
 
 
+def is_random(op: Operator) -> bool:
+    """Whether it draws new values on each call."""
+    return op.kind in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
+
+
 def holds_reals(tensor: Tensor) -> bool:
     """Whether a tensor is float or quantized, rather than indices, sizes or booleans."""
     return tensor.form.is_quantized or tensor.is_float

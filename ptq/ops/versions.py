@@ -19,6 +19,10 @@ def _input(dtype: DType) -> _Predicate:
     return lambda op, _: op.operands[0].dtype is dtype
 
 
+def _on_either_side(dtype: DType) -> _Predicate:
+    return lambda op, _: dtype in (op.operands[0].dtype, op.outputs[0].dtype)
+
+
 def _option(name: str) -> _Predicate:
     return lambda op, _: op.option(name) not in (None, False, "FLOAT32")
 
@@ -55,9 +59,9 @@ _FEATURES: dict[str, dict[int, _Predicate]] = {
     "SVDF": {4: _ASYMMETRIC},
     **{kind: {3: _ASYMMETRIC} for kind in OPERATORS if kind.endswith(("_LSTM", "RNN"))},
     "DYNAMIC_UPDATE_SLICE": {3: _input(DType.FLOAT16)},
-    "CAST": {5: lambda op, _: DType.FLOAT16 in (op.operands[0].dtype, op.outputs[0].dtype)},
+    "CAST": {5: _on_either_side(DType.FLOAT16), 7: _on_either_side(DType.BFLOAT16)},
     "MUL": {3: _amplifies},
-    "QUANTIZE": {2: lambda op, p: DType.INT16 in (op.operands[0].dtype, op.outputs[0].dtype)},
+    "QUANTIZE": {2: _on_either_side(DType.INT16)},
     "DEQUANTIZE": {
         2: _input(DType.INT8),
         3: lambda op, _: op.operands[0].dtype in (DType.INT16, DType.FLOAT16),

@@ -148,3 +148,10 @@ class Plan:
     """In place of the operator's own. Integer kernels read scales from them."""
     through_float: Collection[tuple[DType, DType]] = ()
     """Conversions between integer types, source first, that take a DEQUANTIZE and a QUANTIZE."""
+
+    @property
+    def narrows_anything(self) -> bool:
+        steps = {each.transformation for params in self.operators.values() for each in params}
+        ports = (self.inputs | self.outputs).items()
+        is_retyped = any(form.dtype is not (t.given_dtype or t.dtype) for t, form in ports)
+        return is_retyped or bool(steps - {Transformation.NO_QUANTIZE})

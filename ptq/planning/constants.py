@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from enum import Enum, auto
+from functools import cache, cached_property, partial
+from itertools import chain, starmap
 
 import numpy as np
 
 from ptq.analysis.aliases import Aliases
 from ptq.analysis.bounds import activations_of
 from ptq.analysis.folding import stored_bytes
+from ptq.analysis.front_ends import front_ends
 from ptq.analysis.ids import GIVE_WHOLE_NUMBERS
 from ptq.analysis.masks import before_softmax
 from ptq.analysis.pairs import conversion
@@ -29,6 +32,7 @@ from ptq.planning.algorithm import (
     Transformation,
 )
 from ptq.planning.choose import Choice
+from ptq.planning.ranges import form_for
 from ptq.targets import Status, Target
 from ptq.text import byte_size, listed
 
@@ -49,6 +53,18 @@ _NEED_EXACT_VALUES = (
     *("WHERE", "UNIQUE", "SIGN", "SIN", "COS"),
 )
 
+Uses = list[tuple[Operator, Operand]]
+
+
+class _Need(Enum):
+    """What the readers of a constant need of it."""
+
+    SIGNAL = auto()
+    """An error that is small beside the values as a whole."""
+    DIGITS = auto()
+    """Three digits of each value."""
+    EXACT = auto()
+
 
 @dataclass
 class LargeConstants:
@@ -63,57 +79,78 @@ class LargeConstants:
         if self.target.microcontroller:  # The widened copy would move from flash to the arena.
             return
         shrunk: dict[DType, list[Tensor]] = {}
-        for uses in self._uses():
-            if form := self._form(uses):
+        stored = _narrow_constants(plan)
+        for uses in self._uses(plan):
+            # Beside a layer with the same values, the layer's own copy may serve.
+            own = [p for p in stored.get(_tensor(uses).buffer, ()) if self._serves(p, uses)]
+            form, content = (own[0].form, own[0].stored) if own else (self._form(uses), None)
+            if form:
                 for op, operand in uses:
                     place = operand.position, False
                     params = plan.operators.get(op, [])
                     plan.operators[op] = [
                         *(p for p in params if (p.operand.position, p.operand.is_output) != place),
-                        TensorTransformationParams(operand, Transformation.ADD_DEQUANTIZE, form),
+                        TensorTransformationParams(
+                            operand, Transformation.ADD_DEQUANTIZE, form, content
+                        ),
                     ]
                 shrunk.setdefault(form.dtype, []).append(_tensor(uses))
         for dtype, tensors in shrunk.items():
             names = listed(f"{each} ({byte_size(4 * each.size)})" for each in tensors)
             self.context.notes.append(f"Constants that are stored as {dtype}: {names}.")
 
-    def _uses(self) -> Iterator[list[tuple[Operator, Operand]]]:
+    def _uses(self, plan: Plan) -> Iterator[Uses]:
         """For each large constant, the operators that read it as float, if they all may change."""
-        model = self.aliases.model
-        total = sum(each.nbytes for each in {t.buffer for t in model.tensors if t.buffer})
-        least = np.clip(_LARGE_SHARE * total, *_LARGE_BYTES)
-        found: dict[Buffer, list[tuple[Operator, Operand]]] = {}
-        for op, choice in self.choices.items():
-            for position, role, tensor in () if choice.is_static else spec_of(op).with_roles(op):
-                if tensor.buffer and tensor.is_float and tensor.buffer.nbytes >= least:
-                    found.setdefault(tensor.buffer, []).append(
-                        (op, Operand(position, tensor, role))
-                    )
-        outputs = {tensor.buffer for graph in model.subgraphs for tensor in graph.outputs}
-        for buffer, uses in found.items():
-            if buffer not in outputs and all(self._may_change(*use) for use in uses):
-                yield uses
+        buffers = {t.buffer for op in self.aliases.model.operators for t in op.operands if t.buffer}
+        least = np.clip(_LARGE_SHARE * sum(each.nbytes for each in buffers), *_LARGE_BYTES)
+        found: dict[tuple[Buffer, tuple[int, ...]], Uses] = {}
+        for op in self.choices:
+            narrow = {p.operand.position for p in plan.operators.get(op, ()) if _is_narrow_input(p)}
+            for position, role, tensor in spec_of(op).with_roles(op):
+                is_large = tensor.is_float and tensor.buffer and tensor.buffer.nbytes >= least
+                if tensor.buffer and is_large and position not in narrow:
+                    uses = found.setdefault((tensor.buffer, tensor.shape), [])
+                    uses.append((op, Operand(position, tensor, role)))
+        kept = {t.buffer for graph in self.aliases.model.subgraphs for t in graph.outputs}
+        kept |= {b for (b, _), uses in found.items() if not all(starmap(self._may_change, uses))}
+        return (uses for (buffer, _), uses in found.items() if buffer not in kept)
 
     def _may_change(self, op: Operator, operand: Operand) -> bool:
         assert operand.tensor is not None
-        is_data = operand.role is Role.DATA or not spec_of(op).takes_weights
+        choice = self.choices[op]
+        is_weights = any(each.position == operand.position for each in choice.weights)
+        is_data = operand.role in (Role.DATA, Role.OPERAND) or not spec_of(op).takes_weights
         is_plain = not (op.custom_code or operand.tensor.sparsity or operand.tensor.is_variable)
-        is_asked = self.choices[op].settings.mode != "float"
-        return is_data and is_plain and is_asked and op not in self._exact
+        is_asked = choice.settings.mode != "float"
+        return is_data and is_plain and is_asked and not (is_weights or choice.is_static)
 
-    def _form(self, uses: list[tuple[Operator, Operand]]) -> Form | None:
+    def _form(self, uses: Uses) -> Form | None:
         tensor, ops = _tensor(uses), [op for op, _ in uses]
-        if any(each.tensor and each.tensor.shape != tensor.shape for _, each in uses):
-            return None
-        has_masks = self.context.constants.range(tensor).has_outliers
-        is_delicate = has_masks or any(map(self._needs_digits, ops))
-        key = LargeConstants, tensor.buffer, tensor.shape, is_delicate
+        need = self._need(uses)
+        key = LargeConstants, tensor.buffer, tensor.shape, need
         if key not in self.context.memo:
-            self.context.memo[key] = list(_harmless_forms(tensor, is_delicate))
-        forms: list[Form] = self.context.memo[key]
-        return next(
-            (form for form in forms if all(self._runs(op, tensor, form) for op in ops)), None
-        )
+            self.context.memo[key] = _smaller_forms(tensor), cache(partial(_suits, tensor, need))
+        forms: list[Form]
+        forms, suits = self.context.memo[key]
+        runnable = (form for form in forms if all(self._runs(op, tensor, form) for op in ops))
+        return next(filter(suits, runnable), None)
+
+    def _serves(self, params: TensorTransformationParams, uses: Uses) -> bool:
+        """Whether another operator's narrow copy of the constant is good enough for these uses."""
+        tensor, form, other = _tensor(uses), params.form, params.operand.tensor
+        assert other is not None
+        if other.shape != tensor.shape or form.block_size:
+            return False
+        rounded = tensor.like("", form, params.stored or tensor.encoded(form)).real()
+        is_harmless = _is_harmless(tensor.stored(), rounded, self._need(uses))
+        return is_harmless and all(self._runs(op, tensor, form) for op, _ in uses)
+
+    def _need(self, uses: Uses) -> _Need:
+        ops = [op for op, _ in uses]
+        if not self._exact.isdisjoint(ops):
+            return _Need.EXACT
+        has_masks = self.context.constants.range(_tensor(uses)).has_outliers
+        return _Need.DIGITS if has_masks or any(map(self._needs_digits, ops)) else _Need.SIGNAL
 
     def _needs_digits(self, op: Operator) -> bool:
         """Whether each value must keep three digits, as a divisor, a score or beside 16 bits."""
@@ -140,23 +177,38 @@ class LargeConstants:
 
     @cached_property
     def _exact(self) -> set[Operator]:
-        """The operators whose results become indices, conditions or angles before any layer."""
+        """The operators whose results become indices, conditions or angles, and front ends."""
         last = [op for op in self.aliases.model.operators if op.kind in _NEED_EXACT_VALUES]
         before = self.aliases.producers(
             (tensor for op in last for tensor in activations_of(op)),
             lambda op: () if weights_of(op) else activations_of(op),
         )
-        return {*last, *before}
+        ahead = (op for each in front_ends(self.aliases.model) for op in each.ops)
+        return {*last, *before, *ahead}
 
 
-def _tensor(uses: list[tuple[Operator, Operand]]) -> Tensor:
+def _is_narrow_input(params: TensorTransformationParams) -> bool:
+    is_changed = params.transformation is not Transformation.NO_QUANTIZE
+    return is_changed and not params.operand.is_output
+
+
+def _narrow_constants(plan: Plan) -> dict[Buffer | None, list[TensorTransformationParams]]:
+    """By the buffer of each constant that the plan stores narrow, how it does."""
+    found: dict[Buffer | None, list[TensorTransformationParams]] = {}
+    for params in filter(_is_narrow_input, chain(*plan.operators.values())):
+        if (tensor := params.operand.tensor) and tensor.buffer and params.form.dtype.bits <= 16:
+            found.setdefault(tensor.buffer, []).append(params)
+    return found
+
+
+def _tensor(uses: Uses) -> Tensor:
     tensor = uses[0][1].tensor
     assert tensor is not None
     return tensor
 
 
-def _harmless_forms(tensor: Tensor, is_delicate: bool) -> Iterator[Form]:
-    """Yields the forms that save room at a negligible error, the smallest first."""
+def _smaller_forms(tensor: Tensor) -> list[Form]:
+    """The forms that save room, the smallest first."""
     values = tensor.stored()
     axes = sorted(
         (axis for axis, n in enumerate(values.shape) if n > 1), key=values.shape.__getitem__
@@ -164,10 +216,19 @@ def _harmless_forms(tensor: Tensor, is_delicate: bool) -> Iterator[Form]:
     forms = [Form(DType.FLOAT16)]
     if np.isfinite(values).all():
         forms += [_int8_form(values, axis) for axis in (None, *axes)]
+        limits = float(values.min()), float(values.max())
+        # For values of one sign, for those beyond float16 or far from 0, and for whole numbers.
+        forms += [form_for(limits, dtype) for dtype in (DType.INT8, DType.INT16)]
+        forms += [Form.per_tensor(dtype, 1) for dtype in (DType.INT8, DType.INT16)]
     sizes = {f: f.dtype.nbytes(values.size) + _CHANNEL_BYTES * f.scale.size for f in forms}
-    for form in sorted(forms, key=sizes.__getitem__):
-        if sizes[form] < 0.75 * stored_bytes(tensor) and _is_harmless(values, form, is_delicate):
-            yield form
+    most = 0.75 * stored_bytes(tensor)
+    return sorted((form for form in sizes if sizes[form] < most), key=sizes.__getitem__)
+
+
+def _suits(tensor: Tensor, need: _Need, form: Form) -> bool:
+    values = tensor.stored()
+    with np.errstate(all="ignore"):
+        return _is_harmless(values, form.decode(form.encode(values)), need)
 
 
 def _int8_form(values: Array, axis: int | None) -> Form:
@@ -175,18 +236,16 @@ def _int8_form(values: Array, axis: int | None) -> Form:
     return Form(DType.INT8, scale, axis=axis, narrow_range=True)
 
 
-def _is_harmless(values: Array, form: Form, is_delicate: bool) -> bool:
+def _is_harmless(values: Array, rounded: Array, need: _Need) -> bool:
     """Whether the error is small beside the values' variation, and in each row and column."""
-    with np.errstate(all="ignore"):
-        rounded = form.decode(form.encode(values))
-    if not np.isfinite(rounded).all():
+    if need is _Need.EXACT or not np.isfinite(rounded).all():
         return np.array_equal(rounded, values)
     values = values.astype(float)
     errors, sizes = np.abs(rounded - values), np.abs(values)
     spread = float(np.median(np.abs(values - np.median(values))) or values.std())
     if not np.sqrt(np.mean(errors**2)) <= _NOISE * (spread or sizes.max()):
         return False
-    if is_delicate:
+    if need is _Need.DIGITS:
         return bool((errors <= _RELATIVE_ERROR * np.maximum(sizes, min(spread, 0.001))).all())
     noise, signal = errors**2, sizes**2
     axes = [axis for axis, length in enumerate(values.shape) if 1 < length < values.size]

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from ptq.analysis.aliases import Aliases
 from ptq.analysis.bounds import Domain
 from ptq.analysis.ids import DETECTION, Ids
+from ptq.analysis.pairs import conversion
 from ptq.analysis.prequantized import is_activation_form, signed
 from ptq.calibration import Range, Request
 from ptq.errors import RecipeError
 from ptq.formats.metadata import ENTRY, descriptions
 from ptq.graph import FLOAT, DType, Form, Model, Operator, Tensor
+from ptq.graph.forms import PLAIN
 from ptq.graph.segments import successor
 from ptq.planning.algorithm import Plan
 from ptq.planning.caches import KVCaches
@@ -52,6 +54,7 @@ class ModelIO:
         self.kv_caches.add_to(plan, ranges)
         plan.outputs |= {tensor: form for tensor, form in self.ids.forms.items() if form != FLOAT}
         for forms, side in zip((plan.inputs, plan.outputs), self.sides, strict=True):
+            forms |= {t: form for t, form in side.halves().items() if t not in forms}
             forms |= side.converted()
 
     def notes(self) -> list[str]:
@@ -106,11 +109,22 @@ class IOSide:
             if self.is_stated or tensor.dtype not in self.target.io
         }
 
+    def halves(self) -> dict[Tensor, Form]:
+        """The forms of the tensors that keep the 16-bit float type of the given file."""
+        if self.is_stated or self.dtype.is_integer or self.target.microcontroller:
+            return {}
+        forms = {t: PLAIN[t.given_dtype] for t in self.tensors if t.given_dtype}
+        casts = (
+            conversion("CAST", tensor.like("", form), tensor) for tensor, form in forms.items()
+        )
+        return forms if all(self.target.check(cast).runs for cast in casts) else {}
+
     def __str__(self) -> str:
-        forms = self.converted()
+        forms, halves = self.converted(), self.halves()
         reals = (t for t in self.tensors if t.is_float or t.form.is_quantized)
-        types = (self.dtype if t.is_float or t in forms else t.dtype for t in reals)
-        return " and ".join(dict.fromkeys(types)) or self.dtype
+        types = {t: self.dtype if t.is_float or t in forms else t.dtype for t in reals}
+        types |= {tensor: form.dtype for tensor, form in halves.items()}
+        return " and ".join(dict.fromkeys(types.values())) or self.dtype
 
 
 def _in_type(form: Form, dtype: DType) -> Form:

@@ -10,7 +10,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ptq.analysis.pairs import without_fake_quant
 from ptq.files import Scratch, using_temporary_room
 from ptq.formats import ModelFile, model_bytes
-from ptq.graph import Array, Model
+from ptq.graph import Array, Model, Options
+from ptq.ops.table import is_random
 from ptq.runtime.backends import LazyArrays, refusals
 from ptq.runtime.custom import with_stand_ins
 
@@ -40,7 +41,7 @@ class LiteRT:
         """If it `lends`, its outputs are views of its memory, which the next call overwrites."""
         if any(op.option("narrow_range") for op in model.operators):
             model = without_fake_quant(model)
-        given, model = model, with_stand_ins(model)
+        given, model = model, _seeded(with_stand_ins(model))
         if given.path and not model.path:  # A model in a file may be too large for memory.
             self._scratch = Scratch()
             model.path = self._scratch.path / "model.tflite"
@@ -99,6 +100,17 @@ class LiteRT:
             for tensor in self._states[graph]:
                 zeros = np.full(tensor.shape, tensor.form.zero, tensor.dtype.numpy)
                 self._interpreter._interpreter.SetTensor(self._indices[tensor], zeros, graph)
+
+
+def _seeded(model: Model) -> Model:
+    """The model, or a copy whose random operators draw the same values each time it is loaded."""
+    if not any(map(is_random, model.operators)):
+        return model
+    model = replace(model.copy(), path=None)
+    for number, op in enumerate(filter(is_random, model.operators), 1):
+        if not (op.option("seed") or op.option("seed2")):
+            op.options = Options("RandomOptions", seed=number, seed2=number)
+    return model
 
 
 def _is_tiny(model: Model) -> bool:

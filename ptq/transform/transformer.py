@@ -18,7 +18,7 @@ from ptq.analysis.structure import computes_in_integers
 from ptq.formats.reader import kept_places
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
-from ptq.graph.forms import PLAIN
+from ptq.graph.forms import HALVES, PLAIN
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
 
@@ -155,7 +155,7 @@ class _Rewrite:
         source = self._source(tensor)
         if source.form == form:
             return source
-        if DType.FLOAT16 in (source.dtype, form.dtype) and FLOAT not in (source.form, form):
+        if (source.dtype in HALVES or form.dtype in HALVES) and FLOAT not in (source.form, form):
             source = self._read(tensor, FLOAT)
         # Every runtime converts between uint8 and int8, and that step is exact.
         for one, other in ((source.form, form), (form, source.form)):
@@ -167,7 +167,7 @@ class _Rewrite:
         return self._convert(source, self._new(tensor, form))
 
     def _convert(self, source: Tensor, result: Tensor) -> Tensor:
-        if DType.FLOAT16 in (source.dtype, result.dtype) and not source.is_constant:
+        if (source.dtype in HALVES or result.dtype in HALVES) and not source.is_constant:
             self._emit(Operator("CAST", [source], [result]))
         else:
             kind = "DEQUANTIZE" if result.is_float else "QUANTIZE"

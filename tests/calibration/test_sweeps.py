@@ -13,7 +13,7 @@ from ptq.calibration import (
     Workers,
     calibrator,
 )
-from ptq.calibration.observer import observe
+from ptq.calibration.observer import Watch, observe
 from ptq.calibration.store import Key
 from ptq.data import load_samples
 from ptq.formats import model_bytes
@@ -100,7 +100,7 @@ def test_a_large_image_is_measured_in_far_less_than_its_patches_take():
     calls = ActivationCache.of(model, load_samples(net.data, model)).feeding(segment)
     key = Key("", Products.__name__, 0, 0, Patches(3, 1, (7, 7), same_padding=True))
     tracemalloc.start()
-    *_, (_, products) = observe(model_bytes(segment), [key], [], calls, 1)
+    *_, (_, products) = observe(model_bytes(segment), Watch([key], []), calls, 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert products.total.shape == (1, 147, 147)

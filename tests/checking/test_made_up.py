@@ -9,7 +9,7 @@ from ptq.graph import Options
 from tests.builder import Net, small_cnn
 from tests.checking.models import applied, bottleneck, refusal, untouched
 from tests.judges import worst_snr
-from tests.shortcuts import quantized
+from tests.shortcuts import operators, quantized
 from tests.state.models import Program
 
 MODEL, DATA = small_cnn()
@@ -95,8 +95,13 @@ def noisy(loudness):
     return net.bytes(y=net.binary("ADD", net.dense(net.input(1, 32)), noise)), net.data
 
 
-def test_a_random_operator_is_not_taken_for_an_error():
+@pytest.mark.parametrize(("recipe", "has_data"), [("int8-dynamic", False), ("int8-static", True)])
+def test_a_random_operator_draws_the_same_values_in_both_models(recipe, has_data):
     model, data = noisy(3)
-    assert is_written_unchecked(model, "change from run to run")
-    assert is_written_unchecked(model, "change from run to run", data)
-    untouched(noisy(0.001)[0], "int8-dynamic")
+    result = Quantizer(model).quantize(recipe, data if has_data else None)
+    [error] = result.report.error
+    assert 33 < error.snr_db < 70
+    assert not (result.report.repairs or result.report.warnings)
+    assert result.validate(data).snr_db > 33
+    [random] = operators(result, "RANDOM_STANDARD_NORMAL")
+    assert random.option("seed") == random.option("seed2") == 0

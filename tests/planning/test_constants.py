@@ -79,3 +79,28 @@ def test_a_constant_gets_the_narrowest_type_that_does_no_harm(values, kind, then
     only_layers = {"rules": [{"select": {"ops": "FULLY_CONNECTED"}, "mode": "weight_only"}]}
     before = worst_snr(model, quantized(model, only_layers).to_bytes(), data)
     assert worst_snr(model, result.to_bytes(), data) > before - 3
+
+
+def test_a_constant_that_is_compared_shrinks_if_it_loses_nothing():
+    thresholds = np.rint(3 * POSITIONS)
+
+    def above(net, x):
+        return net.op("CAST", [net.op("GREATER", [x, net.const([0])], dtype="bool")])
+
+    model, data = case(thresholds, "SUB", above)
+    result = quantized(model, extended("int8-dynamic", {"select": {"layer": 0}, "mode": "float"}))
+    assert stored_as(result) == "int8"
+    assert worst_snr(model, result.to_bytes(), data) > 200
+
+
+@pytest.mark.parametrize("recipe", ["fp16", "int8-dynamic", "int8-static"])
+def test_a_codebook_shrinks_for_its_lookup_and_its_distances(recipe):
+    net = Net(count=8)
+    codes = net.const(net.normal(128, 32))
+    ids = net.input(samples=net.rng.integers(0, 128, (8, 4), np.int32), name="ids")
+    rows = net.op("GATHER", [codes, ids], (4, 32), Options("GatherOptions"))
+    gaps = net.op("SQUARED_DIFFERENCE", [net.input(1, 32), codes], (128, 32))
+    model = net.bytes(rows=rows, gaps=gaps)
+    result = quantized(model, recipe, net.data)
+    assert len(result.to_bytes()) < (0.6 if recipe == "fp16" else 0.9) * len(model)
+    assert worst_snr(model, result.to_bytes(), net.data) > 28

@@ -58,7 +58,7 @@ def with_float_operators():
     x = net.op(
         "CUMSUM", [net.dense(net.input(2, 16)), net.ints(1)], options=Options("CumsumOptions")
     )
-    return net.bytes(y=net.op("SIN", [net.dense(x)])), net.data
+    return net.bytes(y=net.op("SIN", [net.op("TANH", [net.dense(x)])])), net.data
 
 
 def test_operators_without_kernels_stay_float_between_conversions():
@@ -71,7 +71,7 @@ def test_operators_without_kernels_stay_float_between_conversions():
         "QUANTIZE",
         "FULLY_CONNECTED",
     ]
-    assert "#1 CUMSUM, #3 SIN: float instead of static int8" in str(result.report)
+    assert "#1 CUMSUM, #4 SIN: float instead of static int8" in str(result.report)
 
 
 def test_strict_lists_them_all_before_it_needs_data():

@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ptq.analysis.aliases import Aliases
-from ptq.analysis.bounds import activations_of, clamp_of, cut, singular_input
+from ptq.analysis.bounds import activations_of, clamp_of, cut, root_input, singular_input
+from ptq.analysis.front_ends import PERIODIC
+from ptq.analysis.guards import COMPARISONS, SELECTS
 from ptq.analysis.ids import GIVE_WHOLE_NUMBERS, index_arithmetic
 from ptq.analysis.normalizations import is_square, normalized_stream
 from ptq.graph import DType, Operator, Tensor
@@ -17,6 +19,7 @@ from ptq.ops import Scale, spec_of
 from ptq.planning.choose import Choice
 from ptq.planning.ranges import Ranges, union
 from ptq.planning.review.hazards import FEW_LEVELS, Hazard
+from ptq.planning.review.magnifiers import RADIAN_LEVELS
 from ptq.planning.review.normalizations import NormalizationHazards
 from ptq.targets import Target
 
@@ -25,11 +28,12 @@ _ORDERINGS = ("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 _TABLE_LEVELS = 512
 """An int16 table has a knot every 128 steps, and the least input should lie beyond a few."""
 _CLAMPED_LEVELS = 16
+_OFFSET_LEVELS = 32
 
 
 @dataclass
 class Exactness:
-    """The hazards of normalizations, indices, comparisons, singularities and clamped averages."""
+    """The hazards of NaN, normalizations, indices, comparisons, singularities and offsets."""
 
     choices: dict[Operator, Choice]
     target: Target
@@ -41,6 +45,7 @@ class Exactness:
     """Tensors whose exact values decide something, each with the operator that decides."""
 
     def __iter__(self) -> Iterator[Hazard]:
+        yield from self._missing_values()
         held: set[Operator] = set()
         if self.wants_integers:
             normalizations = NormalizationHazards(self.choices, self.target, self.ranges)
@@ -53,11 +58,16 @@ class Exactness:
         )
         reason = "it computes with whole numbers, which rounding would change"
         yield Hazard(index_arithmetic(self.choices), reason)
+        # Without float, a root has int16 at best, and the check decides whether it needs that.
+        spared = self.choices.keys() if self.wants_integers else set(stream)
         for op, choice in self.choices.items():
             yield from self._comparisons(op)
             if dtype := choice.got.activations or choice.asked.activations:
-                yield from () if op in held else self._singularities(op, dtype)
+                tensor = singular_input(op) or (None if op in spared else root_input(op))
+                if tensor and op not in held:
+                    yield from self._singularities(op, tensor, dtype)
                 yield from self._clamped_averages(op, dtype)
+                yield from self._phases(op, dtype)
 
     def idle_moves(self, integer_inputs: Collection[Tensor]) -> Hazard:
         """Moves that would be the only ones to round what passes from float to float."""
@@ -79,6 +89,25 @@ class Exactness:
         return Hazard(
             [op for op in producers if op in moves], "it only moves values from float to float"
         )
+
+    def offsets(self) -> Iterator[Hazard]:
+        """Integers reach to 0, so few of them fall on an output that varies far from it."""
+
+        def is_flattened(tensor: Tensor) -> bool:
+            choice = self.choices.get(tensor.producer) if tensor.producer else None
+            dtype, seen = choice and choice.got.activations, self.ranges.of(tensor)
+            if not (dtype and seen and seen.low < seen.high):
+                return False
+            return self.ranges.levels(seen.high - seen.low, tensor, dtype) < _OFFSET_LEVELS
+
+        def flattened_inputs(op: Operator) -> Iterable[Tensor]:
+            return filter(is_flattened, activations_of(op))
+
+        for entry in self.aliases.model.entries:
+            for output in (t for t in entry.subgraph.outputs if t.is_float and is_flattened(t)):
+                ops = self._back_to_layers([output], flattened_inputs)
+                reason = f"the output {output} varies little beside its offset"
+                yield Hazard(ops, reason, spares_input=True)
 
     def _is_layer(self, op: Operator) -> bool:
         return op in self.choices and bool(self.choices[op].weights)
@@ -106,7 +135,31 @@ class Exactness:
                 producers, f"its values reach #{op.number} {op.kind}, which needs them exact"
             )
 
-    def _singularities(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+    def _missing_values(self) -> Iterator[Hazard]:
+        """No integer stands for NaN. A layer may lose it, unless a comparison looks for it."""
+
+        def with_nan(tensors: Iterable[Tensor]) -> list[Tensor]:
+            floats = (t for t in tensors if t.is_float and not t.is_constant)
+            return [t for t in floats if (seen := self.ranges.of(t)) and seen.has_nan]
+
+        reason = "it meets NaN, which the model discards later"
+        ops = [op for op in self.choices if with_nan(op.operands + op.outputs)]
+        self.compared |= {tensor: op for op in ops for tensor in with_nan(op.operands)}
+        yield Hazard([op for op in ops if not self.choices[op].is_layer], reason, is_fatal=True)
+        tested = (t for op in ops if op.kind in COMPARISONS for t in with_nan(op.operands))
+        before = self.aliases.producers(tested, lambda op: with_nan(op.operands))
+        yield Hazard(before, reason, modes=("static", "dynamic"))
+
+    def _phases(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
+        """The error of a sine is that of its angle, however large the angle is."""
+        for angle in activations_of(op) if op.kind in PERIODIC else ():
+            if self.ranges.levels(1, angle, dtype) < RADIAN_LEVELS[dtype]:
+                reason = f"it computes the phase of #{op.number} {op.kind}, which spans many turns"
+                yield Hazard(self._back_to_layers([angle], activations_of), reason)
+
+    def _singularities(self, op: Operator, tensor: Tensor, dtype: DType) -> Iterator[Hazard]:
+        """`tensor` is the input near whose 0 the operator, or its slope, grows without bound."""
+
         def levels(tensor: Tensor, dtype: DType = dtype) -> float:
             """The steps between 0 and the tensor's value that is nearest to it."""
             seen = self.ranges.of(tensor)
@@ -116,14 +169,18 @@ class Exactness:
 
         def terms(producer: Operator) -> Iterator[Tensor]:
             """The inputs that come close to 0 too."""
+            # The square root of a square is no steeper than its input.
+            drops_sign = producer.kind == "ABS" or (
+                op.kind in ("LOG", "POW") and is_square(producer)
+            )
+            is_signed = drops_sign and not self.wants_integers
             for tensor in activations_of(producer):
                 seen = self.ranges.of(tensor)
-                if seen and seen.low >= 0 and levels(tensor) < FEW_LEVELS:
+                if seen and (seen.low >= 0 or is_signed) and levels(tensor) < FEW_LEVELS:
                     yield tensor
 
-        if (tensor := singular_input(op)) is None:
-            return
-        reason = f"{tensor} comes too close to 0, where {op.kind} grows without bound"
+        what = op.kind if singular_input(op) else f"the slope of {op.kind}"
+        reason = f"{tensor} comes too close to 0, where {what} grows without bound"
         least_in_int16 = _TABLE_LEVELS if op.kind in self.target.int16_tables else FEW_LEVELS
         if levels(tensor) < FEW_LEVELS:
             producers = self._back_to_layers([tensor], terms)
@@ -133,6 +190,10 @@ class Exactness:
                 yield Hazard([op, *producers], reason)
         elif dtype is DType.INT16 and levels(tensor) < least_in_int16:
             yield Hazard([op], reason)
+        elif not self.wants_integers and any(r.kind in SELECTS for r in op.outputs[0].readers):
+            yield Hazard(
+                [op], "the model guards it against values on which its integer kernel fails"
+            )
 
     def _clamped_averages(self, op: Operator, dtype: DType) -> Iterator[Hazard]:
         """An average needs the whole range of its input, of which a clamp may leave little."""

@@ -12,7 +12,7 @@ from ptq.analysis.state import accumulators, loop_condition
 from ptq.calibration import Range
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.graph.calls import CALLS
-from ptq.ops import Precision, Scale, data_inputs, data_outputs, spec_of
+from ptq.ops import Mode, Precision, Scale, data_inputs, data_outputs, spec_of
 from ptq.planning.choose import Choice
 from ptq.planning.job import candidates
 from ptq.planning.ranges import Ranges
@@ -44,6 +44,8 @@ class Hazard:
     """int16 is enough, and preferred to float."""
     spares_input: bool = False
     """Only the output is at risk, so the dynamic mode is enough."""
+    modes: Sequence[Mode] = ("static",)
+    """The modes in which the operators are at risk."""
 
 
 def widened(choice: Choice) -> Iterator[Precision]:

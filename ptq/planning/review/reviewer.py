@@ -25,6 +25,7 @@ from ptq.planning.review.hazards import (
     state_hazards,
     widened,
 )
+from ptq.planning.review.magnifiers import front_end_hazards
 from ptq.planning.review.normalizations import NormalizationHazards
 from ptq.planning.review.saturation import saturate_masks
 from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
@@ -78,6 +79,8 @@ class Reviewer:
         exactness = Exactness(
             choices, job.target, self.ranges, aliases, outputs, job.wants_integers
         )
+        if not (job.wants_integers or job.recipe.strict):
+            self.warnings += self._avoid(front_end_hazards(aliases.model, self.ranges))
         has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
         if has_integers:
             self._avoid_hazards(keep_float, exactness)
@@ -102,7 +105,7 @@ class Reviewer:
         rest = Hazards(
             choices, job.target, self.ranges, self.masks, job.wants_integers, job.recipe.strict
         )
-        self.warnings += self._avoid(rest)
+        self.warnings += self._avoid(chain(rest, () if job.wants_integers else exactness.offsets()))
         self.model_io.ids.claim_exact(exactness.compared)
 
     def _spare_floats(self, exactness: Exactness, rounded: Collection[Tensor]) -> None:
@@ -124,7 +127,8 @@ class Reviewer:
         choices, chooser = self.choices, self.chooser
         warnings: dict[str, str] = {}
         for hazard in hazards:
-            members = [choices[op] for op in hazard.ops if op in choices and choices[op].is_static]
+            members = [choices[op] for op in hazard.ops if op in choices]
+            members = [c for c in members if c.got.mode in hazard.modes and not c.is_prequantized]
             if hazard.is_fatal:
                 for choice in members:
                     chooser.settle(choice, hazard.reason)
@@ -169,7 +173,8 @@ def _widen(choice: Choice, hazard: Hazard, chooser: Chooser) -> bool:
 def _way_out(choice: Choice, hazard: Hazard, chooser: Chooser) -> Precision | None:
     """A precision that computes in float, with narrow weights if it can; else int16 for a layer."""
     modes = (*_UNROUNDED, "dynamic") if hazard.spares_input else _UNROUNDED
-    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in modes]
+    safe = {*modes}.difference(hazard.modes)
+    ways = [each for each in candidates(choice.asked, choice.weights) if each.mode in safe]
     if choice.is_layer and choice.got.activations is DType.INT8:
         ways.append(choice.got._replace(activations=DType.INT16))
     return chooser.first_possible(choice, ways)
