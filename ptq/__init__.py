@@ -12,7 +12,7 @@ from ptq.errors import CheckError, Error
 
 if TYPE_CHECKING:
     from ptq.calibration import Statistics
-    from ptq.data import ImageFolder
+    from ptq.data import ImageFolder, SoundFolder
     from ptq.quantizer import Quantizer
     from ptq.recipe.schema import Recipe
     from ptq.reports.inspection import inspect
@@ -27,6 +27,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "Result",
+    "SoundFolder",
     "Statistics",
     "inspect",
     "run",
@@ -38,6 +39,7 @@ _HOMES = {
     "Quantizer": "ptq.quantizer",
     "Recipe": "ptq.recipe.schema",
     "Result": "ptq.result",
+    "SoundFolder": "ptq.data",
     "Statistics": "ptq.calibration",
     "inspect": "ptq.reports.inspection",
     "run": "ptq.validation.recording",

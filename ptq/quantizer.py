@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,20 +14,21 @@ from ptq.analysis.structure import already_quantized
 from ptq.calibration import Calibrator, Statistics, Workers
 from ptq.calibration.statistics import fingerprint, saved_calibrator
 from ptq.checking import Check, TensorCheck, TextCheck, checked
-from ptq.data import Data, ImageFolder, Samples, data_files
+from ptq.data import Data, ImageFolder, Samples, Texts, data_files
 from ptq.errors import DataError, Error
 from ptq.evaluation import plausibility
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, GivenSamples, checked_count
+from ptq.evaluation.label_check import checked_labels
 from ptq.files import PathLike
 from ptq.formats.litertlm import Bundle, read_bundle
-from ptq.formats.opening import open_container
+from ptq.language.text import open_for_text
 from ptq.models import Draft, FloatModels
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe, RecipeSource, load_recipe
 from ptq.recipe.schema import Images
-from ptq.reports.quantization import Report
+from ptq.reports.quantization import DataRead, Report
 from ptq.result import Result, Tuned
 from ptq.runtime.backends import load_stream
 from ptq.targets import bundle_target
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 SavedStatistics = Statistics | PathLike
 Outcome = TypeVar("Outcome")
+_log = logging.getLogger(__name__)
 
 
 class Quantizer:
@@ -53,8 +56,9 @@ class Quantizer:
     """
 
     def __init__(self, model: PathLike | bytes, *, tokenizer: PathLike | None = None) -> None:
-        """With a `tokenizer`, a language model in a .tflite file takes text, as a bundle does."""
-        self.file = open_container(model, tokenizer)
+        """With a `tokenizer`, an encoder or a language model in a .tflite file takes text."""
+        self.file, self._encoder_tokenizer = open_for_text(model, tokenizer)
+        self._tokenizer = None if tokenizer is None else Path(tokenizer).absolute()
         files = (each for each in (model, tokenizer) if isinstance(each, str | os.PathLike))
         self.paths = [Path(each).absolute() for each in files]
         """The files of the model and its tokenizer."""
@@ -106,7 +110,7 @@ class Quantizer:
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
         inputs = input_files(self.paths, loaded, data, labels)
         inputs += [Path(part) for part in saved if not isinstance(part, Statistics)]
-        return Result(self.file, draft, inputs, loaded)
+        return Result(self.file, draft, inputs, loaded, self._tokenizer)
 
     def calibrate(
         self,
@@ -128,7 +132,9 @@ class Quantizer:
             raise DataError(
                 "calibration needs samples; give them with --data (in Python, data=...)"
             )
-        samples, _ = self._samples(data, loaded)
+        samples, text = self._samples(data, loaded)
+        if read := _data_read(samples, text):
+            _log.info(f"Read {read}.")
         if data is not None and samples is not None and not (trust_data or self._bundle):
             given = GivenSamples(self.file.path, self._main, samples, checked_count(self._main))
             plausibility.check(data, given, sets_ranges=_sets_ranges(job), is_part=True)
@@ -201,9 +207,10 @@ class Quantizer:
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
         first = Start.of(start, target, io)
         draft, tuning, used = tune(
-            self.file.path, self._main, data, goal, first, labels, metric, trust_data
+            self.file.path, self._main, self._as_read(data), goal, first, labels, metric, trust_data
         )
-        return Tuned(self.file, draft, input_files(self.paths, used, data, labels), used, tuning)
+        inputs = input_files(self.paths, used, data, labels)
+        return Tuned(self.file, draft, inputs, used, tuning, self._tokenizer)
 
     def _tune_on_text(
         self, bundle: Bundle, data: Data, goal: Goal, start: RecipeSource | None, **overrides: Any
@@ -224,7 +231,9 @@ class Quantizer:
             return verdict
 
         draft, tuning = tune_bundle(self._models, text, recipe, goal, check)
-        return Tuned(self.file, draft, input_files(self.paths, recipe, data), recipe, tuning)
+        draft.report.data = DataRead.of_text(text)
+        inputs = input_files(self.paths, recipe, data)
+        return Tuned(self.file, draft, inputs, recipe, tuning, self._tokenizer)
 
     def _draft(
         self,
@@ -250,9 +259,10 @@ class Quantizer:
             built_in = built_in_text(self._bundle, self._main)
         elif check and data is not None and samples is not None:
             most = checked_count(self._main)
-            given = GivenSamples(self.file.path, self._main, samples, most, labels)
+            given = GivenSamples(self.file.path, self._main, samples, most)
             if not trust_data:
                 plausibility.check(data, given, sets_ranges=_sets_ranges(job))
+            given.evaluator.labels = checked_labels(given, labels, trust_data=trust_data)
         source = Cache(self._main, calibrator(samples))
         folds = given.folds(FOLDS, source.calibrator.workers) if given else []
         if folds:  # The calibration on all samples shares its work with the first fold's.
@@ -266,6 +276,7 @@ class Quantizer:
                 f"Calibrated on {counted(written_tokens, 'token')} that the model wrote itself; "
                 "to use your own text, give --data."
             )
+        draft.report.data = read = _data_read(samples, text)
         if not check:
             return draft
 
@@ -281,7 +292,13 @@ class Quantizer:
         else:
             evaluator = given.evaluator if given else None
             method = TensorCheck(self.file.path, source, job, evaluator, folds, main.input_ranges)
-        return checked(draft, recipe, method)
+        draft = checked(draft, recipe, method)
+        draft.report.data = read
+        return draft
+
+    def _as_read(self, data: Data) -> Data:
+        """The data, marked as text if the model is an encoder with a tokenizer."""
+        return Texts(data, self._encoder_tokenizer) if self._encoder_tokenizer else data
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
         recipe = load_recipe(source, **overrides)
@@ -296,7 +313,7 @@ class Quantizer:
         if data is None:
             return None, None
         if self._bundle is None:
-            return load_stream(data, self._main, recipe.state), None
+            return load_stream(self._as_read(data), self._main, recipe.state), None
         from ptq.language.corpus import Corpus
 
         corpus = Corpus.read(self._bundle, self._main, data)
@@ -343,6 +360,12 @@ def input_files(model: list[Path], recipe: LoadedRecipe, *data: Any) -> list[Pat
     """The files that no output may replace. `data` are the samples, and any labels."""
     files = (path for each in data for path in data_files(each))
     return [*model, *recipe.files, recipe.target, *files]
+
+
+def _data_read(samples: Samples | None, text: Corpus | None) -> DataRead | None:
+    if text:
+        return DataRead.of_text(text)
+    return None if samples is None else DataRead.of(samples)
 
 
 def _sets_ranges(job: Job) -> bool:

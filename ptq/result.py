@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from ptq.data import Data
 from ptq.files import RECIPE_FILE, PathLike, atomic_output
 from ptq.formats.container import Container
-from ptq.formats.litertlm import Bundle
 from ptq.graph import Array
 from ptq.models import Draft
 from ptq.recipe.loading import LoadedRecipe, built_in
@@ -30,10 +29,11 @@ class Result:
         draft: Draft,
         inputs: Iterable[PathLike | None],
         recipe: LoadedRecipe,
+        tokenizer: PathLike | None = None,
     ) -> None:
         """`original` is the float file. No output may replace one of the `inputs`."""
         self._original, self._draft, self._inputs = original, draft, list(inputs)
-        self._loaded = recipe
+        self._loaded, self._tokenizer = recipe, tokenizer
         self.report = report = draft.report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         report.bytes_after = draft.file.size
@@ -78,13 +78,13 @@ class Result:
         layers: bool = False,
         backend: str | None = None,
         context: int | None = None,
+        trust_data: bool = False,
     ) -> Validation:
         """Compares the result with the float model, as `ptq validate` does."""
         from ptq.validation.validate import validate
 
         paths = self._original.path, self._draft.path()
         state, target = self._loaded.state, self._target() if layers else None
-        tokenizer = self._original.tokenizer if isinstance(self._original, Bundle) else None
         return validate(
             *paths,
             data,
@@ -94,7 +94,8 @@ class Result:
             context=context,
             state=state,
             target=target,
-            tokenizer=tokenizer,
+            tokenizer=self._tokenizer,
+            trust_data=trust_data,
         )
 
     def _target(self) -> PathLike:
@@ -113,8 +114,9 @@ class Tuned(Result):
         inputs: Iterable[PathLike | None],
         recipe: LoadedRecipe,
         tuning: Tuning,
+        tokenizer: PathLike | None = None,
     ) -> None:
-        super().__init__(original, draft, inputs, recipe)
+        super().__init__(original, draft, inputs, recipe, tokenizer)
         self.tuning = tuning
         """The goal, what was reached, and every model that was tried. Print it for a summary."""
 

@@ -134,6 +134,7 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @options.data(required=True)
 @options.tokenizer
 @options.labels
+@options.trust_data
 @click.option("--layers", is_flag=True, help="Rank the operators or matrices by error.")
 @click.option(
     "--context",
@@ -160,6 +161,7 @@ def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) ->
 @click.command()
 @options.model
 @options.data(required=True)
+@options.tokenizer
 @options.output("The .npz file to write.", required=True)
 @options.backend
 @options.state

@@ -55,7 +55,9 @@ state = click.option(
     help="Hand this output back to that input from sample to sample, starting with zeros.",
 )
 labels = click.option(
-    "--labels", type=FILE, help="An .npy with the class of each sample, or of each of its tokens."
+    "--labels",
+    type=FILE,
+    help="An .npy, .txt or .csv with the class of each sample or token.  [default: the data's own]",
 )
 trust_data = click.option(
     "--trust-data",
@@ -74,15 +76,15 @@ def min_snr(text: str) -> Callable[[Command], Command]:
 
 
 def data(*, required: bool) -> Callable[[Command], Command]:
-    """`--data`, and the scaling of images. The command gets them as one argument, `data`."""
+    """`--data`, with the settings of images and sound. The command gets one argument, `data`."""
 
     def decorate(command: Command) -> Command:
         @click.option(
             "--data",
             required=required,
             metavar="DATA",
-            help="Samples: an .npz, an .npy, a folder of those or of images, or FILE.py:FUNCTION. "
-            "For a bundle, or with --tokenizer, a .txt.",
+            help="Samples: an .npz, .npy, .csv or .jsonl; a folder of those, of images or of "
+            "WAV files; or FILE.py:FUNCTION. For a bundle, or with --tokenizer, text.",
         )
         @click.option("--mean", type=_numbers, metavar="M[,M,M]", help=_MEAN_HELP)
         @click.option("--std", type=_numbers, metavar="S[,S,S]", help="See --mean.")
@@ -93,8 +95,14 @@ def data(*, required: bool) -> Callable[[Command], Command]:
         )
         @click.option("--fill", type=int, metavar="0..255", help="The grey of letterbox bars.")
         @click.option("--bgr", is_flag=True, default=None, help="The model takes blue first.")
+        @click.option(
+            "--sample-rate",
+            type=int,
+            metavar="HZ",
+            help="The rate of the sound that the model takes.  [default: from its metadata]",
+        )
         @wraps(command)
-        def with_data(data: Any, **others: Any) -> None:
+        def with_data(data: Any, sample_rate: int | None, **others: Any) -> None:
             flags = {key: others.pop(key) for key in ("mean", "std", "resize", "fill", "bgr")}
             if given := {key: value for key, value in flags.items() if value is not None}:
                 if data is None:
@@ -102,6 +110,12 @@ def data(*, required: bool) -> Callable[[Command], Command]:
                 from ptq.data import ImageFolder
 
                 data = ImageFolder(data, **given)
+            if sample_rate is not None:
+                if data is None or given:
+                    raise click.UsageError("--sample-rate goes with --data that holds recordings")
+                from ptq.data import SoundFolder
+
+                data = SoundFolder(data, sample_rate)
             command(data=data, **others)
 
         return with_data

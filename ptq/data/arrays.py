@@ -14,11 +14,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from ptq.data.folders import reading_file
 from ptq.errors import DataError
 from ptq.files import ARCHIVE_ERRORS
 from ptq.graph import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+_OTHER_TABLES = (".arrow", ".numbers", ".ods", ".parquet", ".xls", ".xlsx")
 PASS_BYTES = 1 << 25
 """How much of a Fortran-order array is gathered in one pass over its file."""
 _CHUNK_BYTES = 1 << 20
@@ -32,16 +34,17 @@ class _Header(NamedTuple):
 
 def open_arrays(path: Path) -> FileArray | dict[str, FileArray]:
     """The array of an .npy file, or those of an .npz file by key. None is read yet."""
+    if path.suffix.lower() in _OTHER_TABLES:
+        raise DataError(f"ptq does not read {path.suffix} files; save {path} as CSV")
     with _reading(path):
         with path.open("rb") as file:
             start = file.read(len(npy.MAGIC_PREFIX))
         if start == npy.MAGIC_PREFIX:
             return FileArray(path)
         if not start.startswith(b"PK"):
-            for_text = ", or give --tokenizer if it is text" * (path.suffix == ".txt")
             raise DataError(
                 f"{path} is {'not a numpy file' if start else 'empty'}; "
-                f"write it with numpy.save or numpy.savez{for_text}"
+                "write it with numpy.save or numpy.savez, or name a table .csv or .jsonl"
             )
         with zipfile.ZipFile(path) as archive:
             return {name.removesuffix(".npy"): FileArray(path, name) for name in archive.namelist()}
@@ -103,11 +106,10 @@ class FileArray:
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        yield
+        with reading_file(path):
+            yield
     except DataError:
         raise
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror or error}; check the path") from None
     except (*ARCHIVE_ERRORS, SyntaxError, TokenError, TypeError) as error:  # Also numpy's parser.
         cause = "its archive is incomplete" if "not a zip" in str(error) else str(error)[:200]
         raise DataError(f"{path} is truncated or damaged: {cause}; save it again") from None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from itertools import combinations
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,13 @@ ANY_SIZE = -1
 Feeds = dict[int, dict[str, Any]]
 """`feeds[signature's position][input name]` is the input's values, or their key in a sample."""
 
+LABEL_NAME = re.compile(
+    r"(labels?|targets?|class(es)?|category)([ _-]?(ids?|idx|index|names?))?"
+    r"|y(_(true|train|test|val|eval))?|ground[ _]truth|arr_1",
+    re.IGNORECASE,
+)
+"""A key or a column that holds classes, unless an input has that name."""
+
 
 def as_array(value: Any, what: str) -> Array:
     try:
@@ -30,13 +40,33 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def fitted_shape(shape: tuple[int, ...], tensor: Tensor) -> tuple[int, ...] | None:
-    """`shape` as the input takes it, with a batch axis if it lacks one; None if it does not fit."""
-    wanted = tensor.open_shape
-    shape = (1, *shape) if len(shape) < len(wanted) else shape
-    fits = len(shape) == len(wanted) and all(
-        want in (size, ANY_SIZE) for size, want in zip(shape, wanted, strict=True)
-    )
-    return shape if fits else None
+    """`shape` as the input takes it, or None if it does not fit.
+
+    Axes of size 1 may be missing, and a row of the right length fills the whole input.
+    """
+    wanted, single = tensor.open_shape, single_shape(tensor)
+    if ANY_SIZE not in single and squeezed(shape) in (squeezed(single), (prod(single),)):
+        return single
+    optional = [axis for axis, size in enumerate(wanted) if size == 1 or not axis]
+    for missing in combinations(optional, max(len(wanted) - len(shape), 0)):
+        full = list(shape)
+        for axis in missing:
+            full.insert(axis, 1)
+        if len(full) == len(wanted) and all(
+            want in (size, ANY_SIZE) for size, want in zip(full, wanted, strict=True)
+        ):
+            return tuple(full)
+    return None
+
+
+def single_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape of an input, with a dynamic batch set to 1."""
+    shape = tensor.open_shape
+    return (1, *shape[1:]) if len(shape) > 1 and shape[0] == ANY_SIZE else shape
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -122,6 +152,21 @@ class Feeder:
         self._other_names = [_tensor_names(entry) for entry in self.entries]
         self._orders = [_input_order(entry) for entry in self.entries]
 
+    @property
+    def signatures(self) -> dict[int, Signature]:
+        """By position, the entries that a sample without a signature key may feed."""
+        return {i: self.entries[i] for i in self._default}
+
+    @property
+    def sole_inputs(self) -> dict[int, tuple[str, Tensor]]:
+        """For each entry that takes one input, its name and its tensor."""
+        inputs = {i: list(entry.inputs.items()) for i, entry in enumerate(self.entries)}
+        return {i: pairs[0] for i, pairs in inputs.items() if len(pairs) == 1}
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether one array of this shape is a sample."""
+        return any(fitted_shape(shape, t) is not None for _, t in self.sole_inputs.values())
+
     def located(self, sample: Any, what: str) -> tuple[Mapping[Any, Any], Feeds]:
         """A sample's values by key, and the key of each input of the entries that it holds."""
         match sample:
@@ -129,35 +174,74 @@ class Feeder:
                 return held, self._keys(held, what, signature)
             case Mapping():
                 return sample, self._keys(sample, what)
-        values = sample if isinstance(sample, list | tuple) else [sample]
+        is_listed = isinstance(sample, list | tuple) and not self._is_one_array(sample)
+        values = sample if is_listed else [sample]
         return dict(enumerate(values)), self._places(len(values), what)
 
-    def feeds(self, sample: Any, what: str) -> Feeds:
-        """The arrays of a sample in any of its forms, for the entries whose inputs it holds."""
+    def without_labels(self, sample: Any) -> tuple[Any, Any]:
+        """Splits `(x, y)`, `(x1, x2, y)` or `(x, y, weights)`. Otherwise the labels are None."""
+        counts = {len(self._orders[i]) for i in self._default}
+        match sample:
+            case (str() | None, Mapping()):
+                return sample, None
+            case (Mapping() as inputs, labels, *rest) if len(rest) < 2:
+                return inputs, labels
+            case (tuple() | list() as inputs, labels) if _are_arrays(inputs):
+                if len(inputs) in counts:
+                    return inputs, labels
+        if not isinstance(sample, list | tuple) or self._is_one_array(sample):
+            return sample, None
+        if len(sample) not in counts and len(sample) - 1 in counts - {0}:
+            return sample[:-1], sample[-1]
+        return (sample[:1], sample[1]) if len(sample) == 3 and counts == {1} else (sample, None)
+
+    def label_key(self, held: Mapping[Any, Any], keys: Feeds) -> Any:
+        """The key of a sample's labels, or None. `held` and `keys` are from `located`."""
+        used = {key for names in keys.values() for key in names.values()}
+        return next((key for key in held if key not in used and _names_labels(key)), None)
+
+    def feeds(self, sample: Any, what: str) -> tuple[Feeds, Any]:
+        """The arrays of a sample for the entries whose inputs it holds, and any labels."""
+        sample, labels = self.without_labels(sample)
         held, keys = self.located(sample, what)
-        return {
+        if labels is None and (label_key := self.label_key(held, keys)) is not None:
+            labels = held[label_key]
+        feeds = {
             i: {name: as_array(held[key], _input(what, name)) for name, key in names.items()}
             for i, names in keys.items()
         }
+        return feeds, labels
 
     def unbatched(self, feeds: Feeds) -> list[Feeds]:
-        """Splits a batch for a model that takes one sample at a time."""
-        sizes = {values.shape[:1] for arrays in feeds.values() for values in arrays.values()}
-        if len(sizes) != 1 or sizes <= {(), (0,), (1,)} or self._fitting(feeds):
+        """Splits a batch into its samples. Anything else is one sample."""
+        arrays = [values for each in feeds.values() for values in each.values()]
+        sizes = {values.shape[:1] for values in arrays}
+        if len(sizes) != 1 or sizes <= {(), (0,), (1,)}:
+            return [feeds]
+        if not all(_has_free_batch(self.entries[i]) for i in self._fitting(feeds)):
             return [feeds]
         rows = [
-            {
-                i: {name: v[row : row + 1] for name, v in arrays.items()}
-                for i, arrays in feeds.items()
-            }
+            {i: {name: v[row : row + 1] for name, v in each.items()} for i, each in feeds.items()}
             for row in range(*sizes.pop())
         ]
-        # An array that lacks the batch axis is one sample of a wrong shape, and no batch.
+        # A vector is one sample, of a wrong shape perhaps, unless the input itself is a vector.
+        has_batch_axis = any(values.ndim > 1 for values in arrays)
         is_batch = any(
-            all(shape == arrays[name].shape for name, shape in self._shapes(i, arrays).items())
-            for i, arrays in rows[0].items()
+            has_batch_axis or all(len(t.shape) == 1 for t in self.entries[i].inputs.values())
+            for i in self._fitting(rows[0])
         )
         return rows if is_batch else [feeds]
+
+    def _is_one_array(self, sample: list[Any] | tuple[Any, ...]) -> bool:
+        """Whether a list holds the numbers of the only input, rather than one item per input."""
+        counts = {len(self._orders[i]) for i in self._default}
+        if counts != {1} or len(sample) < 2 or any(hasattr(v, "shape") and v.shape for v in sample):
+            return False
+        try:
+            values = np.array(sample)
+        except ValueError:  # Its items differ in shape, as a row and its label do.
+            return False
+        return values.dtype.kind in "biuf" and (len(sample) > 2 or self.takes(values.shape))
 
     def samples(self, number: int, feeds: Feeds, what: str) -> Iterator[Sample]:
         """One sample for each entry that its arrays fit."""
@@ -214,8 +298,9 @@ class Feeder:
         missing = {i: [name for name, key in found[i].items() if key not in given] for i in found}
         if complete := {i: keys for i, keys in found.items() if not missing[i]}:
             return complete
-        if len(given) == len({name for keys in found.values() for name in keys}) == 1:
-            return {i: dict.fromkeys(keys, *given) for i, keys in found.items()}
+        others = [key for key in given if not _names_labels(key)] or list(given)
+        if len(others) == len({name for keys in found.values() for name in keys}) == 1:
+            return {i: dict.fromkeys(keys, others[0]) for i, keys in found.items()}
         nearest = min(positions, key=lambda i: (len(missing[i]) - len(found[i]), len(missing[i])))
         raise DataError(
             f"{what} lacks the input {_quoted(missing[nearest])}{self._of(nearest)}, and has "
@@ -249,6 +334,21 @@ class Feeder:
 
     def _of(self, i: int) -> str:
         return f" of the signature {self.entries[i].key!r}" if len(self.entries) > 1 else ""
+
+
+def _names_labels(key: Any) -> bool:
+    return isinstance(key, str) and LABEL_NAME.fullmatch(key) is not None
+
+
+def _are_arrays(items: Collection[Any]) -> bool:
+    return all(getattr(item, "shape", ()) for item in items)
+
+
+def _has_free_batch(entry: Signature) -> bool:
+    """Whether all inputs and outputs start with a dynamic axis, which then counts samples."""
+    tensors = [*entry.inputs.values(), *entry.outputs.values()]
+    has_rows = any(len(tensor.shape) > 1 for tensor in entry.inputs.values())
+    return has_rows and all(tensor.open_shape[:1] == (ANY_SIZE,) for tensor in tensors)
 
 
 def _tensor_names(entry: Signature) -> dict[str, str]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import re
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 import numpy as np
 
 from ptq.data.feeding import ANY_SIZE, Feeder, shape_text
-from ptq.data.samples import Sample
+from ptq.data.reading import Example
 from ptq.errors import DataError, suggestion
 from ptq.files import PathLike
 from ptq.formats.metadata import ENTRY, PixelNormalization, descriptions
@@ -26,31 +25,19 @@ if TYPE_CHECKING:
 
 Resize = Literal["stretch", "crop", "letterbox"]
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".jfif", ".jpe", ".jpeg", ".jpg", ".pjpeg", ".apng", ".png", ".tif", ".tiff"),
+    *(".bmp", ".gif", ".pbm", ".pgm", ".pnm", ".ppm", ".webp"),
+)
 _SCALING_HELP = """say how pixels become inputs, as (pixel - mean) / std:
   on the command line   --mean 0 --std 255
   in a recipe           data: {images: FOLDER, mean: 0, std: 255}
   in Python             ptq.ImageFolder(FOLDER, mean=0, std=255)
 Mean 0 and std 255 give 0..1; 127.5 and 127.5 give -1..1; 0 and 1 leave 0..255."""
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_DAMAGE = (OSError, ValueError, TypeError, EOFError, SyntaxError, struct.error)
 _MODES = {1: "L", 3: "RGB"}
 _log = logging.getLogger(__name__)
-
-
-def files_in(folder: Path, suffixes: Collection[str], pattern: str = "*") -> list[Path]:
-    """The visible files with these suffixes; `2.npy` comes before `10.npy`."""
-    paths = [
-        path
-        for path in folder.glob(pattern)
-        if path.suffix.lower() in suffixes
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    ]
-    return sorted(paths, key=lambda path: ([_numbered(part) for part in path.parts], path))
-
-
-def _numbered(name: str) -> list[str | int]:
-    return [int(run) if i % 2 else run for i, run in enumerate(re.split(r"(\d+)", name))]
 
 
 @dataclass(frozen=True)
@@ -94,16 +81,8 @@ class _ImageLayout(NamedTuple):
     axes: tuple[int, ...] = (0, 1, 2)
 
 
-def image_files(folder: Path) -> list[Path]:
-    return files_in(folder, IMAGE_SUFFIXES, "**/*")
-
-
-def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
-    if not (paths := image_files(Path(folder.path))):
-        raise DataError(
-            f"{folder.path} is not a folder with images; give one with "
-            f"{', '.join(IMAGE_SUFFIXES)} files"
-        )
+def image_examples(paths: Sequence[Path], folder: ImageFolder, feeder: Feeder) -> Iterator[Example]:
+    """An example for each image, and for each page or frame of a file that has several."""
     layouts = {i: layout for i, entry in enumerate(feeder.entries) if (layout := _layout(entry))}
     if not layouts:
         shapes = ", ".join(shape_text(t.open_shape) for t in feeder.entries[0].inputs.values())
@@ -119,12 +98,14 @@ def image_samples(folder: ImageFolder, feeder: Feeder) -> Iterator[Sample]:
                 f"the mean and std have {mean.size} and {std.size} values, but the input has "
                 f"{counted(layout.channels, 'channel')}; give one value, or one for each channel"
             )
-    for number, path in enumerate(tracked("Reading images", paths)):
-        for i, layout in layouts.items():
-            mean, std = scalings[i]
-            values = ((_pixels(path, layout, folder) - mean) / std).transpose(layout.axes)
-            feeds = {i: dict.fromkeys(feeder.entries[i].inputs, values)}
-            yield from feeder.samples(number, feeds, printable(f"sample {number} ({path})"))
+    for path in tracked("Reading images", paths):
+        for image in _pages(path):
+            feeds = {}
+            for i, layout in layouts.items():
+                mean, std = scalings[i]
+                values = ((_pixels(image, layout, folder) - mean) / std).transpose(layout.axes)
+                feeds[i] = dict.fromkeys(feeder.entries[i].inputs, values)
+            yield Example(feeds, str(path), file=path)
 
 
 def _scaling(folder: ImageFolder, feeder: Feeder, entry: Signature) -> tuple[Array, Array]:
@@ -184,22 +165,27 @@ def _layout(entry: Signature) -> _ImageLayout | None:
     return None
 
 
-def _pixels(path: Path, layout: _ImageLayout, folder: ImageFolder) -> Array:
-    """The image as [height, width, channels]. A dynamic side keeps the image's own size."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+def _pages(path: Path) -> Iterator[Image]:
+    """The images in a file, upright. Those after the first of a JPEG are only previews."""
+    from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
     try:
         with Image.open(path, formats=_FORMATS) as file:
-            if file.mode.startswith(("I", "F")):  # Converting would clip them to 255.
-                raise ValueError("it has more than 8 bits per channel")
-            upright = ImageOps.exif_transpose(file) or file
-            # By way of RGBA, because pillow warns when it drops the transparency of a palette.
-            image = upright.convert("RGBA") if upright.mode == "P" else upright
-            image = image.convert(_MODES[layout.channels])
-    except (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError) as error:
+            for page in [file] if file.format == "MPO" else ImageSequence.Iterator(file):
+                if page.mode.startswith(("I", "F")):  # Converting would clip them to 255.
+                    raise ValueError("it has more than 8 bits per channel")
+                upright = ImageOps.exif_transpose(page) or page
+                # By way of RGBA, because pillow warns when it drops the transparency of a palette.
+                yield (upright.convert("RGBA") if upright.mode == "P" else upright).convert("RGB")
+    except (*_DAMAGE, Image.DecompressionBombError) as error:
         cause = "it is damaged, or no image" if isinstance(error, UnidentifiedImageError) else error
         message = f"cannot read the image {path}: {cause}; replace or remove it"
         raise DataError(printable(message)) from None
+
+
+def _pixels(image: Image, layout: _ImageLayout, folder: ImageFolder) -> Array:
+    """The image as [height, width, channels]. A dynamic side keeps the image's own size."""
+    image = image.convert(_MODES[layout.channels])
     width = image.width if layout.width == ANY_SIZE else layout.width
     height = image.height if layout.height == ANY_SIZE else layout.height
     pixels = np.atleast_3d(np.asarray(_resized(image, width, height, folder)))

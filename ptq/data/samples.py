@@ -27,6 +27,23 @@ class Sample(NamedTuple):
     """
 
 
+Label = int | str
+"""A class, by its number or its name."""
+UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where samples come from, and what came with them."""
+
+    text: str = "the data"
+    """For a summary, such as `20 images in photos`."""
+    labels: tuple[Label, ...] = ()
+    """By sample number, if the data itself holds classes."""
+    files: tuple[str, ...] = ()
+    """By sample number, if the data is a folder: the path within it, with forward slashes."""
+
+
 class _Record(NamedTuple):
     number: int
     entry: int
@@ -42,6 +59,7 @@ class Samples:
     _records: tuple[_Record, ...]
     feedback: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Inputs that a model gets from its own last output of that name, after the first sample."""
+    origin: Origin = field(default=Origin(), compare=False)
 
     @classmethod
     def spool(cls, samples: Iterable[Sample]) -> Samples:

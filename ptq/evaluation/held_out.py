@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptq.calibration import Calibrator, Workers
-from ptq.data import Samples, load_labels
+from ptq.data import Samples
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.labels import Metric
-from ptq.files import PathLike, Scratch
+from ptq.files import Scratch
 from ptq.formats import save_model
-from ptq.graph import Array, Model
+from ptq.graph import Model
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache
 from ptq.progress import listening
@@ -125,11 +125,9 @@ class GivenSamples:
         model: Model,
         samples: Samples,
         most: int,
-        labels: PathLike | Array | None = None,
         metric: Metric | None = None,
     ) -> None:
         """Its `evaluator` runs up to `most` samples for each signature."""
-        classes = None if labels is None else load_labels(labels, samples)
         self._model, self.all = model, samples
         self._is_stream = samples.are_a_stream(model)
         self._digests = samples.digests()
@@ -138,7 +136,7 @@ class GivenSamples:
         for (entries, _), number in sorted({key: n for n, key in self._digests.items()}.items()):
             self._groups[entries].append(number)
         self.distinct = sum(map(len, self._groups.values()))
-        self.evaluator = Evaluator(original, self.picked(most), labels=classes, metric=metric)
+        self.evaluator = Evaluator(original, self.picked(most), metric=metric)
 
     def picked(self, most: int) -> Samples:
         """Up to `most` distinct samples for each signature. A stream stays whole."""

@@ -15,7 +15,7 @@ from ptq.analysis.ids import DETECTION, whole_numbers
 from ptq.analysis.masks import mask_inputs
 from ptq.evaluation.detections import Detections
 from ptq.evaluation.metrics import Kind, Task
-from ptq.formats.metadata import Description, custom_options, descriptions, label_count
+from ptq.formats.metadata import Description, class_names, custom_options, descriptions
 from ptq.graph import Array, Model, Operator, Signature, Tensor
 from ptq.graph.segments import successor
 from ptq.ops import CONVERSIONS, Scale, data_inputs, spec_of, weights_of
@@ -138,7 +138,7 @@ def _use(
     is_sigmoid = made_by == {"LOGISTIC"}
     word = _telling_word(said.name if said else "", name, tensor.name)
     # Published models have label files on the wrong output, so the number has to fit.
-    has_labels = bool(said and tensor.shape[-1:] == (label_count(model, said),))
+    has_labels = bool(said and tensor.shape[-1:] == (len(class_names(model, said)),))
     if said and said.is_boxes:
         return "values", None
     is_named = has_labels or is_softmax or word in ("logits", "scores")

@@ -73,7 +73,7 @@ class LabelTally:
         labels, want = np.ravel(self._labels[sample.number]), sample.inputs
         truth = labels[is_labelled := labels >= 0]
         for name in (name for name in want if LOGITS not in name):
-            sides = [self._answers(side[name], len(labels)) for side in (want, got)]
+            sides = [answers(side[name], len(labels), self._classes) for side in (want, got)]
             if sides[0] is None or sides[1] is None or not truth.size:
                 continue
             counts = self._counts[sample.entry, name]
@@ -89,11 +89,7 @@ class LabelTally:
     def accuracy(self) -> Accuracy:
         """The labels belong to the output with which the float model does best."""
         if not self._counts:
-            raise DataError(
-                f"the labels go up to {self._classes - 1}, but no output has {self._classes} or "
-                "more scores, or a class number, for each of them; number the classes from 0 "
-                "(for one-hot labels, give their argmax), or leave the labels out"
-            )
+            raise no_output_for(self._classes)
         (_, name), counts = max(self._counts.items(), key=lambda kv: kv[1].right[0] / kv[1].labels)
         before, after = 100 * counts.right / counts.labels
         smooth = 0.0
@@ -109,19 +105,27 @@ class LabelTally:
             perplexity=Pair(original=losses[0], quantized=losses[1]),
         )
 
-    def _answers(self, values: Array, count: int) -> Array | None:
-        """The class that an output gives for each of `count` labels, if it gives one."""
-        if values.size == count and values.dtype.kind in "biu":
-            return values.ravel()
-        if values.dtype.kind != "f":
-            return None
-        if values.size == count and self._classes <= 2:
-            return values.ravel() > 0.5
-        width = values.size // count
-        fits = width in (values.shape if count == 1 else values.shape[-1:])
-        if fits and values.size == width * count and width >= self._classes:
-            return np.asarray(values.reshape(count, width).argmax(1))
+
+def answers(values: Array, count: int, classes: int) -> Array | None:
+    """The class that an output gives for each of `count` labels, if it can name that many."""
+    if values.size == count and values.dtype.kind in "biu":
+        return values.ravel()
+    if values.dtype.kind != "f":
         return None
+    if values.size == count and classes <= 2:
+        return values.ravel() > 0.5
+    width = values.size // count
+    fits = width in (values.shape if count == 1 else values.shape[-1:])
+    if fits and values.size == width * count and width >= classes:
+        return np.asarray(values.reshape(count, width).argmax(1))
+    return None
+
+
+def no_output_for(classes: int) -> DataError:
+    return DataError(
+        f"the labels go up to {classes - 1}, but no output has {classes} or more scores, or a "
+        "class number, for each of them; number the classes from 0, or leave the labels out"
+    )
 
 
 def _add_logits(counts: _Counts, rows: Array, truth: Array) -> None:

@@ -26,7 +26,7 @@ from ptq.graph.model import Model, Operator, Tensor
 
 ENTRY = "TFLITE_METADATA"
 _IDENTIFIER = b"M001"
-_IMAGE, _BOXES = 2, 3
+_IMAGE, _BOXES, _AUDIO = 2, 3, 4
 _NORMALIZATION = 1
 _AXIS_LABELS = 2
 
@@ -112,7 +112,8 @@ def _offsets(table: str, fields: str) -> Layout:
 _MODEL = _offsets("ModelMetadata", "name description version subgraphs")
 _SUBGRAPH = _offsets("SubGraphMetadata", "name description inputs outputs")
 _TENSOR = _offsets("TensorMetadata", "name description dimensions content units stats files")
-_CONTENT = Layout("Content", type="B")
+_CONTENT = Layout("Content", type="B", properties=OFFSET)
+_SOUND = Layout("AudioProperties", sample_rate="I", channels="I")
 _UNIT = Layout("ProcessUnit", type="B", options=OFFSET)
 _MEAN_AND_STD = _offsets("NormalizationOptions", "mean std")
 _STATS = _offsets("Stats", "max min")
@@ -156,6 +157,9 @@ class Description:
     normalization: PixelNormalization | None
     stats: Mapping[str, int]
     """For `min` and `max`, the position of the offset that points at its values."""
+    sample_rate: int = 0
+    """Of sound. This and `channels` are 0 if they are not stated."""
+    channels: int = 0
 
 
 def descriptions(model: Model) -> dict[Tensor, Description]:
@@ -179,13 +183,13 @@ def image_ranges(model: Model) -> dict[Tensor, tuple[float, float]]:
     return ranges
 
 
-def label_count(model: Model, said: Description) -> int:
+def class_names(model: Model, said: Description) -> list[str]:
     """The lines of the tensor's label file, if that is attached."""
     if not (said.label_file and model.archive):
-        return 0
+        return []
     archive = zipfile.ZipFile(io.BytesIO(model.archive))
-    is_attached = said.label_file in archive.namelist()
-    return len(archive.read(said.label_file).splitlines()) if is_attached else 0
+    content = archive.read(said.label_file) if said.label_file in archive.namelist() else b""
+    return [line.decode("utf-8-sig", "replace") for line in content.splitlines()]
 
 
 def restate_limits(model: Model, limits: Mapping[Tensor, tuple[float, float]]) -> None:
@@ -216,7 +220,8 @@ def _described(model: Model, parser: Parser) -> Iterator[tuple[Tensor, Descripti
 
 
 def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Description:
-    content = table["content"] and parser.table(table["content"], _CONTENT)["type"]
+    stated = parser.table(table["content"], _CONTENT) if table["content"] else _CONTENT.defaults
+    content, properties = stated["type"], stated["properties"]
     units = _tables(parser, table["units"], _UNIT)
     files = _tables(parser, table["files"], _FILE)
     options = next((unit["options"] for unit in units if unit["type"] == _NORMALIZATION), 0)
@@ -230,6 +235,7 @@ def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Descr
         label_file=next((parser.text(f["name"]) for f in files if f["type"] == _AXIS_LABELS), None),
         normalization=_normalization(parser, options) if options else None,
         stats={key: at + slot for key, slot in zip(_STATS.codes, slots, strict=False) if slot},
+        **(parser.table(properties, _SOUND) if content == _AUDIO and properties else {}),
     )
 
 

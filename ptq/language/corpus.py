@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ptq.data import Data, Sample, Samples
+from ptq.data.text import read_text
 from ptq.errors import DataError, ModelError
 from ptq.files import Scratch
 from ptq.formats.litertlm import Bundle
 from ptq.graph import Model
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.language.calls import Calls, Step
+from ptq.language.chat import ChatTemplate
 from ptq.language.driver import Driver, write_passages
-from ptq.language.text import Tokenizer, cut, read_text, spans, tokens_of
+from ptq.language.text import Tokenizer, cut, spans, tokens_of
 from ptq.progress import announce
 
 CALIBRATION_TOKENS = 8192
@@ -61,17 +63,20 @@ class Corpus:
     tokens: list[int]
     written: list[list[int]] | None = None
     """The passages, if the model wrote them."""
+    origin: str = ""
+    """What a summary says that the text was read from."""
 
     @classmethod
     def read(cls, bundle: Bundle, model: Model, data: Data) -> Corpus:
-        text, calls, tokenizer = read_text(data), Calls(bundle, model), Tokenizer(bundle)
+        text, origin = read_text(data, ChatTemplate(bundle))
+        calls, tokenizer = Calls(bundle, model), Tokenizer(bundle)
         tokens = tokens_of(text, tokenizer)
         if (last := max(tokenizer.start + tokens)) >= calls.vocabulary:
             raise ModelError(
                 f"the tokenizer of {bundle.label} gives the token {last}, and its model knows "
                 f"only {calls.vocabulary}; export it again"
             )
-        return cls(bundle, calls, tokenizer.start, tokens)
+        return cls(bundle, calls, tokenizer.start, tokens, origin=origin)
 
     @classmethod
     def write(cls, bundle: Bundle, model: Model, writer: Callable[[], Bundle]) -> Corpus:

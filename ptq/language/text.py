@@ -1,28 +1,23 @@
-"""Reads text, encodes it with a model's tokenizer, and cuts it into passages."""
+"""A language model's tokenizer, and the passages that its tokens are cut into."""
 
 from __future__ import annotations
 
-import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle, islice
-from pathlib import Path
 from typing import Any
 
-from ptq.data import Data, names_code
-from ptq.data.loading import MAX_GENERATED_SAMPLES, script_function
+from ptq.data.encoders import is_encoder
+from ptq.data.text import TEXT_HELP
 from ptq.data.vocabulary import Vocabulary, hugging_face, load_vocabulary, parsed, sentencepiece
 from ptq.errors import DataError, ModelError
-from ptq.formats.container import Section
-from ptq.formats.litertlm import Bundle
+from ptq.files import PathLike
+from ptq.formats.container import Container, Section
+from ptq.formats.litertlm import BareModel, Bundle
+from ptq.formats.opening import open_container
 from ptq.language.calls import llm_metadata
 
 _LENGTH_BYTES = 8
-
-_HELP = "give a UTF-8 .txt file, or in Python a list of strings"
-_MAX_CHARACTERS = 1 << 20
-_EXCERPTS = 256
-"""A text above `_MAX_CHARACTERS` is sampled in this many excerpts."""
 
 _KINDS: dict[str, Callable[[bytes], Vocabulary]] = {
     "SP_Tokenizer": sentencepiece,
@@ -66,50 +61,22 @@ def _own(bundle: Bundle) -> Vocabulary:
     return parsed(_KINDS[section.kind], bundle.content(section)[:], *problem)
 
 
-def read_text(data: Data) -> str:
-    """One text, with an empty line between passages. A `str` is a path, as for other models."""
-    if isinstance(data, str) and names_code(data):
-        with script_function(data) as function:
-            return read_text(function)
-    if callable(data) and not isinstance(data, Iterable):
-        return read_text(data())
-    is_path = isinstance(data, str | os.PathLike)
-    text = _file(Path(data)) if isinstance(data, str | os.PathLike) else _joined(data)
-    if not text.strip():
-        raise DataError(f"{data if is_path else 'the data'} holds no text; {_HELP}")
-    return text
+def open_for_text(
+    source: PathLike | bytes, tokenizer: PathLike | None
+) -> tuple[Container, PathLike | None]:
+    """Opens a file of models. Also returns the tokenizer if it is for an encoder.
 
-
-def _file(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise DataError(f"cannot read {str(path)[:200]}: {error.strerror}; {_HELP}") from None
-    except ValueError:
-        raise DataError(
-            f"{path} is not UTF-8 text, which a model with a tokenizer takes; {_HELP}"
-        ) from None
-
-
-def _joined(data: object) -> str:
-    is_listed = isinstance(data, Iterable) and not isinstance(data, Mapping | bytes)
-    items = data if isinstance(data, Iterable) and is_listed else [data]
-    passages = []
-    for item in islice(items, MAX_GENERATED_SAMPLES):
-        if not isinstance(item, str):
-            raise DataError(
-                f"a model with a tokenizer takes text, not {type(item).__name__}; {_HELP}"
-            )
-        passages.append(item)
-    return "\n\n".join(passages)
+    A language model keeps its tokenizer, as a `Bundle`. For an encoder, texts are samples.
+    """
+    file = open_container(source, tokenizer)
+    if isinstance(file, BareModel) and is_encoder(file.model(file.main)):
+        return open_container(source), file.tokenizer
+    return file, None
 
 
 def tokens_of(text: str, tokenizer: Tokenizer) -> list[int]:
-    if len(text) > _MAX_CHARACTERS:
-        starts = (i * len(text) // _EXCERPTS for i in range(_EXCERPTS))
-        text = "\n\n".join(text[at : at + _MAX_CHARACTERS // _EXCERPTS] for at in starts)
     if not (tokens := tokenizer.encode(text)):
-        raise DataError(f"the tokenizer finds no tokens in the text; {_HELP}")
+        raise DataError(f"the tokenizer finds no tokens in the text; {TEXT_HELP}")
     return tokens
 
 

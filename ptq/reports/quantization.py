@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, InstanceOf, SerializerFunctionWrapHandler, model_serializer
 
@@ -13,12 +13,14 @@ from ptq.analysis.folding import is_folded
 from ptq.analysis.prequantized import is_conversion
 from ptq.analysis.roles import LayerRole, find_roles
 from ptq.analysis.structure import computes_in_integers
+from ptq.data import Samples
 from ptq.evaluation.gate import Basis, Verdict
 from ptq.evaluation.labels import Accuracy
 from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.timing import Timing
 from ptq.export.firmware.footprint import Footprint
 from ptq.graph import Model, Operator
+from ptq.language.corpus import Corpus
 from ptq.ops import FLOAT_PRECISION, Precision, precision_of, weights_of
 from ptq.planning.choose import Choice
 from ptq.record import Record
@@ -99,6 +101,26 @@ class SectionReport(Record):
     bytes_after: int | None = None
 
 
+class DataRead(Record):
+    """How much data was read, and from what."""
+
+    count: int
+    unit: Literal["sample", "token"]
+    source: str
+    """With whatever was cut, padded or left out."""
+
+    @classmethod
+    def of(cls, samples: Samples) -> DataRead:
+        return cls(count=len(samples.numbers), unit="sample", source=samples.origin.text)
+
+    @classmethod
+    def of_text(cls, text: Corpus) -> DataRead:
+        return cls(count=len(text.tokens), unit="token", source=text.origin)
+
+    def __str__(self) -> str:
+        return f"{counted(self.count, self.unit)} from {self.source}"
+
+
 class Report(Record):
     """What a recipe did to a model or a bundle, or in a plan, what it would do."""
 
@@ -113,6 +135,7 @@ class Report(Record):
     """The oldest TensorFlow Lite that computes the result correctly. None in a plan."""
     path: str | None = None
     """Where `ptq apply` wrote the model."""
+    data: DataRead | None = None
     footprint: Footprint | None = None
     """Flash, arena and multiplications, if the target is a microcontroller."""
     operators: list[OperatorReport]
@@ -203,6 +226,8 @@ class Report(Record):
         if self.path:
             yield f"Wrote      {self.path}"
         yield f"Recipe     {self.recipe}, for {self.target}; {self.inputs} in, {self.outputs} out"
+        if self.data:
+            yield f"Data       {self.data}"
         if self.bytes_after is None:
             yield from self._folded_table() if self.sections else self._table()
         else:

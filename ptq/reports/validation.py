@@ -13,6 +13,7 @@ from ptq.evaluation.evaluator import Comparison
 from ptq.evaluation.gate import Gate
 from ptq.evaluation.metrics import MAX_DB
 from ptq.record import Record
+from ptq.reports.quantization import DataRead
 from ptq.text import byte_size, counted, listed, printable, shortened, table
 
 _LISTED = 10
@@ -188,6 +189,7 @@ def percent_text(share: float | None) -> str:
 
 
 class Validation(Comparison):
+    data: DataRead
     backend: str
     float_bytes: int
     quantized_bytes: int
@@ -213,6 +215,7 @@ class Validation(Comparison):
         has_several = len({output.signature for output in self.outputs}) > 1
         lines = [f"{printable(f'{o.signature}/') * has_several}{o}" for o in self.outputs]
         parts = [
+            f"Read {self.data}",
             "\n  ".join([f"{self._extent()} on {self.backend}", *lines]),
             table(["", ">float", ">quantized"], self.figures()),
         ]

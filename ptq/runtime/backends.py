@@ -148,7 +148,8 @@ def load_stream(
         assert model.source is not None
         path = scratch.put("model.tflite", model.source.read().data)
     try:
-        return replace(Samples.spool(isolated(_with_state, path, backend, samples)), feedback=state)
+        whole = Samples.spool(isolated(_with_state, path, backend, samples))
+        return replace(whole, feedback=state, origin=samples.origin)
     except RuntimeFailure as failure:
         raise ModelError(f"the model does not run on {backend}: {failure}") from None
 

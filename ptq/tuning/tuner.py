@@ -15,6 +15,7 @@ from ptq.evaluation import plausibility
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, GivenSamples, HeldOut, checked_count
+from ptq.evaluation.label_check import checked_labels
 from ptq.evaluation.labels import Metric
 from ptq.evaluation.timing import timed
 from ptq.files import PathLike
@@ -24,6 +25,7 @@ from ptq.models import Draft, RecipeText
 from ptq.ops.weights import multiplications
 from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import LoadedRecipe
+from ptq.reports.quantization import DataRead
 from ptq.reports.tuning import Point, Tuning
 from ptq.runtime.backends import load_stream
 from ptq.targets import load_target
@@ -57,11 +59,17 @@ def tune(
         start = start.with_default_target("tflite-micro")
         require_arena(load_target(start.recipe.target))
     Job.checked(start.recipe, model)
-    _check_measure(goal, labels, metric)
+    if metric is not None and (labels is not None or not callable(metric)):
+        raise Error("`metric` should be a function, and takes the place of `labels`")
     samples = load_stream(data, model, start.recipe.state)
-    given = GivenSamples(original, model, samples, len(samples), labels, metric)
+    given = GivenSamples(original, model, samples, len(samples), metric)
     if not trust_data:
         plausibility.check(data, given, sets_ranges=True)
+    if metric is None:
+        given.evaluator.labels = checked_labels(given, labels, trust_data=trust_data)
+    has_labels = given.evaluator.labels is not None
+    if goal.max_drop is not None and not has_labels and metric is None:
+        raise Error("--max-drop needs --labels (in Python, labels or a metric); or use --min-snr")
     held_out = _held_out(model, given, _gate(goal, start))
     source = Cache(model, Calibrator(samples))
     search = _search(source, start, held_out, goal)
@@ -75,8 +83,9 @@ def tune(
     under_apply = Gate.of(start.recipe).verdict(best.verdict.comparison)
     draft.needs_no_repair = under_apply.margin_db > _SAFE_DB
     report.timing = timed(original, draft.path(), samples, space.job.target)
+    report.data = DataRead.of(samples)
     held_back = best.verdict.comparison.samples
-    report.warnings += _sample_warnings(goal, held_back, has_labels=labels is not None)
+    report.warnings += _sample_warnings(goal, held_back, has_labels=has_labels)
     tuning = tuning_record(space, search.trials, best, goal, draft, len(samples.numbers))
     return draft, tuning, start.recipe
 
@@ -172,13 +181,6 @@ def _search(source: Cache, start: Start, held_out: HeldOut, goal: Goal) -> Searc
         if leaner := start.leaner():
             return _search(source, leaner, held_out, goal)
         raise
-
-
-def _check_measure(goal: Goal, labels: PathLike | Array | None, metric: Metric | None) -> None:
-    if metric is not None and (labels is not None or not callable(metric)):
-        raise Error("`metric` should be a function, and takes the place of `labels`")
-    if goal.max_drop is not None and labels is None and metric is None:
-        raise Error("--max-drop needs --labels (in Python, labels or a metric); or use --min-snr")
 
 
 def _sample_warnings(goal: Goal, held_back: int, *, has_labels: bool) -> list[str]:

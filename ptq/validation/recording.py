@@ -14,7 +14,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.lib import format as npy
 
-from ptq.data import Data, Samples, data_files
+from ptq.data import Data, Samples, Texts, data_files
 from ptq.errors import ModelError
 from ptq.files import (
     RECORDING_FILE,
@@ -49,6 +49,8 @@ class Recording(Record):
 
     path: Path
     samples: int
+    source: str
+    """What the samples were read from."""
     arrays: dict[str, tuple[str, list[int]]]
     """By key, the type and the shape."""
     warnings: list[str]
@@ -56,7 +58,8 @@ class Recording(Record):
     def __str__(self) -> str:
         rows = [(*layout, key) for key, layout in self.arrays.items()]
         rest = [f"... and {len(rows) - LISTED_KEYS} more"] * (len(rows) > LISTED_KEYS)
-        title = f"Wrote {printable(str(self.path))} from {counted(self.samples, 'sample')}"
+        read = f"{counted(self.samples, 'sample')}, read from {self.source}"
+        title = f"Wrote {printable(str(self.path))} from {read}"
         return "\n".join([title, table(["dtype", "shape", "key"], rows[:LISTED_KEYS]), *rest])
 
 
@@ -70,6 +73,7 @@ def run(
     intermediates: bool = False,
     state: Mapping[str, str] | None = None,
     reset: bool = False,
+    tokenizer: PathLike | None = None,
 ) -> dict[str, Array]: ...
 
 
@@ -83,6 +87,7 @@ def run(
     intermediates: bool = False,
     state: Mapping[str, str] | None = None,
     reset: bool = False,
+    tokenizer: PathLike | None = None,
 ) -> Recording: ...
 
 
@@ -95,13 +100,16 @@ def run(
     intermediates: bool = False,
     state: Mapping[str, str] | None = None,
     reset: bool = False,
+    tokenizer: PathLike | None = None,
 ) -> Recording | dict[str, Array]:
     """Runs a .tflite model, and returns its outputs by name: real values, samples on axis 0.
 
     With `output`, writes them to that .npz file instead, and returns a description of it.
     `intermediates` adds every integer tensor as it is stored. `state` feeds outputs back to inputs,
-    as `{input: output}`, and `reset` clears recurrent layers before each sample.
+    as `{input: output}`, and `reset` clears recurrent layers before each sample. With a
+    `tokenizer`, the data is text.
     """
+    data = data if tokenizer is None else Texts(data, tokenizer)
     file = SingleModel(path_or_bytes(model))
     graph = file.model(file.main)
     kind, inputs = _recording_kind(graph), [graph.path, *data_files(data)]
@@ -126,10 +134,10 @@ def run(
         archive.comment = RECORDING_NOTICE.encode()
         for key, column in columns.items():
             column.write(archive, key)
-    return _recording(Path(output), len(samples.numbers), columns)
+    return _recording(Path(output), samples, columns)
 
 
-def _recording(path: Path, samples: int, columns: Mapping[str, _Column]) -> Recording:
+def _recording(path: Path, samples: Samples, columns: Mapping[str, _Column]) -> Recording:
     warnings = []
     if uneven := [key for key, column in columns.items() if not column.is_even]:
         warnings.append(
@@ -141,7 +149,13 @@ def _recording(path: Path, samples: int, columns: Mapping[str, _Column]) -> Reco
         for key, column in columns.items()
         for name, (dtype, shape) in column.members(key).items()
     }
-    return Recording(path=path, samples=samples, arrays=layouts, warnings=warnings)
+    return Recording(
+        path=path,
+        samples=len(samples.numbers),
+        source=samples.origin.text,
+        arrays=layouts,
+        warnings=warnings,
+    )
 
 
 def _recording_kind(model: Model) -> FileKind:

@@ -10,16 +10,20 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from ptq.analysis.structure import seem_swapped
-from ptq.data import Data, data_files, load_labels
+from ptq.data import Data, Texts, data_files
 from ptq.errors import DataError, Error, ModelError
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate
+from ptq.evaluation.held_out import GivenSamples, checked_count
+from ptq.evaluation.label_check import checked_labels
 from ptq.evaluation.language import BundleEvaluator
 from ptq.files import REPORT_FILE, PathLike, check_output
 from ptq.formats.litertlm import Bundle, is_bundle, read_bundle
 from ptq.formats.opening import open_container, path_or_bytes
 from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus, Passage
+from ptq.language.text import open_for_text
+from ptq.reports.quantization import DataRead
 from ptq.reports.validation import LanguageValidation, Validation
 from ptq.runtime.backends import backend_for, load_stream
 from ptq.targets import load_target
@@ -42,24 +46,30 @@ def validate(
     target: PathLike | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
+    trust_data: bool = False,
 ) -> Validation:
     """Runs a float model or bundle and its quantized version on `data`, and compares the outputs.
 
     `layers` also ranks the operators by error, and suggests recipe rules that suit `target` (by
     default litert). `report` writes that as an HTML page. The result's `check()` raises CheckError
     if an output is below `min_snr`. With a `tokenizer`, .tflite files take text, as bundles do.
-    It is scored in passages of `context` tokens, and `layers` ranks the matrices.
+    A language model is scored in passages of `context` tokens, and `layers` ranks its matrices.
+    Labels in the data on which the float model is at chance are refused, unless you `trust_data`.
     """
     if min_snr is not None and not isfinite(min_snr):
         raise Error(f"the least SNR is {min_snr}; give a number of decibels, such as 20")
     if target is not None:
         load_target(target)  # A wrong name fails before the models run.
     sources = path_or_bytes(original), path_or_bytes(quantized)
+    if tokenizer is not None and open_for_text(sources[0], tokenizer)[1]:
+        data, tokenizer = Texts(data, tokenizer), None
     are_bundles = tokenizer is not None or any(map(is_bundle, sources))
     if are_bundles and (labels is not None or report is not None):
-        raise Error("--labels and --report do not work on text; leave them out")
+        raise Error(
+            "--labels and --report do not work on text for a language model; leave them out"
+        )
     if context is not None and not are_bundles:
-        raise Error("--context is for text: give bundles, or a --tokenizer")
+        raise Error("--context is for text in a language model: give bundles, or a --tokenizer")
     first, second = (
         read_bundle(each, tokenizer) if are_bundles else open_container(each) for each in sources
     )
@@ -73,13 +83,17 @@ def validate(
         corpus = Corpus.read(first, models[0], data)
         passages = _passages(corpus, second, Calls(second, models[1]), context)
         evaluator, backend = BundleEvaluator(first, passages), backend or "litert"
+        read = DataRead.of_text(corpus)
     else:
         samples = load_stream(data, models[0], state or {})
-        classes = None if labels is None else load_labels(labels, samples)
-        evaluator = Evaluator(first.path, samples, labels=classes)
+        evaluator, read = Evaluator(first.path, samples), DataRead.of(samples)
+        if labels is not None or samples.origin.labels or samples.origin.files:
+            given = GivenSamples(first.path, models[0], samples, checked_count(models[0]))
+            evaluator.labels = checked_labels(given, labels, trust_data=trust_data)
         backend = backend or backend_for(models[1])
     result = Validation(
         **dict(evaluator.compare(Candidate(second.path), backend=backend)),
+        data=read,
         backend=backend,
         float_bytes=first.size,
         quantized_bytes=second.size,
