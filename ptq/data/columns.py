@@ -30,6 +30,7 @@ from ptq.data.tables import (
     TIME_NAME,
     Row,
     Table,
+    is_number,
     json_values,
     number_table,
     record_table,
@@ -128,7 +129,10 @@ def _windows(
 
 def _values(table: Table, row: Row, columns: list[int]) -> Array:
     if isinstance(cell := row.cell(columns[0]), list) and len(columns) == 1:
-        return as_array(cell, table.place(row))
+        values = as_array(cell, table.place(row))
+        with suppress(ValueError, TypeError):  # Numbers may be quoted, and null is NaN.
+            return values if values.dtype.kind in "biuf" else values.astype(float)
+        raise DataError(f"{table.place(row)} has an array that holds no numbers; give numbers")
     return table.numbers(row, columns)
 
 
@@ -230,7 +234,7 @@ def _explain(table: Table, columns: _Columns, values: list[int], remarks: Remark
         remarks.note(f"The columns go by their names, from {table.title(values[0])} on.")
     label = columns.label
     if label is not None and not (table.header and LABEL_NAME.fullmatch(table.names[label])):
-        remarks.note(f"The column {table.title(label)} is taken to hold the labels.")
+        remarks.note(f"Column {table.title(label)} is taken to hold the labels.")
     if left := [at for at in _left_out(table, columns) if at != label and table.column(at)]:
         remarks.note(f"These columns are no inputs: {listed(map(table.title, left))}.")
 
@@ -244,10 +248,10 @@ def _misfit(table: Table, columns: _Columns, feeder: Feeder) -> str:
     shape = single_shape(tensor)
 
     def example(column: int) -> str:
-        cells = table.column(column)
-        return f"{table.title(column)} ({f'as in {cells[0]!r:.30}' if cells else 'empty'})"
+        cells = sorted(table.column(column), key=is_number)
+        return f"column {table.title(column)} ({f'as in {cells[0]!r:.30}' if cells else 'empty'})"
 
-    left = listed(map(example, _left_out(table, columns)), 4)
+    left = listed(map(example, sorted(_left_out(table, columns), key=table.has_numbers)), 4)
     wanted = [f"{np.prod(shape)} columns for a sample in each row"] * (min(shape, default=1) > 0)
     if len(sizes := squeezed(shape)) == 2:
         wanted.append(f"{sizes[1]} for a time step in each row")

@@ -107,7 +107,7 @@ def load_labels(source: PathLike | ArrayLike, samples: Samples, model: Model) ->
     if given.size > len(given):
         labels = _of_rows(given, what)
     else:
-        found = [_given_label(value, what) for value in given.ravel().tolist()]
+        found = [_given_label(*each, what) for each in enumerate(given.ravel().tolist())]
         own = origin.labels or _from_paths(origin.files)
         if len(found) != count and _lists_classes(found, own):
             return _numbered(own, model, what, [str(name) for name in found])
@@ -122,9 +122,12 @@ def load_labels(source: PathLike | ArrayLike, samples: Samples, model: Model) ->
     return labels
 
 
-def _given_label(value: Any, what: str) -> Label:
+def _given_label(place: int, value: Any, what: str) -> Label:
     if (label := as_label(value)) is None or str(value).casefold() in ("", "nan"):
-        raise DataError(f"{what} hold {value!r:.40}; give each class as a whole number or a name")
+        raise DataError(
+            f"{what} hold {value!r:.40} for sample {place}; "
+            "give each class as a whole number or a name"
+        )
     return label
 
 
@@ -164,14 +167,16 @@ def _numbered(
     spellings = Counter(label for label in labels if isinstance(label, str))
     if not spellings:
         return Labels(np.array(labels, np.int64))
-    names = {name.casefold(): name for name, _ in reversed(spellings.most_common())}
+    names = {name.casefold(): name for name in spellings}
     numbers = {label for label in labels if isinstance(label, int) and label != UNLABELLED}
     if numbers and 2 * spellings.total() < len(labels):
         raise DataError(f"{what} hold {next(iter(spellings))!r:.40} among numbers; correct it")
     names |= {str(number): str(number) for number in numbers}
     stated = (class_names(model, said) for said in descriptions(model).values())
     known = next((each for each in (order, *stated) if names.keys() <= _places(each).keys()), None)
-    alphabetical = sorted(names.values())
+    # As Keras, torchvision and scikit-learn sort them, unless their letter case is careless.
+    is_careless = len(set(map(str.casefold, spellings))) < len(spellings)
+    alphabetical = sorted(names.values(), key=str.casefold if is_careless else str)
     if known is None and len(names) not in class_counts(model):
         raise DataError(
             f"{what} name {len(names)} classes ({listed(map(repr, alphabetical), 12)}), and no "
@@ -219,8 +224,11 @@ def _read(path: Path, origin: Origin, count: int) -> Array:
 def _of_table(table: Table, origin: Origin, count: int) -> Array:
     """The labels in a table. If a column names the samples' files, that decides their order."""
     rows = list(table.rows())
+    if not rows:
+        raise DataError(f"{table.source} holds no labels; give one for each sample")
     if not table.header:  # A title fills fewer cells than the table.
         rows = rows[next((at for at, r in enumerate(rows) if len(r.cells) == table.width), 0) :]
+        rows = rows[1:] if rows[0].cell(0) == "" else rows  # pandas' header `,0`.
     if len(rows) == 1 and len(rows[0].cells) == count:
         return np.array(rows[0].cells)
     columns = {at: [row.cell(at) for row in rows] for at in range(table.width)}
@@ -232,7 +240,8 @@ def _of_table(table: Table, origin: Origin, count: int) -> Array:
     if len(chosen) == 1:
         return as_array(columns[chosen[0]], table.source)
     with suppress(ValueError, TypeError):
-        return np.array([columns[at] for at in chosen], float).T
+        if chosen:
+            return np.array([columns[at] for at in chosen], float).T
     raise DataError(f"it is not clear which column of {table.source} has the labels; name it label")
 
 
@@ -241,7 +250,7 @@ def _label_columns(table: Table, columns: Mapping[int, list[Any]]) -> list[int]:
     names = {at: table.names[at] if table.header else "?" for at in columns}
     if named := [at for at, name in names.items() if LABEL_NAME.fullmatch(name)]:
         return [max(named, key=table.has_numbers)]
-    if len(columns) == 1:
+    if len(columns) == 1 and not INDEX_NAME.fullmatch(*names.values()):
         return list(columns)
     # An index has no value twice, and a remark that is always the same tells nothing.
     distinct = {at: len(set(map(str, cells))) for at, cells in columns.items()}

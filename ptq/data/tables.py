@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -112,18 +113,18 @@ class Table:
     def title(self, column: int) -> str:
         """What a message calls a column."""
         is_named = column < len(self.header) and self.header[column]
-        return repr(self.header[column][:40]) if is_named else f"number {column + 1}"
+        return repr(self.header[column][:40]) if is_named else str(column + 1)
 
     def _number(self, row: Row, column: int) -> float:
         cell = row.cell(column)
-        text = str(cell).replace("\u2212", "-").casefold()
+        text = unicodedata.normalize("NFKC", str(cell)).replace("\u2212", "-").casefold()
         if not (self._has_decimal_commas and "." in text):
             with suppress(ValueError):
                 spelled = text.replace(",", ".") if self._has_decimal_commas else text
                 return _BOOLEANS[text] if text in _BOOLEANS else float(spelled)
         found = "nothing" if cell in ("", None) else repr(cell)[:40]
         raise DataError(
-            f"{self.place(row)} has {found} in the column {self.title(column)}; "
+            f"{self.place(row)} has {found} in column {self.title(column)}; "
             "give a number there, without a unit or marks between thousands"
         )
 

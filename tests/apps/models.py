@@ -16,8 +16,8 @@ SIDE = 6
 """Of the grid of anchors."""
 
 
-def metadata(mean, std):
-    """For one image input, and one output with labels."""
+def metadata(mean, std, sample_rate=0):
+    """For one input, which is an image unless it has a rate, and one output with labels."""
     builder = flatbuffers.Builder()
 
     def table(*fields):
@@ -40,6 +40,10 @@ def metadata(mean, std):
     text, high = builder.CreateString, floats(1)
     units = one(table(b"\1", table(floats(mean), floats(std))))
     content = table(b"\2", table(b"\1"))
+    if sample_rate:
+        builder.StartObject(1)
+        builder.PrependUint32Slot(0, sample_rate, 0)
+        content = table(b"\4", builder.EndObject())
     image = table(text("image"), 0, 0, content, units, table(high, floats(-1)))
     labels = one(table(text("labels.txt"), 0, b"\2"))
     output = table(text("y"), 0, 0, 0, 0, table(high, floats(0)), labels)

@@ -1,5 +1,7 @@
 """Models that have only inputs, which is all that data is checked against."""
 
+import numpy as np
+
 from ptq.data import load_samples
 from ptq.graph import FLOAT, DType, Form, Model, Signature, Subgraph, Tensor
 
@@ -25,3 +27,14 @@ def taking(**inputs):
 def loaded(data, model):
     """The inputs of each sample."""
     return [sample.inputs for sample in load_samples(data, model)]
+
+
+def classifying(classes, **inputs):
+    model = taking(**inputs)
+    model.signatures[0].outputs["scores"] = tensor(1, classes)
+    return model
+
+
+def stack(samples, name="x"):
+    """The values of one input, with the samples in place of the batch axis."""
+    return np.concatenate([sample.inputs[name] for sample in samples])

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from ptq.data import load_labels, load_samples, loading
+from ptq.data import batches, load_samples
 from ptq.errors import DataError
 from ptq.graph import DType, Form
 from tests.data.models import loaded, taking, tensor
@@ -38,6 +38,7 @@ def zipped(content):
         (np.ones((4, 2, 3)), ONE, r"shape \[2, 3\] where"),
         ([np.ones((2, 5))], ONE, r"shape \[2, 5\] where"),
         ([np.ones(3)], taking(x=tensor(1, 1)), r"shape \[3\] where"),
+        (np.ones((4, 3, 2)), taking(x=tensor(1, 2, 3, 1)), r"shape \[3, 2\] where"),
         ([np.ones(2)], taking(x=tensor(-1, 3)), r"takes \[any, 3\]"),
         ({"x": X, "why": X}, TWO, "lacks the input 'y', and has the keys 'x', 'why'"),
         ({"a": X, "b": X}, ONE, "lacks the input 'x'"),
@@ -45,7 +46,7 @@ def zipped(content):
         ({"x": X, "y": X[:3]}, TWO, r"unequal .*4 of 'x', 3 of 'y'"),
         ({"x": 1.0}, ONE, "single value"),
         (X, TWO, "holds 1 array, but the model takes 2 inputs; give 'x', 'y'"),
-        ([(X[0], 7)], ONE, "holds 2 arrays, but the model takes 1 input"),
+        ([(X[0],) * 4], ONE, "holds 4 arrays, but the model takes 1 input"),
         ([("server", {"x": X[0]})], ONE, "signature 'server'.*did you mean 'serve'"),
         ([[[1, [2], 3]]], ONE, "is not an array"),
         (X.astype(str), ONE, "has the type <U"),
@@ -181,22 +182,7 @@ def test_bad_scripts(code, cause, tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_GENERATED_SAMPLES", "MAX_GENERATED_BYTES"])
 def test_an_endless_generator_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(loading, limit, 100)
+    monkeypatch.setattr(batches, limit, 100)
     with pytest.raises(DataError, match="does not end"):
         load_samples(itertools.cycle(X), ONE)
     assert len(load_samples([X[0]] * 200, ONE)) == 200
-
-
-@pytest.mark.parametrize(
-    ("labels", "cause"),
-    [
-        ([0, 1, 2], "3 labels.* 4 samples"),
-        ([0.0, 1.0, 2.0, 3.0], "type float64"),
-        (np.eye(4, dtype=int), "one-hot"),
-        ([0, 1, 2, -1], "from 0"),
-        ("absent.npy", "cannot read"),
-    ],
-)
-def test_bad_labels(labels, cause):
-    with pytest.raises(DataError, match=cause):
-        load_labels(labels, load_samples(X, ONE))

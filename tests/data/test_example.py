@@ -14,6 +14,8 @@ def test_the_example_model_classifies_its_test_data():
     samples = load_samples(DIGITS / "test.npz", model)
     data = {"image": [sample.inputs["image"] for sample in samples]}
     found = outputs((DIGITS / "model.tflite").read_bytes(), data)["probabilities"]
-    accuracy = np.mean(found.argmax(-1).ravel() == load_labels(DIGITS / "labels.npy", samples))
+    accuracy = np.mean(
+        found.argmax(-1).ravel() == load_labels(DIGITS / "labels.npy", samples, model).values
+    )
     assert 0.95 < accuracy < 1
     assert len(load_samples(DIGITS / "calibration.npz", model)) == 200

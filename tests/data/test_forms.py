@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ptq.data import ImageFolder, arrays, data_files, load_labels, load_samples, names_code
+from ptq.data import ImageFolder, arrays, data_files, load_samples, names_code
 from ptq.errors import DataError
 from ptq.graph import Model, Subgraph
 from ptq.progress import listening
@@ -86,6 +86,10 @@ FORMS_OF_ONE = {
     "npz with extra keys": lambda d: npz(d / "x.npz", x=X, y=np.arange(3), z=np.array([{}])),
     "folder of npy": lambda d: folder_of(d, lambda p, i: np.save(p, np.asfortranarray(X[i]))),
     "script": script,
+    "flat rows": lambda _: X.reshape(12, 6),
+    "with an axis of size 1": lambda _: X[..., None],
+    "nested lists": lambda _: X.reshape(12, 6).tolist(),
+    "folder of batches": lambda d: [np.save(d / f"{i}", X[i : i + 4]) for i in (0, 4, 8)] and d,
 }
 FORMS_OF_TWO = {
     "dict": lambda _: {"ids": IDS.astype(np.int64), "x": X},
@@ -121,6 +125,49 @@ def test_forms_for_one_input(form, tmp_path):
 @pytest.mark.parametrize("form", FORMS_OF_TWO)
 def test_forms_for_two_inputs(form, tmp_path):
     assert_holds(load_samples(FORMS_OF_TWO[form](tmp_path), TWO), x=X, ids=IDS)
+
+
+Y = np.arange(12) % 3
+PARTS = slice(0, 5), slice(5, 11), slice(11, 12)
+LABELLED = {
+    "torch": lambda _: [[Foreign(X[at]), Foreign(Y[at])] for at in PARTS],
+    "tf.data": lambda _: iter([({"x": X[at]}, Y[at]) for at in PARTS]),
+    "with weights": lambda _: [(X[at], np.eye(3)[Y[at]], np.ones(12)[at]) for at in PARTS],
+    "hugging face": lambda _: [{"pixel_values": X[at], "labels": Y[at]} for at in PARTS],
+    "single pairs": lambda _: zip(X, Y.tolist(), strict=True),
+    "pair of arrays": lambda _: (X, Y[:, None]),
+    "pair with a dict": lambda _: ({"x": X}, Y),
+    "npz": lambda d: npz(d / "x.npz", x_test=X, y_test=Y.astype(float)),
+    "folder of npz": lambda d: folder_of(d, lambda p, i: np.savez(p, x=X[i], label=Y[i])),
+}
+
+
+@pytest.mark.parametrize("batch", [1, -1])
+@pytest.mark.parametrize("form", LABELLED)
+def test_a_batch_counts_as_its_samples_and_brings_its_labels(form, batch, tmp_path):
+    samples = load_samples(LABELLED[form](tmp_path), taking(x=tensor(batch, 2, 3)))
+    assert_holds(samples, x=X)
+    assert samples.origin.labels == tuple(Y)
+
+
+def test_labels_follow_several_inputs():
+    for data in ([(X, IDS, Y)], [((X, IDS), Y)], ((X, IDS), Y)):
+        assert_holds(samples := load_samples(data, TWO), x=X, ids=IDS)
+        assert samples.origin.labels == tuple(Y)
+
+
+def test_what_only_resembles_labels_is_none():
+    assert len(load_samples((X[:6], X[6:]), ONE)) == 12
+    for targets in (X, Y + np.linspace(0, 1, 12)):
+        assert_holds(samples := load_samples([(X, targets)], ONE), x=X)
+        assert not samples.origin.labels
+    assert not load_samples({"x": X, "y": Y}, taking(x=tensor(2, 3), y=tensor())).origin.labels
+
+
+def test_a_dynamic_axis_that_no_output_has_is_no_batch():
+    model = taking(x=tensor(-1, 3))
+    model.signatures[0].outputs["pooled"] = tensor(1, 3)
+    assert [each["x"].shape for each in loaded(list(X), model)] == [(2, 3)] * 12
 
 
 def test_samples_are_returned_as_they_are_and_can_be_pickled():
@@ -220,9 +267,3 @@ def test_data_names_its_files(tmp_path):
     assert data_files("a/feed.py:samples") == [Path("a/feed.py")]
     assert data_files("x.npz") == [Path("x.npz")]
     assert data_files(X) == data_files(None) == []
-
-
-def test_labels_come_from_a_file_or_an_array(tmp_path):
-    samples, labels = load_samples(X, ONE), list(range(12))
-    for source in (labels, npy(tmp_path / "y.npy", np.uint8(labels)[:, None])):
-        assert load_labels(source, samples).tolist() == labels

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from ptq.data import ImageFolder
+from ptq.data import ImageFolder, load_samples
 from ptq.errors import DataError
 from tests.data.models import loaded, taking, tensor, with_signatures
 
@@ -59,6 +59,24 @@ def test_images_are_found_in_natural_order_and_in_any_mode(tmp_path):
         Image.new("L", (6, 4), shade).convert(mode).save(tmp_path / name)
     (tmp_path / "labels.txt").write_text("cat")
     assert [inputs["x"].mean() for inputs in loaded(ImageFolder(tmp_path, 0, 1), RGB)] == [0, 1, 2]
+
+
+def test_no_image_is_dropped_in_silence(tmp_path, caplog):
+    pages = [Image.new("RGB", (6, 4), (shade,) * 3) for shade in range(4)]
+    for name in ("photos/__MACOSX", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+    photos = tmp_path / "photos"
+    pages[0].save(photos / "a.jfif", "JPEG")
+    pages[1].save(photos / "b.tif", save_all=True, append_images=pages[2:3])
+    pages[3].save(tmp_path / "elsewhere/1.png")
+    (photos / "linked").symlink_to(tmp_path / "elsewhere", target_is_directory=True)
+    (photos / "loop").symlink_to(photos, target_is_directory=True)
+    for name in ("c.heic", "Thumbs.db", "__MACOSX/a.jfif"):
+        (photos / name).write_text("no image")
+    samples = load_samples(ImageFolder(photos, 0, 1), RGB)
+    assert [sample.inputs["x"].mean() for sample in samples] == [0, 1, 2, 3]
+    assert samples.origin.text == f"3 image files in {photos}; 1 other file left out"
+    assert "c.heic" in caplog.text
 
 
 def test_scaling_is_never_guessed(folder):

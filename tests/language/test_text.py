@@ -1,16 +1,20 @@
 """Text becomes the calls that LiteRT-LM would make."""
 
+import json
 from itertools import groupby
 
 import numpy as np
 import pytest
+from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
 from ptq import Quantizer
+from ptq.data import text as texts
 from ptq.errors import DataError, ModelError
 from ptq.formats.litertlm import read_bundle
+from ptq.language.chat import ChatTemplate
 from ptq.language.corpus import Corpus
 from ptq.language.driver import Driver
-from ptq.language.text import Tokenizer, read_text
+from ptq.language.text import Tokenizer
 from tests.builder import small_cnn
 from tests.language.runtime import PROMPT, TARGET, prefilled, scores
 from tests.language.tiny import TEXT, Tiny
@@ -50,8 +54,51 @@ def test_decode_gets_text_where_one_chunk_fills_the_caches(tmp_path):
 
 def test_every_form_gives_the_same_text(text, tmp_path):
     (script := tmp_path / "make.py").write_text(f"def passages(): yield from {TEXT}")
-    forms = [text, TEXT, lambda: iter(TEXT), f"{script}:passages"]
-    assert set(map(read_text, forms)) == {text.read_text()}
+    forms = [text, TEXT, lambda: iter(TEXT), f"{script}:passages", [{"text": TEXT}]]
+    for name, records in {
+        "strings.jsonl": TEXT,
+        "records.jsonl": [{"id": "a", "Text": each, "url": "b"} for each in TEXT],
+        "chats.jsonl": [{"messages": [{"role": "user", "content": each}]} for each in TEXT],
+    }.items():
+        forms.append(tmp_path / name)
+        forms[-1].write_text("\n".join(map(json.dumps, records)))
+    assert {texts.read_text(form)[0] for form in forms} == {text.read_text()}
+
+
+def test_a_long_text_is_sampled_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(texts, "MOST_BYTES", 1 << 12)
+    text, origin = texts.read_text(f"{number:05}" for number in range(10_000))
+    assert len(text) < 5000 and "00001" in text and "099" in text[-30:]
+    assert origin == "excerpts of 10000 texts in the data"
+
+
+JINJA = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("jinja", "want"),
+    [("", "[Hi]{Yes}"), (JINJA, "<user>Hi<assistant>Yes"), ("{{ 1 / 0 }}", "[Hi]{Yes}")],
+)
+def test_a_chat_gets_the_template_of_the_bundle(jinja, want, tmp_path):
+    class Chatty(Tiny):
+        def _llm_metadata(self):
+            user, model = {"prefix": "[", "suffix": "]"}, {"prefix": "{", "suffix": "}"}
+            affixes = {"user": user, "model": model}
+            more = LlmMetadata(prompt_templates=affixes, jinja_prompt_template=jinja)
+            return super()._llm_metadata() + more.SerializeToString()
+
+    template, parts = ChatTemplate(read_bundle(Chatty().save(tmp_path))), [{"text": "Yes"}]
+    for chat in (
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": parts}]},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+        {"instruction": "Hi", "input": "", "output": "Yes"},
+    ):
+        assert texts.read_text([chat], template)[0] == want
+
+
+def test_the_summary_says_how_much_text_was_read(bundle):
+    report = quantized(bundle, "int8-dynamic", ["the cat", "the"]).report
+    assert "Data       3 tokens from 2 texts in the data" in str(report)
 
 
 def test_without_data_the_model_writes_the_same_text_each_time(bundles):
@@ -81,7 +128,7 @@ def test_parts_that_text_does_not_reach_need_no_data(tmp_path):
     [
         ([" "], "holds no text"),
         (np.zeros((2, 3)), "takes text, not ndarray"),
-        ({"tokens": [1]}, "takes text, not dict"),
+        ({"tokens": [1]}, "has the keys 'tokens'; give a string under 'text'"),
         ("Once upon a time", "cannot read .* list of strings"),
     ],
 )
