@@ -17,7 +17,7 @@ MODEL, DATA = small_cnn()
 
 
 def test_exports_are_few():
-    classes = ["ImageFolder", "Quantizer", "Recipe", "Result", "Statistics"]
+    classes = ["ImageFolder", "Quantizer", "Recipe", "Result", "SoundFolder", "Statistics"]
     assert ptq.__all__ == ["CheckError", "Error", *classes, "inspect", "run", "validate"]
     assert all(getattr(ptq, name) for name in ptq.__all__)
 

@@ -207,7 +207,7 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
     "--max-drop",
     type=float,
     metavar="POINTS",
-    help="The smallest model that loses no more top-1 accuracy. Needs --labels.",
+    help="The smallest model that loses no more top-1 accuracy. Needs labels.",
 )
 @click.option(
     "--max-kl",

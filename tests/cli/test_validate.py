@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import ptq
 from tests.builder import small_cnn
 from tests.evaluation.pairs import command, quantize, strict_json, written
 
@@ -17,7 +18,7 @@ def validate(pair, *flags):
 
 @pytest.mark.slow
 def test_json_holds_everything(pair, tmp_path):
-    np.save(labels := tmp_path / "labels.npy", np.arange(8))
+    np.save(labels := tmp_path / "labels.npy", ptq.run(pair.original, pair.data)["y"].argmax(-1))
     flags = "--json", "--layers", "--labels", labels, "--backend", "numpy-micro", "--min-snr", 10
     result = validate(pair, *flags)
     found = strict_json(result.stdout)
