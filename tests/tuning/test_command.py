@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from tests.evaluation.pairs import command, strict_json
-from tests.judges import outputs
 from tests.tuning.models import classifier
 
 
@@ -11,7 +10,7 @@ def folder(tmp_path, monkeypatch):
     model, data, _ = classifier(count=16)
     (tmp_path / "<b>.tflite").write_bytes(model)
     np.savez(tmp_path / "data.npz", **data)
-    np.save(tmp_path / "labels.npy", outputs(model, data)["y"].argmax(-1))
+    np.save(tmp_path / "labels.npy", np.full(16, 5))
     (tmp_path / "chip.yaml").write_text("extends: litert")
     monkeypatch.chdir(tmp_path)
     return tmp_path
