@@ -170,7 +170,7 @@ def _by_role(table: Table, feeder: Feeder) -> _Columns:
     nested = [at for at in others if isinstance(table.head[0].cell(at), list)]
     numeric = [at for at in others if table.has_numbers(at)]
     values = [at for at in nested if at not in labels] or [c for c in numeric if c not in labels]
-    texts = [at for at in others if at not in numeric + nested]
+    texts = sorted(set(others) - {*numeric, *nested})
     return _Columns(values, _label_column(table, labels or texts), bool(times))
 
 

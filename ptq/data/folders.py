@@ -12,7 +12,7 @@ from ptq.errors import DataError
 from ptq.files import PathLike
 
 _SYSTEM_FILES = ("__macosx", "desktop.ini", "thumbs.db")
-_LABEL_FILES = ("labels", "label", "classes")
+_LABEL_FILE = re.compile(r"(labels?|classes)\.(csv|jsonl?|np[yz]|tsv|txt)", re.IGNORECASE)
 
 
 def is_folder(path: PathLike) -> bool:
@@ -44,11 +44,8 @@ def files_below(folder: Path, parents: tuple[Path, ...] = ()) -> list[Path]:
 
 def sample_files(paths: Collection[Path], suffixes: Collection[str]) -> list[Path]:
     """The paths with these suffixes, except for such as `labels.csv`."""
-    return [
-        path
-        for path in paths
-        if path.suffix.lower() in suffixes and path.stem.lower() not in _LABEL_FILES
-    ]
+    named = (path for path in paths if path.suffix.lower() in suffixes)
+    return [path for path in named if len(paths) == 1 or not _LABEL_FILE.fullmatch(path.name)]
 
 
 def natural_key(name: str) -> list[str | int]:

@@ -250,7 +250,7 @@ def _label_columns(table: Table, columns: Mapping[int, list[Any]]) -> list[int]:
     names = {at: table.names[at] if table.header else "?" for at in columns}
     if named := [at for at, name in names.items() if LABEL_NAME.fullmatch(name)]:
         return [max(named, key=table.has_numbers)]
-    if len(columns) == 1 and not INDEX_NAME.fullmatch(*names.values()):
+    if len(columns) == 1 and not any(map(INDEX_NAME.fullmatch, names.values())):
         return list(columns)
     # An index has no value twice, and a remark that is always the same tells nothing.
     distinct = {at: len(set(map(str, cells))) for at, cells in columns.items()}

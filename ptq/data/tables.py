@@ -172,7 +172,7 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value of a JSON Lines file with its line, or each item of a .json file's array."""
     with open_text(path) as file:
         if path.suffix.lower() == ".json":
-            with suppress(json.JSONDecodeError, RecursionError):  # It may be JSON Lines even so.
+            with suppress(ValueError, RecursionError):  # It may be JSON Lines even so.
                 whole = json.load(file)
                 yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
                 return
@@ -180,7 +180,7 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
         for number, line in enumerate(file, 1):
             try:
                 yield from [(number, json.loads(line))] if line.strip() else ()
-            except (json.JSONDecodeError, RecursionError) as error:
+            except (ValueError, RecursionError) as error:
                 raise DataError(
                     f"line {number} of {path} is not JSON ({getattr(error, 'msg', error)}); "
                     "write one value on each line, or one array in a .json file"

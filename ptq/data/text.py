@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,10 +74,11 @@ def read_text(data: Any, template: Template | None = None) -> tuple[str, str]:
     The text waits on disk, and of a long one only excerpts are returned.
     """
     remarks, count, is_plain = Remarks(source_of(data)), 0, False
-    with using_temporary_room(), tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile() as file:
         for document in documents(data, remarks):
-            file.write(b"\n\n" * (count > 0 and not document.is_line))
-            file.write(document.text(template).encode(errors="replace"))
+            gap = "\n\n" * (count > 0 and not document.is_line)
+            with using_temporary_room():
+                file.write((gap + document.text(template)).encode(errors="replace"))
             count, is_plain = count + 1, document.is_line
         size = file.tell()
         parts = _EXCERPTS if size > MOST_BYTES else 1
@@ -149,13 +150,19 @@ def _unbatched(item: Any) -> Iterable[Any]:
     def are_texts(values: Any) -> bool:
         return isinstance(values, list | tuple) and all(isinstance(v, str) for v in values)
 
+    def is_column(values: Any, texts: Sized) -> bool:
+        is_listed = isinstance(values, list | tuple) or bool(getattr(values, "shape", ()))
+        return is_listed and len(values) == len(texts)
+
     match item:
-        case (texts, labels) if are_texts(texts):
+        case (texts, labels) if are_texts(texts) and is_column(labels, texts):
             return zip(texts, labels, strict=True)
         case list() if are_texts(item):
             return item
-        case Mapping() if any(are_texts(item.get(key)) for key in _TEXT_KEYS):
-            return (dict(zip(item, row, strict=True)) for row in zip(*item.values(), strict=True))
+        case Mapping() if texts := next(filter(are_texts, map(item.get, _TEXT_KEYS)), None):
+            columns = {key: values for key, values in item.items() if is_column(values, texts)}
+            rows = zip(*columns.values(), strict=True)
+            return (dict(zip(columns, row, strict=True)) for row in rows)
     return [item]
 
 
