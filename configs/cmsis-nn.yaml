@@ -1,12 +1,17 @@
 # TensorFlow Lite for Microcontrollers with Arm's CMSIS-NN kernels, as most Cortex-M firmware links it.
 #
-# No package has these kernels. This follows a recorded check of their portable C paths, and is not
-# under test.
+# No package has these kernels, so they are not under test. This follows their source, and recorded
+# runs on an emulated Cortex-M4 and M55.
 extends: tflite-micro
 variants: []
+kernel_library: cmsis-nn
 needs_int64_bias: [DEPTHWISE_CONV_2D, FULLY_CONNECTED, TRANSPOSE_CONV]
 prepare: [lower_masks, lower_arithmetic, gather_as_lookup, rescale_normalizations, flatten_dense,
   ungroup_convolutions, unfuse_activations]
+slow:
+  - mode: static
+    weights: int4
+    why: CMSIS-NN unpacks int4 weights on each call, which takes up to twice the time of int8
 kernels:
   - mode: static
     ops: FULLY_CONNECTED

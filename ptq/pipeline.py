@@ -223,7 +223,7 @@ class Pipeline:
         report.warnings += warnings
         report.warnings += [*caveats(result, target), *clipped_pixels(self.model, self.ranges)]
         if target.microcontroller:
-            report.footprint = footprint_of(result, target.compiler)
+            report.footprint = footprint_of(result, target)
 
     def _no_change(self, plan: Plan) -> Iterator[str]:
         """Says so if all weights stay as narrow as the given file has them."""

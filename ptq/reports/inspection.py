@@ -253,7 +253,7 @@ def describe(model: Model, name_or_path: PathLike | None) -> Inspection:
     }
     sizes = operator_bytes(model)
     return Inspection(
-        **dict(footprint_of(model, target.compiler if target else "")),
+        **dict(footprint_of(model, target)),
         bytes=model.source.nbytes,
         signatures=[
             SignatureRecord(

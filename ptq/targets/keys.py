@@ -36,7 +36,7 @@ class TargetKeys(KeyGroup):
     risks: tuple[Limit, ...] = ()
     """An operator that any entry applies to is wrong, or aborts, for some values."""
     slow: tuple[Limit, ...] = ()
-    """An operator that any entry applies to runs, but far slower than in float."""
+    """An operator that any entry applies to runs, but far slower than with wider types."""
     caveats: tuple[Limit, ...] = ()
     """An operator that any entry applies to is wrong in some uses; only a rule can force it."""
     waive: OneOrMore[str] = ()
@@ -72,6 +72,8 @@ class TargetKeys(KeyGroup):
     """The integer SVDF also takes int8 time weights with an int8 state."""
     microcontroller: bool = False
     """TFLite Micro runs the model, so summaries give its flash and its arena."""
+    kernel_library: Literal["reference", "cmsis-nn"] = "reference"
+    """The kernels whose buffers the arena has to hold."""
     compiler: str = ""
     """A tool that rewrites the file for the chip, and decides the size of the arena."""
     unread: OneOrMore[Literal["names", "signatures", "metadata", "zero_points"]] = ("names",)

@@ -32,6 +32,8 @@ NOISE_PER_SLOWDOWN = 4
 _SLOWDOWNS = {DType.INT8: 0, DType.INT16: 0.05, DType.FLOAT32: 0.2}
 _DYNAMIC = 0.1
 _SLOW_KERNEL = 4
+_SLOW_WEIGHTS = 0.15
+"""Narrow weights that the target calls slow, which take up to twice the time of int8."""
 _CHANGED_LAYER = 1
 _CONVERSIONS = 0.04
 """The slowdown of converting every tensor."""
@@ -122,6 +124,7 @@ class Program:
                     stored |= _constant_bytes(new.op, new.got, job.target)
                     target = None if _is_deliberate(old, new, job) else job.target
                     slower += shares[new.op] * _slowdown_of(new.op, new.got, target)
+                    slower += shares[new.op] * _SLOW_WEIGHTS * _narrows_slowly(old, new, job.target)
                 is_int8 = any(choice.got.activations is DType.INT8 for choice in option)
                 noise = (sensitivity.of_weights if is_int8 else sensitivity.of)(unit, option)
                 nbytes = sum(stored.values())
@@ -189,14 +192,19 @@ class Program:
 
 def _slowdown_of(op: Operator, precision: Precision, target: Target | None) -> float:
     """Without a target, no kernel counts as slow."""
-    # Passes find most narrow layers a fast kernel, and the rest are only a little slower.
-    if precision.mode == "static" and precision.weights:
+    if precision.mode == "static" and precision.weights:  # `_SLOW_WEIGHTS` covers narrower ones.
         precision = precision._replace(weights=DType.INT8)
     if target and target.check(op, precision).status is Status.SLOW:
         return _SLOW_KERNEL
     if precision.mode == "dynamic":
         return _DYNAMIC
     return _SLOWDOWNS[precision.activations or DType.FLOAT32]
+
+
+def _narrows_slowly(old: Choice, new: Choice, target: Target) -> bool:
+    """Whether a static layer gets fewer than 8 bits, with a kernel that the target calls slow."""
+    narrows = new.is_static and weight_bits(new.got) < 8 <= weight_bits(old.got)
+    return narrows and target.check(new.op, new.got).status is Status.SLOW
 
 
 def _conversion_bytes(tensor: Tensor) -> int:

@@ -16,8 +16,9 @@ import numpy as np
 
 from ptq.errors import CheckError, Error
 from ptq.export.firmware.arena import Lifetimes
+from ptq.export.firmware.builds import KERNEL_LIBRARIES
 from ptq.export.firmware.footprint import Footprint, IntegerIO
-from ptq.export.firmware.kernels import needs_of, operand
+from ptq.export.firmware.kernels import operand
 from ptq.graph import Array, DType, Form, Operator, Tensor
 from ptq.planning.choose import Choice
 from ptq.targets import Target
@@ -63,7 +64,7 @@ class RamLimit(NamedTuple):
         def arena(selection: Selection) -> int:
             return footprint(selection).arena_bytes or 0
 
-        narrowest = tuple(u.options.index(min(u.options, key=_own_bytes)) for u in space.units)
+        narrowest = _narrowest(space)
         # In a tiny model, conversions and the tables of integer kernels outweigh the activations.
         leanest = min(narrowest, space.unchanged, space.widest, key=arena)
         if arena(leanest) > nbytes:
@@ -131,7 +132,7 @@ class RamProgram(Program):
         own: dict[Operator, Terms] = defaultdict(dict)
         for unit, variables in zip(space.units, self._units, strict=False):
             for option, variable in zip(unit.options, variables, strict=True):
-                needs = [_needs(choice) for choice in option]
+                needs = [_needs(choice, space.job.target) for choice in option]
                 self._tail[variable] = sum(tables for _, tables in needs)
                 for choice, (running, _) in zip(option, needs, strict=True):
                     own[choice.op][variable] = running
@@ -160,13 +161,17 @@ class RamProgram(Program):
         return terms
 
 
-def _own_bytes(option: Option) -> tuple[int, int]:
-    """A sort key. Narrow activations come first, so that neighbours need no conversions."""
-    bits = max((choice.got.activations or DType.FLOAT32).bits for choice in option)
-    return bits, sum(sum(_needs(choice)) for choice in option)
+def _narrowest(space: Space) -> Selection:
+    """Each unit's leanest option. Narrow activations come first, so that none are converted."""
+
+    def own_bytes(option: Option) -> tuple[int, int]:
+        bits = max((choice.got.activations or DType.FLOAT32).bits for choice in option)
+        return bits, sum(sum(_needs(choice, space.job.target)) for choice in option)
+
+    return tuple(unit.options.index(min(unit.options, key=own_bytes)) for unit in space.units)
 
 
-def _needs(choice: Choice) -> tuple[int, int]:
+def _needs(choice: Choice, target: Target) -> tuple[int, int]:
     """The bytes of the arena that an operator takes while it runs, and those that it keeps."""
     op, got = choice.op, choice.got
     dtype = got.activations or DType.FLOAT32
@@ -183,8 +188,10 @@ def _needs(choice: Choice) -> tuple[int, int]:
             forms[weights.tensor] = Form(got.weights, np.ones(scales, np.float32))
     retyped = {tensor: replace(tensor, form=form) for tensor, form in forms.items()}
     inputs = [tensor and retyped.get(tensor, tensor) for tensor in op.inputs]
-    needs = needs_of(op.rewired(inputs, [retyped.get(tensor, tensor) for tensor in op.outputs]))
-    return running + sum(needs.scratch), tables + sum(needs.tables)
+    planned = op.rewired(inputs, [retyped.get(tensor, tensor) for tensor in op.outputs])
+    needs = [build.needs_of(planned) for build in KERNEL_LIBRARIES[target.kernel_library].builds]
+    scratch, kept = max(sum(n.scratch) for n in needs), max(sum(n.tables) for n in needs)
+    return running + scratch, tables + kept
 
 
 def _fix(nbytes: int, space: Space, io: IntegerIO | None) -> str:
@@ -192,7 +199,7 @@ def _fix(nbytes: int, space: Space, io: IntegerIO | None) -> str:
         return f"Add --io {io.dtype}, with which {io.arena_bytes:,} are enough"
     if io:
         return f"With --io {io.dtype} it still needs {io.arena_bytes:,}, so allow more"
-    narrowest = (choice for unit in space.units for choice in min(unit.options, key=_own_bytes))
-    if any(choice.is_static for choice in narrowest):
+    options = (unit.options[n] for unit, n in zip(space.units, _narrowest(space), strict=True))
+    if any(choice.is_static for option in options for choice in option):
         return "Allow more, or give the model smaller activations"
     return "Only static mode saves RAM, so start from a recipe such as int8-static"

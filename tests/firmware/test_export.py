@@ -1,6 +1,7 @@
 """`ptq export` to C++ and to a stripped file."""
 
 import os
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -11,6 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ptq.errors import CheckError, Error
 from ptq.export.firmware import source
+from ptq.export.firmware.names import checked_symbol
 from ptq.export.formats import export_model
 from ptq.formats import model_bytes, read_model, writer
 from ptq.graph import Operator
@@ -247,6 +249,20 @@ def test_litert_keeps_signatures_and_metadata(folder):
     assert np.array_equal(outputs(small, data)["y"], outputs(cnn(), data)["y"])
 
 
+@needs_compiler
+def test_what_the_c_library_declares_is_no_name_for_the_array():
+    headers = "ctype locale math setjmp signal stdio stdlib string time".split()  # noqa: SIM905
+    program = "".join(f"#include <{name}.h>\n" for name in headers)
+    text = subprocess.check_output(["g++", "-xc", "-std=c99", "-E", "-"], input=program, text=True)
+    functions = set(re.findall(r"\b([a-z]\w*) ?\(", text)) - {"void", "int", "sizeof"}
+    assert len(functions) > 250
+    for name in [*functions, "index", "y1", "stdin", "int8_t", "write", "EOF"]:
+        with pytest.raises(Error, match="C's library"):
+            checked_symbol(name)
+    for name in ("stream", "logits", "sine", "island", "MODEL", "g_model", "kws_t"):
+        assert checked_symbol(name) == name
+
+
 def test_compressed_weights_are_not_stripped():
     (model := read_model(cnn())).metadata.append(("COMPRESSION_METADATA", Stored(b"tables")))
     with pytest.raises(Error, match="compressed weights"):
@@ -261,6 +277,7 @@ def test_compressed_weights_are_not_stripped():
         ("a.cc --name é", "is no C++ name"),
         ("a.cc --name=", "is no C++ name"),
         ("a.cc --name class", "means something else"),
+        ("a.cc --name log", "C's library, with which the firmware would not compile or link; try"),
         ("a.onnx --name a", "--name is that of"),
         ("a.onnx --strip", "--strip is for"),
         ("a.tflite", "add --strip"),

@@ -9,6 +9,7 @@ from ptq.formats import model_bytes, read_model
 from ptq.graph import Model, Operator, Options
 from ptq.graph.buffers import Stored
 from ptq.reports.inspection import describe
+from ptq.targets import load_target
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import command, strict_json
 from tests.firmware.micro import needs_micro, runs_in
@@ -67,7 +68,11 @@ def test_an_offline_plan_is_kept_to():
     assert arena_of(model).head == 2048
     plan = np.array([0, 1, 2, 0, 4096], "<i4").tobytes()
     model.metadata = [("OfflineMemoryAllocation", Stored(plan))]
-    assert footprint_of(model, "Vela").arena_bytes == arena_of(model).nbytes > 4096 + 1024
+    assert (
+        footprint_of(model, load_target("ethos-u")).arena_bytes
+        == arena_of(model).nbytes
+        > 4096 + 1024
+    )
 
 
 def test_a_subgraph_that_calls_itself_is_still_described():

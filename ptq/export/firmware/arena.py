@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.export.firmware.kernels import Needs, inspected, nbytes, needs_of, operand
+from ptq.export.firmware.builds import KERNEL_LIBRARIES, REFERENCE, MicroBuild, RecordSizes
+from ptq.export.firmware.kernels import Needs, aligned, nbytes, operand
 from ptq.graph import Array, Model, Operator, Subgraph, Tensor
 
-ALIGNMENT = 16
 OFFLINE_PLAN = "OfflineMemoryAllocation"
 """The metadata in which a compiler, such as Vela, fixes the places of tensors."""
 NEVER = -1
@@ -26,17 +26,9 @@ _MOST_BLOCKS = 10_000
 """Placing takes quadratic time. Beyond this, the blocks count as packed without gaps."""
 _MOST_STEPS, _MOST_DEPTH = 1_000_000, 64
 """Limits that end the walk through a damaged model, whose subgraphs call each other."""
-
-
-# The sizes of the interpreter's records, with 64-bit pointers.
-_ALLOCATORS = 504
-"""This includes the padding between the allocators and what follows."""
-_SUBGRAPH, _TENSOR, _NODE, _POINTER = 24, 24, 64, 8
-_VARIABLES, _VARIABLE = 16, 40
-_FULL_TENSOR, _QUANTIZATION = 64, 24
-"""A TfLiteTensor, which kernels get while they prepare, and firmware for inputs and outputs."""
-_REQUEST, _SPARE_REQUESTS = 16, 12
-_LIFETIME, _PLACE = 32, 40
+_VARIABLES, _VARIABLE, _PLACE = 16, 40, 40
+"""The most bytes of the table of variables, of its entries, and of the planner's entries."""
+_SPARE_REQUESTS = 12
 
 
 @dataclass(eq=False, slots=True)
@@ -48,10 +40,6 @@ class Block:
     """Its place in an offline plan; negative where the planner is free to choose."""
     first: int = NEVER
     last: int = NEVER
-
-
-def aligned(count: int, alignment: int = ALIGNMENT) -> int:
-    return count + -count % alignment
 
 
 class Lifetimes:
@@ -154,14 +142,21 @@ class Arena(NamedTuple):
     """Where the most activations and scratch buffers live at once."""
 
 
-def arena_of(model: Model) -> Arena:
-    needs = {op: needs_of(op) for op in model.operators}
+def arena_of(model: Model, kernel_library: str = REFERENCE) -> Arena:
+    """The arena in which every build with these kernels prepares the model and runs it."""
+    arenas = (_arena_in(build, model) for build in KERNEL_LIBRARIES[kernel_library].builds)
+    return max(arenas, key=lambda arena: arena.nbytes)
+
+
+def _arena_in(build: MicroBuild, model: Model) -> Arena:
+    sizes, needs = build.sizes, {op: build.needs_of(op) for op in model.operators}
     lifetimes = Lifetimes(model, needs)
     tensors = model.tensors
     names = len(variable_names(model))
 
-    tail = _ALLOCATORS + _VARIABLES * bool(names) + _VARIABLE * names
-    tail += _SUBGRAPH * len(model.subgraphs) + _TENSOR * len(tensors) + _NODE * len(needs)
+    tail = sizes.allocators + _VARIABLES * bool(names) + _VARIABLE * names
+    tail += sizes.subgraph * len(model.subgraphs)
+    tail += sizes.tensor * len(tensors) + sizes.node * len(needs)
     tail = aligned(tail + sum(each.options for each in needs.values()))
     tail += _buffers(each.record for each in needs.values())
 
@@ -173,17 +168,19 @@ def arena_of(model: Model) -> Arena:
             variables.add(variable)
             tail += aligned(nbytes(operand(op, 1)))
         requests += len(each.scratch)
-        seen = sum(map(_full_tensor, inspected(op)))
-        most = max(most, tail + _REQUEST * (requests + _SPARE_REQUESTS) + seen)
+        seen = _full_tensors(each.inspected, sizes)
+        most = max(most, tail + sizes.request * (requests + _SPARE_REQUESTS) + seen)
 
-    tail += aligned(_POINTER * requests) + _buffers(nbytes(t) for t in tensors if t.is_variable)
-    planning = aligned(_POINTER * len(model.subgraphs) + _LIFETIME * (len(tensors) + requests))
-    planning += _REQUEST * (requests + _SPARE_REQUESTS) + _PLACE * len(lifetimes.blocks)
+    tail += aligned(sizes.pointer * requests)
+    tail += _buffers(nbytes(tensor) for tensor in tensors if tensor.is_variable)
+    planning = sizes.lifetime * (len(tensors) + requests)
+    planning = aligned(planning + sizes.pointer * len(model.subgraphs))
+    planning += sizes.request * (requests + _SPARE_REQUESTS) + _PLACE * len(lifetimes.blocks)
     most = max(most, tail + planning)
 
     main = model.subgraphs[0]
     for side in (main.inputs, main.outputs):
-        tail += aligned(_POINTER * len(side) + sum(map(_full_tensor, side)))
+        tail += aligned(sizes.pointer * len(side) + _full_tensors(side, sizes))
     head = lifetimes.head()
     return Arena(aligned(max(most, head + tail)), head, lifetimes.peak()[1])
 
@@ -206,7 +203,8 @@ def _buffers(sizes: Iterable[int]) -> int:
     return sum(map(aligned, sizes))
 
 
-def _full_tensor(tensor: Tensor) -> int:
-    """The bytes of a tensor as kernels see it, with a zero point for each scale."""
-    scales = tensor.form.scale.size
-    return _FULL_TENSOR + (scales and _QUANTIZATION + aligned(4 + 4 * scales, _POINTER))
+def _full_tensors(tensors: list[Tensor], sizes: RecordSizes) -> int:
+    """The bytes of tensors as kernels see them, with a zero point for each scale."""
+    counts = [tensor.form.scale.size for tensor in tensors if tensor.form.scale.size]
+    zero_points = sum(aligned(4 + 4 * count, sizes.pointer) for count in counts)
+    return sizes.full_tensor * len(tensors) + sizes.quantization * len(counts) + zero_points

@@ -11,7 +11,8 @@ from ptq.errors import CheckError, ModelError, listing
 from ptq.export.firmware import source
 from ptq.export.firmware.arena import OFFLINE_PLAN
 from ptq.export.firmware.footprint import footprint_of, is_compiled, uncalled_signatures
-from ptq.export.firmware.source import checked_symbol, symbol_for, unregistered
+from ptq.export.firmware.names import checked_symbol, symbol_for
+from ptq.export.firmware.source import unregistered
 from ptq.files import MODEL_FILE, SOURCE_FILE, PathLike, all_or_none, atomic_output, check_output
 from ptq.formats import ModelFile, read_model
 from ptq.formats.writer import INLINE_LIMIT, has_outside_buffers
@@ -136,7 +137,7 @@ def save_stripped(
     result = read_model(path)
     summary = [f"Wrote      {path}", *_savings(model, result, target)]
     if target.microcontroller:
-        summary += footprint_of(result).lines(path.stat().st_size)
+        summary += footprint_of(result, target).lines(path.stat().st_size)
     warnings = [*_losses(model, result), *(_to_register(result) if target.microcontroller else ())]
     return Exported(paths=[str(path)], summary=summary, warnings=warnings)
 
@@ -157,7 +158,8 @@ def save_source(
     result = read_model(content)
     runner = target if target.microcontroller else load_target(_MICRO)
     _require_runs(_to_check(model, result), runner)
-    header = source.header(symbol, content, result, model)
+    footprint = footprint_of(result, runner)
+    header = source.header(symbol, content, result, model, footprint)
     with all_or_none():
         with atomic_output(header_path, SOURCE_FILE, inputs) as file:
             file.write(header.encode())
@@ -166,7 +168,7 @@ def save_source(
     summary = [
         f"Wrote      {path} and {header_path}, with the array {symbol}",
         *(_savings(model, result, target) if strip else ()),
-        *footprint_of(result).lines(len(content)),
+        *footprint.lines(len(content)),
     ]
     warnings = [*_losses(model, result), *_to_register(result)]
     return Exported(paths=[str(path), str(header_path)], summary=summary, warnings=warnings)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ptq.export.firmware.arena import OFFLINE_PLAN, arena_of
+from ptq.export.firmware.builds import KERNEL_LIBRARIES, REFERENCE
 from ptq.export.firmware.kernels import by_kind, is_known, length, operand, result
 from ptq.graph import DType, Form, Model, Operator, Subgraph, Tensor
 from ptq.record import Record
+from ptq.targets import Target, load_target
 from ptq.text import byte_size, printable, shortened
 
 _MOST_DEPTH = 8
@@ -75,7 +77,10 @@ class Footprint(Record):
     weight_bytes: int
     """The bytes of all constants, without their scales."""
     arena_bytes: int | None
-    """Enough for TFLite Micro's reference kernels. None where `compiler` has yet to decide it."""
+    """Enough for TFLite Micro with `kernel_library`. None where `compiler` has yet to decide it."""
+    kernel_library: str
+    larger_arenas: dict[str, int]
+    """The target's `variants` whose kernels need more, and how much."""
     arena_peak: str | None
     """The operator at which the most activations live."""
     integer_io: IntegerIO | None
@@ -99,11 +104,18 @@ class Footprint(Record):
         if self.multiplications:
             yield f"Work       {self.multiplications:,} multiplications"
 
+    def other_kernels(self) -> Iterator[str]:
+        """A sentence on each variant of the target for which the arena is too small."""
+        for name, count in self.larger_arenas.items():
+            yield f"{count:,} bytes with the kernels of `--target {name}`"
+
     def _arena(self) -> Iterator[str]:
         if self.arena_bytes is None:
             yield f"{self.compiler} decides it; `ptq inspect` reads it from the compiled model"
             return
-        yield f"{_bytes(self.arena_bytes)}, estimated for TFLite Micro's reference kernels"
+        kernels = KERNEL_LIBRARIES[self.kernel_library].description
+        yield f"{_bytes(self.arena_bytes)}, estimated for {kernels}"
+        yield from self.other_kernels()
         if self.arena_peak:
             yield f"the peak is at {self.arena_peak}"
         if io := self.integer_io:
@@ -117,20 +129,32 @@ class Footprint(Record):
             yield "`ptq export --strip --target tflite-micro` keeps only the first subgraph"
 
 
-def footprint_of(model: Model, compiler: str = "") -> Footprint:
-    """What a model takes of a microcontroller. `compiler` is the target's, if it has one."""
+def footprint_of(model: Model, target: Target | None = None) -> Footprint:
+    """What a model takes of a microcontroller; without a target, with the reference kernels."""
+    compiler, library = (target.compiler, target.kernel_library) if target else ("", REFERENCE)
     buffers = {tensor.buffer for tensor in model.tensors if tensor.buffer and not tensor.producer}
-    arena = None if compiler and not is_compiled(model) else arena_of(model)
+    arena = None if compiler and not is_compiled(model) else arena_of(model, library)
     return Footprint(
         weight_bytes=sum(buffer.nbytes for buffer in buffers),
         arena_bytes=arena.nbytes if arena else None,
+        kernel_library=library,
+        larger_arenas=_larger_arenas(model, target, arena.nbytes) if arena and target else {},
         arena_peak=_label(arena.peak) if arena and arena.peak else None,
-        integer_io=_integer_io(model, arena.nbytes) if arena else None,
+        integer_io=_integer_io(model, library, arena.nbytes) if arena else None,
         compiler=None if arena else compiler,
         multiplications=multiplications(model),
         uncalled=uncalled_signatures(model),
         uncounted=sorted({op.custom_code or "" for op in model.operators if not is_known(op)}),
     )
+
+
+def _larger_arenas(model: Model, target: Target, nbytes: int) -> dict[str, int]:
+    arenas = {
+        variant.name: arena_of(model, variant.kernel_library).nbytes
+        for variant in map(load_target, target.variants)
+        if variant.kernel_library != target.kernel_library
+    }
+    return {name: count for name, count in arenas.items() if count > nbytes}
 
 
 def uncalled_signatures(model: Model) -> list[str]:
@@ -152,7 +176,7 @@ def _label(op: Operator) -> str:
     return f"{number}{op.custom_code or op.kind}" + f" '{shortened(op.name)}'" * bool(op.name)
 
 
-def _integer_io(model: Model, nbytes: int) -> IntegerIO | None:
+def _integer_io(model: Model, kernel_library: str, nbytes: int) -> IntegerIO | None:
     main = model.subgraphs[0]
     inner = [*map(_behind_input, main.inputs), *map(_behind_output, main.outputs)]
     if is_compiled(model) or not any(inner):
@@ -161,7 +185,7 @@ def _integer_io(model: Model, nbytes: int) -> IntegerIO | None:
     twin = model.copy()
     for graph in {entry.subgraph for entry in twin.entries}:
         _give_integer_io(graph, Form.per_tensor(dtype, 1))
-    less = arena_of(twin).nbytes
+    less = arena_of(twin, kernel_library).nbytes
     return IntegerIO(dtype=dtype, arena_bytes=less) if less < (1 - _LEAST_SAVING) * nbytes else None
 
 

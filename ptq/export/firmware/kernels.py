@@ -9,6 +9,7 @@ from ptq.graph import DType, Operator, Tensor
 Row = TypeVar("Row")
 Sizes = Callable[[Operator], list[int]]
 
+ALIGNMENT = 16
 _ABSENT = Tensor("", (0,))
 
 
@@ -20,16 +21,17 @@ class Needs(NamedTuple):
     """Further persistent buffers, whose sizes depend on the tensors."""
     scratch: list[int]
     """Buffers that live only while it runs."""
+    inspected: list[Tensor]
+    """The tensors that it looks up as it prepares. Each look takes room until it is done."""
 
 
 def needs_of(op: Operator) -> Needs:
     kind = op.custom_code or op.kind
     tables, scratch = (each[kind](op) if kind in each else [] for each in (_TABLES, _SCRATCH))
-    return Needs(*_FIXED.get(kind, (0, 0)), tables, scratch)
+    return Needs(*_FIXED.get(kind, (0, 0)), tables, scratch, _inspected(op))
 
 
-def inspected(op: Operator) -> list[Tensor]:
-    """The tensors that a kernel looks up as it prepares. Each look takes room until it is done."""
+def _inspected(op: Operator) -> list[Tensor]:
     inputs, outputs = _LOOKS.get(op.kind, ((), 1))
     counts = zip(op.inputs, chain(inputs, repeat(1)), strict=False)
     return [
@@ -40,6 +42,10 @@ def inspected(op: Operator) -> list[Tensor]:
 def is_known(op: Operator) -> bool:
     """Whether `needs_of` can tell. A custom kernel may ask for any amount."""
     return op.custom_code is None or op.custom_code in _FIXED
+
+
+def aligned(count: int, alignment: int = ALIGNMENT) -> int:
+    return count + -count % alignment
 
 
 def nbytes(tensor: Tensor) -> int:

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from ptq.errors import Error, ModelError
-from ptq.export.firmware.arena import ALIGNMENT, arena_of, variable_names
+from ptq.errors import ModelError
+from ptq.export.firmware.arena import variable_names
+from ptq.export.firmware.builds import KERNEL_LIBRARIES
+from ptq.export.firmware.footprint import Footprint
+from ptq.export.firmware.kernels import ALIGNMENT
+from ptq.export.firmware.names import words
 from ptq.files import SOURCE_NOTICE
 from ptq.graph import Model, Operator, Tensor
 from ptq.text import printable
-
-_TAKEN = """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
-    char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
-    constinit continue contract_assert decltype default delete do double dynamic_cast else enum
-    explicit export extern false float for friend goto if inline int long mutable namespace new
-    noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
-    requires return short signed sizeof static static_assert static_cast struct switch template this
-    thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
-    volatile wchar_t while xor xor_eq
-    NULL assert errno linux loop main setup size_t std tflite unix
-""".split()  # noqa: SIM905
-"""C++ keywords, and the names that compilers or any firmware define."""
 
 _SIGNAL = """
     Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction
@@ -48,30 +38,6 @@ _IRREGULAR = {
 _ROW = 16
 _PIECE = _ROW << 16
 _CELLS = np.array([list(b" 0x%02x," % value) for value in range(256)], np.uint8)
-
-
-def checked_symbol(name: str) -> str:
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
-        fault = "is no C++ name: use ASCII letters, digits and _, and start with a letter"
-    elif name in _TAKEN:
-        fault = "means something else in C++"
-    else:
-        return name
-    raise Error(f"--name {name!r} {fault}; try --name {symbol_for(str(name))}")
-
-
-def symbol_for(stem: str) -> str:
-    """The array's name. It has `model` in it, since names such as `log` are the C library's."""
-    name = words(stem) or "model"
-    if name[0].isdigit():
-        return f"model_{name}"
-    return name if "model" in name.lower() else f"{name}_model"
-
-
-def words(text: str) -> str:
-    """Its ASCII letters and digits, with `_` for what stands between them."""
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return "_".join(re.findall("[A-Za-z0-9]+", plain))
 
 
 def commented(text: str) -> str:
@@ -103,7 +69,7 @@ def write_array(file: BinaryIO, symbol: str, content: bytes) -> None:
     file.write(b"};\n")
 
 
-def header(symbol: str, content: bytes, model: Model, original: Model) -> str:
+def header(symbol: str, content: bytes, model: Model, original: Model, footprint: Footprint) -> str:
     """The .h file. `model` is what `content` holds, and `original` still has its names."""
     guard = f"PTQ_{symbol}_H"
     parts = [
@@ -113,7 +79,7 @@ def header(symbol: str, content: bytes, model: Model, original: Model) -> str:
             f"{_declaration(symbol, content)};",
             f"constexpr unsigned int {symbol}_size = {len(content)};",
         ],
-        _memory(symbol, model),
+        _memory(symbol, model, footprint),
         *_inputs_and_outputs(symbol, original),
         _operators(symbol, model),
         [f"#endif  // {guard}"],
@@ -125,10 +91,13 @@ def _declaration(symbol: str, content: bytes) -> str:
     return f"alignas({ALIGNMENT}) extern const unsigned char {symbol}[{len(content)}]"
 
 
-def _memory(symbol: str, model: Model) -> Iterator[str]:
-    yield "// An estimate for the reference kernels; optimized or custom ones may want more. On the"
-    yield f"// device, arena_used_bytes() is exact. Declare the arena alignas({ALIGNMENT})."
-    yield f"constexpr unsigned int {symbol}_arena_size = {arena_of(model).nbytes};"
+def _memory(symbol: str, model: Model, footprint: Footprint) -> Iterator[str]:
+    kernels = KERNEL_LIBRARIES[footprint.kernel_library].description
+    yield f"// An estimate for {kernels}; other kernels may want more."
+    yield from (f"// It takes {sentence}." for sentence in footprint.other_kernels())
+    yield "// arena_used_bytes() can be too little, since AllocateTensors() needs more for a while."
+    yield f"// Declare the arena alignas({ALIGNMENT})."
+    yield f"constexpr unsigned int {symbol}_arena_size = {footprint.arena_bytes};"
     if count := len(variable_names(model)):
         yield ""
         yield "// Pass MicroResourceVariables::Create(allocator, this count) to the interpreter."
