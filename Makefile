@@ -5,7 +5,7 @@ DESTINATIONS := tests/targets/test_destinations.py
 # tflite-runtime has no wheel for a later Python.
 OLD_PYTHON ?= python3.11
 
-.PHONY: demo test test-quick test-tvm test-vela test-qnn test-gpu test-old lint docs site hooks
+.PHONY: demo test test-quick test-tvm test-vela test-arm test-on-arm test-qnn test-gpu test-old lint docs site hooks
 
 demo: .venv/.installed
 	mkdir -p build
@@ -34,6 +34,13 @@ test-gpu: .venv/.installed-dev build/vulkan/.installed
 test-old: .venv/.installed-dev build/litert-2.14/.installed
 	PTQ_OLD_PYTHON=build/litert-2.14/bin/python $(BIN)/pytest -n auto $(DESTINATIONS) -k test_old
 
+test-arm: .venv/.installed-dev build/arm/.installed
+	PTQ_ARM=build/arm $(BIN)/pytest -n auto tests/arm
+
+# Runs ptq itself on 64-bit Arm, which is slow. TESTS narrows it.
+test-on-arm: build/arm/.installed
+	$(abspath build/arm/root/bin/emulated) -m pytest -m 'not slow' $(TESTS)
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,6 +58,17 @@ hooks: .venv/.installed-dev
 
 build/vulkan/.installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge 'mesa-lavapipe>=26' libvulkan-loader
+	touch $@
+
+build/arm/.installed: pyproject.toml tests/arm/counter.c tests/arm/python.sh | $(BIN)/python
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D))/qemu --channel conda-forge 'qemu-execve-aarch64=10'
+	micromamba create --yes --quiet --prefix $(abspath $(@D))/root --channel conda-forge --platform linux-aarch64 \
+		python=3.11 'sysroot_linux-aarch64>=2.28' libstdcxx
+	$(BIN)/python -m pip install --quiet --target $(@D)/root/lib/python3.11/site-packages --upgrade --only-binary :all: \
+		--python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) --editable . pytest
+	install tests/arm/python.sh $(@D)/root/bin/emulated
+	$(CC) -O2 -shared -fPIC -o $(@D)/counter.so tests/arm/counter.c
 	touch $@
 
 build/litert-2.14/.installed:

@@ -6,9 +6,9 @@ needs_int64_bias: DEPTHWISE_CONV_2D
 int16_tables: [LOG, RSQRT]
 prepare: [lower_masks, lower_arithmetic, group_depthwise, gather_as_lookup, rescale_normalizations,
   slow_pool_as_mean, split_depthwise, fuse_activations, fold_scalings, scaling_as_convolution,
-  pointwise_as_matmul]
-# The last six passes, and falling back to float for speed, act only on what is listed here.
-# `slow: []` turns both off.
+  pointwise_as_matmul, matmul_as_pointwise]
+# The last seven passes, and falling back to float for speed, act only on what is listed here.
+# `slow: []` turns both off. Where CPUs differ, Arm's decide, down to the Cortex-A53.
 slow:
   - activations: int16
     except_ops: [QUANTIZE, DEQUANTIZE]
@@ -41,7 +41,23 @@ slow:
     ops: UNIDIRECTIONAL_SEQUENCE_LSTM
     why: the integer LSTM is for microcontrollers and NPUs; on a desktop CPU the dynamic mode is several times faster
   - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
-  - {mode: [dynamic, static], ops: [CONV_2D, DEPTHWISE_CONV_2D], weights: int4, why: XNNPACK takes no int4 convolution}
+  - {mode: dynamic, ops: CONV_2D, weights: int4, why: &no_int4 XNNPACK takes no int4 convolution}
+  - {mode: static, ops: DEPTHWISE_CONV_2D, weights: int4, why: *no_int4}
+  - mode: static
+    ops: CONV_2D
+    weights: int4
+    when: {row_count: {below: 4}}
+    why: on so few pixels, unpacking its int4 weights on each call takes longer than the float layer
+  - mode: static
+    ops: FULLY_CONNECTED
+    weights: int4
+    when: {row_count: {at_least: 4}, flattening: false}
+    why: without Arm's dot product, XNNPACK's static int4 kernel takes twice as long as float
+  - mode: dynamic
+    ops: FULLY_CONNECTED
+    granularity: block
+    when: {block_size: {not_multiple_of: 32}}
+    why: XNNPACK takes only blocks of a multiple of 32, and those of {block_size} take 25 or more times as long as float
   - mode: [dynamic, static]
     ops: FULLY_CONNECTED
     weights: int4

@@ -16,6 +16,7 @@ PLUGINS = {
     "lower_resizes": ".windows:LowerResizes",
     "lower_transposed_convolutions": ".windows:LowerTransposedConvolutions",
     "lower_windows": ".windows:LowerWindows",
+    "matmul_as_pointwise": ".speed:MatmulAsPointwise",
     "pointwise_as_matmul": ".speed:PointwiseAsMatmul",
     "pool_as_mean": ".speed:PoolAsMean",
     "rescale_normalizations": ".normalizations:RescaleNormalizations",

@@ -23,6 +23,7 @@ from .layers import as_convolution
 
 _HOSTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL", "MAX_POOL_2D")
 """Every runtime honours these operators' `fused_activation_function`, in every precision."""
+_CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _WIDEST_SPREAD = 5
 """The greatest factor over the least. Folding costs some weights that much of their resolution."""
 _MOST_CHANNELS = 16
@@ -35,7 +36,7 @@ class FuseActivations(Pass):
     """Fuses a RELU into the operator before it, where the target's separate RELU is slow."""
 
     keeps_activations = True
-    replaces = ("RELU", "RELU6", "RELU_N1_TO_1")
+    replaces = _CLAMPS
     note = "For speed, fused into the operator before: {}."
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
@@ -127,6 +128,36 @@ class PointwiseAsMatmul(Pass):
         )
         new = OpBuilder(op)
         new.add("FULLY_CONNECTED", image, matrix, op.input(2), options=options)
+        yield new
+
+
+class MatmulAsPointwise(Pass):
+    """Writes FULLY_CONNECTED as a 1x1 convolution over its rows, where that is faster."""
+
+    keeps_activations = True
+    is_optional = True
+    replaces = ("FULLY_CONNECTED",)
+    replaces_if = (Status.SLOW,)
+    note = "For speed, 1x1 convolutions replace these: {}."
+
+    def alternatives(self, op: Operator, context: PassContext) -> Iterator[OpBuilder]:
+        (x, matrix, *_), [result] = op.operands, op.outputs
+        if not _may_change_filters(op, context) or op.fused not in ("NONE", *_CLAMPS):
+            return
+        if not x.size or result.open_shape.count(-1) > 1:
+            return
+        new, (units, depth) = OpBuilder(op), matrix.shape
+        image = new.reshape(x, (1, -1, 1, depth))
+        filters = Tensor(matrix.name, (units, 1, 1, depth), matrix.form, matrix.buffer)
+        bias = op.input(2) or new.constant(np.zeros(units))
+        options = Options(
+            "Conv2DOptions", stride_h=1, stride_w=1, fused_activation_function=op.fused
+        )
+        y = new.add(
+            "CONV_2D", image, filters, bias, options=options, shape=(*image.shape[:3], units)
+        )
+        y.shape_signature = image.shape_signature and (1, -1, 1, units)
+        new.reshape(y, result.open_shape)
         yield new
 
 

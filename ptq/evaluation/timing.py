@@ -39,9 +39,8 @@ _SLOWER = 1.1
 """Below this ratio, the difference may be noise."""
 NOTICEABLE_MS = 0.01
 _NAMED_SHARE = 0.1
-_NO_GAIN = (
-    "none is a known slow kernel; int8 gains little on a CPU without VNNI or Arm's dot product"
-)
+_NOT_A_PHONE = "a phone's differs: on x86 without VNNI, int8 looks far slower than it is there"
+_NO_GAIN = "none of these is known to be slow on a phone"
 
 
 class OperatorTime(Record):
@@ -82,7 +81,10 @@ class Timing(Record):
 
     def lines(self) -> list[str]:
         times = " against ".join(map(_duration, (self.ms, self.float_ms)))
-        lines = [f"{self.time_ratio:.2f} times the float model's on this CPU: {times}"]
+        lines = [
+            f"{self.time_ratio:.2f} times the float model's on this CPU: {times}",
+            _NOT_A_PHONE,
+        ]
         if costs := [f"{each.share:.0%} in {each.count} {each.type}" for each in self.costliest]:
             lines.append(f"slower than float; it spends {', '.join(costs)}")
             if not any(each.is_slow_kernel for each in self.costliest):

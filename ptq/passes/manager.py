@@ -106,6 +106,10 @@ class PassManager:
             why = "the statistics were made without it; run `ptq calibrate` again to use it"
             return before.noting(f"{name}: left out, since {why}.")
         keep_float = {*map(twins.get, before.keep_float), *rewrite.keep_float}
+        # A layer that the pass spelled another way is known by its weights.
+        if buffers := {w.tensor.buffer for op in before.float_layers for w in weights_of(op)}:
+            layers = (w for op in model.operators for w in weights_of(op))
+            keep_float |= {w.op for w in layers if w.tensor.buffer in buffers}
         may_be_skipped = step.is_optional or step.keeps_activations
         return Prepared(
             model,

@@ -11,6 +11,7 @@ from ptq.targets import Status, load_target
 from ptq.targets.keys import TargetKeys
 from ptq.targets.legality import findings
 from tests.builder import Net
+from tests.decoders import _rms_norm
 from tests.judges import outputs, snr, worst_snr
 from tests.shortcuts import extended, kinds, operators, quantized
 
@@ -57,9 +58,15 @@ def test_no_slow_kernel_is_left_and_the_summary_says_why(statistics):
     assert result.to_bytes() == quantized(MODEL, "int8-static", DATA).to_bytes()
 
 
-@pytest.mark.parametrize("keys", [{"io": "int8"}, {"io": {"outputs": "int8"}}, {"strict": True}])
-def test_an_integer_model_stays_so(statistics, keys):
-    result = quantized(MODEL, extended("int8-static", **keys), statistics=statistics)
+@pytest.mark.parametrize("io", ["int8", {"inputs": "uint8"}, {"outputs": "int8"}])
+def test_integer_inputs_and_outputs_say_nothing_about_the_inside(statistics, io):
+    result = quantized(MODEL, extended("int8-static", io=io), statistics=statistics)
+    assert not slow(result) and floats(result) == {"RELU", "HARD_SWISH"}
+    assert worst_snr(MODEL, result.to_bytes(), DATA) > 35
+
+
+def test_a_strict_model_stays_in_integers(statistics):
+    result = quantized(MODEL, extended("int8-static", strict=True), statistics=statistics)
     assert not floats(result)
     assert slow(result) == {"RELU", "HARD_SWISH"}
 
@@ -120,10 +127,13 @@ def test_dynamic_layers_that_gain_nothing_are_weight_only():
     assert "DEPTHWISE_CONV_2D" in slow(quantized(MODEL, "int8-dynamic", strict=True))
 
 
-@pytest.mark.parametrize(("depth", "stride", "products"), [(8, 1, 1), (7, 1, 0), (8, 2, 0)])
-def test_an_int4_pointwise_convolution_is_a_matrix_product(depth, stride, products):
+@pytest.mark.parametrize(
+    ("side", "depth", "stride", "products"),
+    [(1, 8, 1, 1), (1, 7, 1, 0), (1, 8, 2, 0), (4, 8, 1, 0)],
+)
+def test_an_int4_convolution_of_one_pixel_is_a_matrix_product(side, depth, stride, products):
     net = Net(count=8)
-    x = net.input(1, 4, 4, depth)
+    x = net.input(1, side, side, depth)
     model = net.bytes(y=net.conv(x, size=1, stride=stride, activation="RELU"))
     recipe = extended("int8-static", {"weights": {"dtype": "int4", "rounding": "gptq"}})
     # These hold the measures of a convolution.
@@ -134,6 +144,58 @@ def test_an_int4_pointwise_convolution_is_a_matrix_product(depth, stride, produc
     )
     assert len(operators(result, "FULLY_CONNECTED")) == products
     assert worst_snr(plain.to_bytes(), result.to_bytes(), net.data) > 45
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"),
+    [
+        ((1, 8, 16), "CONV_2D"),
+        ((4, 16), "CONV_2D"),
+        ((1, 2, 3, 15), "CONV_2D"),
+        ((1, 3, 16), "FULLY_CONNECTED"),
+    ],
+)
+def test_a_static_int4_layer_on_several_rows_is_a_convolution(shape, kind):
+    net = Net(count=8)
+    x = net.dense(net.input(*shape), 16, "RELU", bias=False)
+    for tensor in (x, y := net.dense(x, 8), net.inputs["x"]):
+        tensor.shape_signature = (-1, *tensor.shape[1:])
+    model = net.bytes(y=y)
+    weights = {"dtype": "int4", "rounding": "gptq", "sequential": True}
+    recipe = extended("int8-static", {"weights": weights})
+    result, plain = (quantized(model, recipe, net.data, target=t) for t in ("litert", "litert-lm"))
+    assert [op.inputs[1].dtype.bits for op in operators(result, kind)] == [4, 4]
+    assert not slow(result) and len(operators(plain, "FULLY_CONNECTED")) == 2
+    assert worst_snr(plain.to_bytes(), result.to_bytes(), net.data) > 35
+    assert read_model(result.to_bytes()).entries[0].outputs["y"].open_shape == y.open_shape
+
+
+def test_a_layer_that_must_stay_float_does_so_as_a_convolution():
+    net = Net(count=8)
+    x = net.input(1, 8, 32)
+    for _ in range(4):
+        x = net.binary("ADD", x, net.dense(_rms_norm(net, x, net.const(np.ones(32)))))
+    model = net.bytes(y=net.dense(_rms_norm(net, x, net.const(np.ones(32))), 8))
+    recipe = extended("int8-static", {"weights": {"dtype": "int4"}}, prepare=["rotate"])
+    result, plain = (quantized(model, recipe, net.data, target=t) for t in ("litert", "litert-lm"))
+    ours, theirs = (
+        sum(
+            op.inputs[1].is_float
+            for op in operators(each)
+            if op.kind in ("CONV_2D", "FULLY_CONNECTED")
+        )
+        for each in (result, plain)
+    )
+    assert ours == theirs > 0
+
+
+@pytest.mark.parametrize("target", ["litert", "litert-lm"])
+def test_the_summary_notes_slow_blocks(target):
+    model = (net := Net(count=1)).bytes(y=net.dense(net.input(1, 128)))
+    for size in (16, 32, 64):
+        recipe = extended("int4-dynamic", {"weights": {"granularity": size}})
+        result = quantized(model, recipe, target=target)
+        assert ("25 or more times" in str(result.report)) == (size == 16)
 
 
 @pytest.mark.parametrize(
@@ -248,6 +310,7 @@ def test_a_checked_result_is_timed_and_names_what_is_slow(monkeypatch):
     timing = result.report.timing
     assert timing.time_ratio == round(timing.ms / timing.float_ms, 2)
     assert "times the float model's on this CPU" in str(result.report)
+    assert "a phone's differs: on x86 without VNNI" in str(result.report)
     # Whatever the times are, each operator is in its group.
     monkeypatch.setattr("ptq.evaluation.timing._NAMED_SHARE", 0)
     costs = _costliest(read_model(result.to_bytes()), 0, {"x": net.data["x"][0]}, total_ms=1e4)
@@ -255,5 +318,5 @@ def test_a_checked_result_is_timed_and_names_what_is_slow(monkeypatch):
         ("RSQRT", True),
         ("ADD", False),
     }
-    assert "1 RSQRT" in timing.model_copy(update={"costliest": costs}).lines()[1]
+    assert "1 RSQRT" in timing.model_copy(update={"costliest": costs}).lines()[2]
     assert model.quantize("int8-static", net.data, target="tflite-micro").report.timing is None

@@ -229,11 +229,9 @@ def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) 
     if job.recipe.strict or not job.target.slow:
         return
     ways = {choice: way for choice in choices if (way := _faster(choice, chooser))}
-    # Integer inputs or outputs are for machines without float.
-    wants_integers = job.wants_integers or job.inputs.is_integer or job.outputs.is_integer
     leaves_no_integers = all(choice in ways for choice in choices if choice.is_static)
     for choice, way in ways.items():
-        if not (choice.is_static and (wants_integers or leaves_no_integers)):
+        if not (choice.is_static and (job.wants_integers or leaves_no_integers)):
             choice.is_for_speed = not choice.reasons
             choice.reasons = [*choice.reasons, job.target.check(choice.op, choice.got).why]
             choice.got = way
