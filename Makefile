@@ -5,7 +5,8 @@ DESTINATIONS := tests/targets/test_destinations.py
 # tflite-runtime has no wheel for a later Python.
 OLD_PYTHON ?= python3.11
 
-.PHONY: demo test test-quick test-tvm test-vela test-arm test-on-arm test-qnn test-gpu test-old lint docs site hooks
+.PHONY: demo test test-quick test-tvm test-vela test-qnn test-gpu test-old test-mediapipe test-litert-js
+.PHONY: test-arm test-on-arm lint docs site hooks
 
 demo: .venv/.installed
 	mkdir -p build
@@ -41,6 +42,12 @@ test-arm: .venv/.installed-dev build/arm/.installed
 test-on-arm: build/arm/.installed
 	$(abspath build/arm/root/bin/emulated) -m pytest -m 'not slow' $(TESTS)
 
+test-mediapipe: .venv/.installed-dev build/mediapipe/.installed
+	PTQ_MEDIAPIPE_PYTHON=build/mediapipe/bin/python $(BIN)/pytest -n auto tests/apps $(DESTINATIONS) -k mediapipe
+
+test-litert-js: .venv/.installed-dev build/litert-js/.installed
+	PTQ_LITERT_JS=build/litert-js/node_modules/@litertjs/core $(BIN)/pytest -n auto tests/apps $(DESTINATIONS) -k litert_js
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -74,6 +81,16 @@ build/arm/.installed: pyproject.toml tests/arm/counter.c tests/arm/python.sh | $
 build/litert-2.14/.installed:
 	$(OLD_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet tflite-runtime==2.14.0 'numpy<2'
+	touch $@
+
+# Later releases send usage metrics to Google. It needs libEGL and libGLESv2, even without a GPU.
+build/mediapipe/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet mediapipe==0.10.35
+	touch $@
+
+build/litert-js/.installed:
+	npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) @litertjs/core@2.5.3
 	touch $@
 
 $(BIN)/python:

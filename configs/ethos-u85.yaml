@@ -44,7 +44,7 @@ limits:
   - mode: [static, plain]
     except_ops: CUSTOM
     when: {free_axis: {above: 0}}
-    why: Vela needs fixed sizes on every axis but the first; export the model with them
+    why: Vela needs fixed sizes on every axis but the first; give them with --shape
   - mode: [static, plain]
     except_ops: CUSTOM
     when: {rank: 0}

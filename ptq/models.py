@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
@@ -12,7 +13,7 @@ from ptq.analysis.folding import fold_constants
 from ptq.analysis.grids import mark_grids
 from ptq.analysis.structure import already_quantized, require_change, require_float_model
 from ptq.calibration import Calibrator
-from ptq.errors import DataError
+from ptq.errors import DataError, RecipeError, listing
 from ptq.evaluation.made_up import InputRanges
 from ptq.files import Scratch, using_temporary_room
 from ptq.formats import ModelFile
@@ -24,8 +25,11 @@ from ptq.passes.halves import widen_halves
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
+from ptq.planning.shapes import with_fixed_shapes
 from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report, SectionReport, locate_operators
+from ptq.targets import load_target
+from ptq.targets.interface import lasting_problems
 
 _UNCALIBRATED = "only the main model is calibrated, so this one gets methods that need no data."
 
@@ -101,6 +105,27 @@ class FloatModels:
 
     def __contains__(self, section: Section) -> bool:
         return section in self._models
+
+    def fitted_to(self, recipe: LoadedRecipe) -> FloatModels:
+        """These models, the main one with the shapes that the recipe and its target fix.
+
+        Raises RecipeError if the target refuses its inputs or outputs.
+        """
+        if recipe.shape and isinstance(self._file, Bundle):
+            raise RecipeError("a language model's sizes are set as it runs; leave out --shape")
+        try:
+            target = load_target(recipe.target)
+        except RecipeError:
+            return self  # `jobs` reports it, together with the recipe's other errors.
+        if recipe.problems:
+            return self
+        fitted = copy(self)
+        fitted.main = with_fixed_shapes(self.main, recipe.shape, target)
+        fitted._models = self._models | {self._file.main: fitted.main}
+        ranged = recipe.ranges if recipe.io.inputs == "uint8" else ()
+        if problems := lasting_problems(fitted.main, target, ranged):
+            raise RecipeError(listing(f"this model cannot run on {target.name}", problems))
+        return fitted
 
     def jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
         """A job for each model, the main one first."""

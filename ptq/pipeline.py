@@ -34,11 +34,13 @@ from ptq.planning.materialize import AlgorithmManager
 from ptq.planning.prequantized import do_without_data, keep_prequantized, prequantized_notes
 from ptq.planning.ranges import Limits, Ranges
 from ptq.planning.review.reviewer import Reviewer, enforce, leave_unmeasured
+from ptq.planning.shapes import shape_notes
 from ptq.recipe.matching import Settings, stated_ranges
 from ptq.reports.quantization import Report, large_float_constants, operator_reports, slow_operators
 from ptq.targets import caveats, variant_notes, violations
 from ptq.targets.runtimes import needed_runtime
 from ptq.transform.metadata import refresh_descriptions, refresh_metadata
+from ptq.transform.pixels import fold_normalization
 from ptq.transform.transformer import transform
 
 
@@ -166,6 +168,8 @@ class Pipeline:
     def _transform(self, plan: Plan) -> Model:
         """Builds the quantized graph. Raises CheckError if the target would get it wrong."""
         result = transform(self.model, plan)
+        if self._job.target.reads_metadata:
+            fold_normalization(self.model, result)
         if refused := list(map(str, violations(result, self._job.target))):
             raise CheckError(listing("the result would be wrong, so none is written", refused))
         return result
@@ -238,7 +242,7 @@ class Pipeline:
 
     def _report(self) -> Report:
         source, job = self._cache.model.source, self._job
-        inputs, outputs = map(str, self._model_io.sides)
+        inputs, outputs = self._model_io.types()
         return Report(
             recipe=job.recipe.name,
             target=job.target.name,
@@ -248,6 +252,7 @@ class Pipeline:
             operators=operator_reports(self.model, self.choices),
             notes=[
                 *widening_notes(self.model),
+                *shape_notes(self.model, job.recipe.shape, job.target),
                 *self._prepared.notes,
                 *prequantized_notes(self.model, self.choices),
                 *self._reviewer.notes,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from ptq.tuning.search import Goal
 
 SavedStatistics = Statistics | PathLike
+InputShapes = Mapping[str, Sequence[int]] | Sequence[int]
+"""By the name of each input, which the only one can do without."""
 Outcome = TypeVar("Outcome")
 _log = logging.getLogger(__name__)
 
@@ -49,10 +52,10 @@ _log = logging.getLogger(__name__)
 class Quantizer:
     """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
 
-    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `strict`, `min_snr`
-    and `max_kl` override its keys of those names. `jobs` spreads calibration over processes, and
-    `scheduler` over the Dask cluster at that address. Samples that look wrong are refused, unless
-    you `trust_data`.
+    A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `shape`, `strict`,
+    `min_snr` and `max_kl` override its keys of those names. `jobs` spreads calibration over
+    processes, and `scheduler` over the Dask cluster at that address. Samples that look wrong are
+    refused, unless you `trust_data`.
     """
 
     def __init__(self, model: PathLike | bytes, *, tokenizer: PathLike | None = None) -> None:
@@ -74,6 +77,7 @@ class Quantizer:
         statistics: SavedStatistics | Iterable[SavedStatistics] | None = None,
         target: PathLike | None = None,
         io: str | None = None,
+        shape: InputShapes | None = None,
         strict: bool | None = None,
         check: bool = True,
         min_snr: float | None = None,
@@ -89,7 +93,7 @@ class Quantizer:
         that fails it is repaired. If that fails too, this raises CheckError.
         """
         loaded = self._load(
-            recipe, target=target, io=io, strict=strict, min_snr=min_snr, max_kl=max_kl
+            recipe, target=target, io=io, shape=shape, strict=strict, min_snr=min_snr, max_kl=max_kl
         )
         data = _data_of(loaded) if data is None else data
         if labels is not None and (data is None or not check or self._bundle):
@@ -105,7 +109,8 @@ class Quantizer:
         calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         if saved:
             calibrator = self._saved_calibrator(saved, tests_data=check and not trust_data)
-        draft = self._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
+        fitted = self._fitted_to(loaded)
+        draft = fitted._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
         inputs = input_files(self.paths, loaded, data, labels)
@@ -119,13 +124,21 @@ class Quantizer:
         *,
         target: PathLike | None = None,
         io: str | None = None,
+        shape: InputShapes | None = None,
         strict: bool | None = None,
         trust_data: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
-        loaded = self._load(recipe, target=target, io=io, strict=strict)
+        loaded = self._load(recipe, target=target, io=io, shape=shape, strict=strict)
+        return self._fitted_to(loaded)._statistics(
+            loaded, data, trust_data, Workers(jobs, scheduler)
+        )
+
+    def _statistics(
+        self, loaded: LoadedRecipe, data: Data | None, trust_data: bool, workers: Workers
+    ) -> Statistics:
         data = _data_of(loaded) if data is None else data
         job = self._models.jobs(loaded)[self.file.main]
         if data is None and not self._bundle:
@@ -138,7 +151,7 @@ class Quantizer:
         if data is not None and samples is not None and not (trust_data or self._bundle):
             given = GivenSamples(self.file.path, self._main, samples, checked_count(self._main))
             plausibility.check(data, given, sets_ranges=_sets_ranges(job), is_part=True)
-        calibrator = Calibrator(samples, is_partial=True, workers=Workers(jobs, scheduler))
+        calibrator = Calibrator(samples, is_partial=True, workers=workers)
         source = Cache(self._main, calibrator)
 
         def measure() -> None:
@@ -160,10 +173,12 @@ class Quantizer:
         *,
         target: PathLike | None = None,
         io: str | None = None,
+        shape: InputShapes | None = None,
         strict: bool | None = None,
     ) -> Report:
         """What each operator would get, and why not, as far as that is known without data."""
-        return self._models.plan(self._load(recipe, target=target, io=io, strict=strict))
+        loaded = self._load(recipe, target=target, io=io, shape=shape, strict=strict)
+        return self._models.fitted_to(loaded).plan(loaded)
 
     def tune(
         self,
@@ -179,6 +194,7 @@ class Quantizer:
         start: RecipeSource | None = None,
         target: PathLike | None = None,
         io: str | None = None,
+        shape: InputShapes | None = None,
         trust_data: bool = False,
     ) -> Tuned:
         """Chooses each operator's precision to meet one goal, or raises CheckError.
@@ -198,16 +214,19 @@ class Quantizer:
                     "--max-drop, --max-ram and --labels"
                 )
             goal = Goal.of_language_model(max_size, max_kl)
-            return self._tune_on_text(self._bundle, data, goal, start, target=target, io=io)
+            return self._tune_on_text(
+                self._bundle, data, goal, start, target=target, io=io, shape=shape
+            )
         if max_kl is not None:
             raise Error(
                 "`tune --max-kl` is for a language model: a bundle, or a .tflite with --tokenizer; "
                 "for others, use --min-snr or --max-drop"
             )
         goal = Goal.checked(max_size, min_snr, max_drop, max_ram)
-        first = Start.of(start, target, io)
+        first = Start.of(start, target, io, shape)
+        main = self._models.fitted_to(first.recipe).main
         draft, tuning, used = tune(
-            self.file.path, self._main, self._as_read(data), goal, first, labels, metric, trust_data
+            self.file.path, main, self._as_read(data), goal, first, labels, metric, trust_data
         )
         inputs = input_files(self.paths, used, data, labels)
         return Tuned(self.file, draft, inputs, used, tuning, self._tokenizer)
@@ -230,7 +249,7 @@ class Quantizer:
             method.record(draft, verdict)
             return verdict
 
-        draft, tuning = tune_bundle(self._models, text, recipe, goal, check)
+        draft, tuning = tune_bundle(self._models.fitted_to(recipe), text, recipe, goal, check)
         draft.report.data = DataRead.of_text(text)
         inputs = input_files(self.paths, recipe, data)
         return Tuned(self.file, draft, inputs, recipe, tuning, self._tokenizer)
@@ -305,6 +324,13 @@ class Quantizer:
         if self.file.is_archive:
             return recipe.model_copy(update={"target": bundle_target(recipe.target)})
         return recipe
+
+    def _fitted_to(self, recipe: LoadedRecipe) -> Quantizer:
+        """A copy whose main model has the shapes that the recipe and its target fix."""
+        fitted = copy(self)
+        fitted._models = self._models.fitted_to(recipe)
+        fitted._main = fitted._models.main
+        return fitted
 
     def _samples(
         self, data: Data | None, recipe: LoadedRecipe

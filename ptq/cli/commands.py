@@ -26,6 +26,7 @@ from ptq.text import counted, printable
 )
 @options.target
 @options.io
+@options.shape
 @options.strict
 @options.min_snr("Repair or refuse a result below this. Under 15, it replaces all default limits.")
 @click.option(
@@ -91,6 +92,7 @@ def apply(
 @options.tokenizer
 @options.target
 @options.io
+@options.shape
 @options.strict
 @options.as_json
 def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
@@ -110,6 +112,7 @@ def plan(recipe: str, model: Path, as_json: bool, **settings: Any) -> None:
 @options.output("The statistics file.", required=True)
 @options.target
 @options.io
+@options.shape
 @options.strict
 @options.trust_data
 @options.jobs
@@ -229,6 +232,7 @@ def inspect(model: Path, target: str | None, as_json: bool) -> None:
 )
 @options.target
 @options.io
+@options.shape
 @options.output("[default: MODEL.tuned.SUFFIX, beside the model]")
 @click.option("--save-recipe", type=options.FILE, help="Write the recipe, for `ptq apply`.")
 @click.option("--report", type=options.FILE, help="Write an HTML page of the models tried.")

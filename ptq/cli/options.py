@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -23,6 +24,13 @@ io = click.option(
     "--io",
     type=click.Choice(["float32", "int8", "uint8", "int16"]),
     help="The type of the model's inputs and outputs.",
+)
+shape = click.option(
+    "--shape",
+    multiple=True,
+    metavar="INPUT=1,49,10,1",
+    callback=lambda _context, _option, texts: dict(map(_named_shape, texts)) or None,
+    help="Fix the free sizes of an input.",
 )
 tokenizer = click.option(
     "--tokenizer",
@@ -127,6 +135,14 @@ _MEAN_HELP = (
     "For a folder of images: the model gets (pixel - mean) / std, with pixels 0 to 255.  "
     "[default: from the model's metadata]"
 )
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    try:
+        return name, [int(size) for size in re.split("[,xX]", sizes.strip("[]() "))]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} should read like input=1,49,10,1") from None
 
 
 def _numbers(text: str) -> tuple[float, ...]:

@@ -27,7 +27,7 @@ from ptq.evaluation.metrics import OutputError
 from ptq.evaluation.tallies import EntryTally
 from ptq.files import using_temporary_room
 from ptq.formats import read_model
-from ptq.formats.metadata import descriptions
+from ptq.formats.metadata import descriptions, folded_normalizations
 from ptq.graph import Array, Model, Signature, Tensor
 from ptq.isolation import RuntimeFailure, isolated
 from ptq.ops.table import is_random
@@ -54,13 +54,15 @@ class Pairing:
     entry: int
     inputs: dict[str, str]
     outputs: dict[str, str]
-    shifts: dict[str, Array]
-    """By the float entry's name: what makes an image input store each pixel as it is."""
+    pixels: dict[str, tuple[Array, Array]]
+    """By the float entry's name: the gain and the offset that give an image as an app feeds it."""
 
     def feed(self, model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A sample of the float model, in the names and shapes of the quantized `model`."""
         tensors = model.entries[self.entry].inputs
-        inputs = {**inputs, **{name: inputs[name] + shift for name, shift in self.shifts.items()}}
+        inputs = dict(inputs)
+        for name, (gain, offset) in self.pixels.items():
+            inputs[name] = inputs[name] * gain + offset
         return {new: _fitted(inputs[old], tensors[new]) for old, new in self.inputs.items()}
 
 
@@ -72,16 +74,22 @@ def pair_entry(float_model: Model, quantized: Model, entry: int) -> Pairing:
     theirs = quantized.entries[position]
     inputs, outputs = (_paired(side, ours, theirs) for side in ("input", "output"))
     floats = {old: theirs.inputs[new] for old, new in inputs.items() if ours.inputs[old].is_float}
-    return Pairing(position, inputs, outputs, dict(_shifts(quantized, floats)))
+    return Pairing(position, inputs, outputs, dict(_as_pixels(float_model, quantized, floats)))
 
 
-def _shifts(model: Model, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, Array]]:
-    """Offsets that let image inputs store exact pixels, as in an app, despite a mean of 127.5."""
-    described = descriptions(model)
+def _as_pixels(
+    float_model: Model, quantized: Model, inputs: Mapping[str, Tensor]
+) -> Iterator[tuple[str, tuple[Array, Array]]]:
+    """Undoes a normalization that was folded in, or stores exact pixels despite a mean of 127.5."""
+    described, folded = descriptions(quantized), folded_normalizations(float_model, quantized)
     for name, tensor in inputs.items():
         said, form = described[tensor].normalization if tensor in described else None, tensor.form
-        if said and said.stores_pixels(form):
-            yield name, ((said.mean.mean() - form.zero) * form.step).astype("float32")
+        if tensor in folded:
+            mean, std = (values.astype(np.float32) for values in folded[tensor])
+            yield name, (std, mean)
+        elif said and said.stores_pixels(form):
+            offset = (said.mean.mean() - form.zero) * form.step
+            yield name, (np.ones((), np.float32), offset.astype(np.float32))
 
 
 def _paired(side: str, ours: Signature, theirs: Signature) -> dict[str, str]:

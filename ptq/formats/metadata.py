@@ -127,6 +127,16 @@ class PixelNormalization(NamedTuple):
     std: Array
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether all channels are alike, in as many means as stds. MediaPipe takes no other."""
+        return self.mean.size == self.std.size and not any(map(np.ptp, self))
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it leaves the pixels as they are."""
+        return not self.mean.any() and bool((self.std == 1).all())
+
+    @property
     def form(self) -> Form | None:
         """The form whose stored values are the raw pixels, if there is one."""
         zero = round(float(np.clip(self.mean.mean(), 0, 255)))
@@ -155,8 +165,8 @@ class Description:
     label_file: str | None
     """The attached file that names the classes along one of the axes."""
     normalization: PixelNormalization | None
-    stats: Mapping[str, int]
-    """For `min` and `max`, the position of the offset that points at its values."""
+    places: Mapping[str, int]
+    """For each that it states of `min`, `max`, `mean` and `std`: where its offset stands."""
     sample_rate: int = 0
     """Of sound. This and `channels` are 0 if they are not stated."""
     channels: int = 0
@@ -183,6 +193,17 @@ def image_ranges(model: Model) -> dict[Tensor, tuple[float, float]]:
     return ranges
 
 
+def folded_normalizations(original: Model, result: Model) -> dict[Tensor, PixelNormalization]:
+    """For each input of a result that has come to take raw pixels, the original's normalization."""
+    old, new, found = descriptions(original), descriptions(result), {}
+    for was, now in zip(original.subgraphs[0].inputs, result.subgraphs[0].inputs, strict=False):
+        if was.is_float and was in old and now in new:
+            before, after = old[was].normalization, new[now].normalization
+            if before and after and after.is_raw and not before.is_raw:
+                found[now] = before
+    return found
+
+
 def class_names(model: Model, said: Description) -> list[str]:
     """The lines of the tensor's label file, if that is attached."""
     if not (said.label_file and model.archive):
@@ -192,16 +213,17 @@ def class_names(model: Model, said: Description) -> list[str]:
     return [line.decode("utf-8-sig", "replace") for line in content.splitlines()]
 
 
-def restate_limits(model: Model, limits: Mapping[Tensor, tuple[float, float]]) -> None:
-    """Replaces the least and greatest value of those described tensors that state them."""
+def restate(model: Model, figures: Mapping[Tensor, Mapping[str, float]]) -> None:
+    """Replaces a described tensor's `min`, `max`, `mean` or `std`, where it states them."""
     described = descriptions(model)
     data = bytearray(dict(model.metadata)[ENTRY].read())
-    for tensor, (least, greatest) in limits.items():
-        for key, at in described[tensor].stats.items():
-            # A new vector at the end, as other tables may share the old one.
-            data += bytes(-len(data) % 4)
-            struct.pack_into("<I", data, at, len(data) - at)
-            data += struct.pack("<If", 1, least if key == "min" else greatest)
+    for tensor, values in figures.items():
+        for key, at in described[tensor].places.items():
+            if key in values:
+                # A new vector at the end, as other tables may share the old one.
+                data += bytes(-len(data) % 4)
+                struct.pack_into("<I", data, at, len(data) - at)
+                data += struct.pack("<If", 1, values[key])
     model.metadata = [
         (name, Stored(bytes(data)) if name == ENTRY else buffer) for name, buffer in model.metadata
     ]
@@ -225,18 +247,24 @@ def _description(parser: Parser, table: dict[str, Any], tensor: Tensor) -> Descr
     units = _tables(parser, table["units"], _UNIT)
     files = _tables(parser, table["files"], _FILE)
     options = next((unit["options"] for unit in units if unit["type"] == _NORMALIZATION), 0)
-    slots = parser.slots(at, _STATS.table, 2) if (at := table["stats"]) else ()
-    if at:
-        parser.table(at, _STATS)  # Raises unless the offsets lie inside the data.
     return Description(
         name=parser.text(table["name"]),
         is_image=content == _IMAGE or bool(not content and options and len(tensor.shape) == 4),
         is_boxes=content == _BOXES,
         label_file=next((parser.text(f["name"]) for f in files if f["type"] == _AXIS_LABELS), None),
         normalization=_normalization(parser, options) if options else None,
-        stats={key: at + slot for key, slot in zip(_STATS.codes, slots, strict=False) if slot},
+        places=_places(parser, table["stats"], _STATS) | _places(parser, options, _MEAN_AND_STD),
         **(parser.table(properties, _SOUND) if content == _AUDIO and properties else {}),
     )
+
+
+def _places(parser: Parser, position: int, layout: Layout) -> dict[str, int]:
+    """The position of each field that a table has. Position 0 stands for a missing table."""
+    if not position:
+        return {}
+    parser.table(position, layout)  # Raises unless the offsets lie inside the data.
+    slots = parser.slots(position, layout.table, len(layout.codes))
+    return {key: position + slot for key, slot in zip(layout.codes, slots, strict=False) if slot}
 
 
 def _normalization(parser: Parser, position: int) -> PixelNormalization | None:

@@ -22,6 +22,7 @@ from ptq.planning.job import Job
 from ptq.planning.ranges import Limits, Ranges, form_for
 from ptq.planning.solve import IntegerTypes
 from ptq.targets import Target
+from ptq.targets.interface import float_ports
 from ptq.text import quoted
 
 _SLACK = 0.05
@@ -38,7 +39,7 @@ class ModelIO:
         inputs = [tensor for graph in graphs for tensor in graph.inputs]
         outputs = [tensor for graph in graphs for tensor in graph.outputs]
         self._aliases = aliases
-        self.sides = (
+        self._sides = (
             IOSide(inputs, job.inputs, io.inputs is not None, job.target),
             IOSide(outputs, job.outputs, io.outputs is not None, job.target),
         )
@@ -53,9 +54,13 @@ class ModelIO:
     def add_to(self, plan: Plan, ranges: Ranges) -> None:
         self.kv_caches.add_to(plan, ranges)
         plan.outputs |= {tensor: form for tensor, form in self.ids.forms.items() if form != FLOAT}
-        for forms, side in zip((plan.inputs, plan.outputs), self.sides, strict=True):
+        for forms, side in zip((plan.inputs, plan.outputs), self._sides, strict=True):
             forms |= {t: form for t, form in side.halves().items() if t not in forms}
             forms |= side.converted()
+
+    def types(self) -> list[str]:
+        """The types of the real inputs and of the real outputs, as the summary names them."""
+        return [side.types(self.ids.forms) for side in self._sides]
 
     def notes(self) -> list[str]:
         return self.kv_caches.notes() + self.ids.notes
@@ -114,16 +119,21 @@ class IOSide:
         if self.is_stated or self.dtype.is_integer or self.target.microcontroller:
             return {}
         forms = {t: PLAIN[t.given_dtype] for t in self.tensors if t.given_dtype}
+        if self.target.other_io and any(
+            f.dtype not in self.target.other_io for f in forms.values()
+        ):
+            return {}
         casts = (
             conversion("CAST", tensor.like("", form), tensor) for tensor, form in forms.items()
         )
         return forms if all(self.target.check(cast).runs for cast in casts) else {}
 
-    def __str__(self) -> str:
-        forms, halves = self.converted(), self.halves()
+    def types(self, exceptions: Mapping[Tensor, Form]) -> str:
+        """Such as "uint8 and float32". The `exceptions` do not get the side's type."""
         reals = (t for t in self.tensors if t.is_float or t.form.is_quantized)
-        types = {t: self.dtype if t.is_float or t in forms else t.dtype for t in reals}
-        types |= {tensor: form.dtype for tensor, form in halves.items()}
+        types = {tensor: self.dtype if tensor.is_float else tensor.dtype for tensor in reals}
+        forms = {**exceptions, **self.halves(), **self.converted()}
+        types |= {tensor: forms[tensor].dtype for tensor in types if tensor in forms}
         return " and ".join(dict.fromkeys(types.values())) or self.dtype
 
 
@@ -181,6 +191,8 @@ class IdForms:
         free = {*self.inputs, *outputs} - {*self.stated}
         reasons = self._always_float() if has_float else ()
         floats = {tensor: why for tensor, why in reasons if tensor in free}
+        demanded = float_ports(self.aliases.model, self.target)
+        floats = {t: why for t, why in demanded if t in self.inputs or t in outputs} | floats
         for tensor, dtype in outputs.items():
             if tensor in floats or tensor in self.stated or not self.found.are_in(tensor):
                 continue

@@ -55,7 +55,7 @@ def built_in(noun: str) -> dict[str, Path]:
 
 def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
     """Reads a recipe and all that it extends. `overrides` that are not None replace its keys."""
-    merged: dict[str, Any] = {"rules": (), "rule_labels": (), "ranges": {}, "state": {}, "io": IO()}
+    merged: dict[str, Any] = {"rules": (), "rule_labels": (), "io": IO()}
     problems: list[str] = []
     chain = list(lineage(source, "recipe", RecipeKeys, problems))
     given = {key: value for key, value in overrides.items() if value is not None}
@@ -66,8 +66,8 @@ def load_recipe(source: RecipeSource, **overrides: object) -> LoadedRecipe:
         keys.pop("places", None)
         keys["rules"] = merged["rules"] + recipe.rules
         keys["rule_labels"] = merged["rule_labels"] + tuple(f"{label}rules[{i}]" for i in places)
-        keys["ranges"] = merged["ranges"] | recipe.ranges
-        keys["state"] = merged["state"] | recipe.state
+        for key in ("ranges", "shape", "state"):
+            keys[key] = merged.get(key, {}) | getattr(recipe, key)
         keys["io"] = IO(**merged["io"].given() | recipe.io.given())
         if path in built_in("recipe").values():
             keys["built_in_rules"] = len(keys["rules"])

@@ -155,6 +155,8 @@ class RecipeKeys(KeyGroup):
     """Where the model must run: a built-in name or a file. The default is litert or litert-lm."""
     io: IO = Field(default_factory=IO)
     """The type of the model's float inputs and outputs."""
+    shape: dict[str, tuple[Annotated[int, Field(gt=0)], ...]] = Field(default_factory=dict)
+    """By the name of an input, the shape that fixes its free sizes."""
     data: Images | NameOrPath | None = None
     """Calibration samples, relative to this file."""
     prepare: OneOrMore[PassName] = ()
@@ -180,6 +182,13 @@ class RecipeKeys(KeyGroup):
             return value
         dtype = one_of(value, ["float32", "int8", "uint8", "int16"])
         return {"inputs": dtype, "outputs": dtype}
+
+    @field_validator(
+        "shape", mode="before", json_schema_input_type=dict[str, list[int]] | list[int]
+    )
+    @classmethod
+    def _of_the_only_input(cls, value: Any) -> Any:
+        return {"": value} if isinstance(value, list | tuple) else value
 
     @field_validator("data", mode="before")
     @classmethod

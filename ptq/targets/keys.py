@@ -56,6 +56,12 @@ class TargetKeys(KeyGroup):
     """Rewrites of the float model into what the target runs. They follow those of the recipe."""
     io: OneOrMore[IOType] = Field(default=("float32", "int8", "uint8", "int16"), min_length=1)
     """The types that inputs and outputs may have."""
+    other_io: OneOrMore[DType] = ()
+    """The types of other inputs and outputs: ids, flags and half floats. By default, any."""
+    fixed_shapes: bool = False
+    """Inputs and outputs may have no free size. A free batch becomes 1."""
+    reads_metadata: bool = False
+    """MediaPipe Tasks feed the model and read its outputs, as its TFLITE_METADATA says."""
     bias_16x8: Literal["int32", "int64"] = "int64"
     """The type of biases beside int16 activations. With int32, no int64 bias runs."""
     needs_int64_bias: OneOrMore[OperatorName] = ()

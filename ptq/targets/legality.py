@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ptq.analysis.structure import faults
 from ptq.graph import Model, Operator
 from ptq.graph.calls import slots_of, variables_of
-from ptq.ops.table import holds_reals
+from ptq.targets.interface import interface_problems
 from ptq.targets.target import Status, Target, load_target
 from ptq.text import listed
 
@@ -36,12 +36,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
         if status is not Status.REFUSED and (caveat := target.caveat(op)):
             found.append(Finding(op, caveat, Status.RISKY))
     found += _mismatched_aliases(model)
-    for entry in model.entries:
-        for tensor in entry.subgraph.inputs + entry.subgraph.outputs:
-            if holds_reals(tensor) and tensor.dtype not in target.io:
-                rule = f"{target.name} takes and gives only {', '.join(target.io)}"
-                found.append(Finding(None, f"{tensor} is {tensor.dtype}; {rule}"))
-    return found
+    return found + [Finding(None, why) for why in interface_problems(model, target)]
 
 
 def _mismatched_aliases(model: Model) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ptq.formats.metadata import ENTRY, Description, descriptions, restate_limits
+from ptq.formats.metadata import ENTRY, Description, descriptions, folded_normalizations, restate
 from ptq.graph import DType, Model, Tensor
 from ptq.graph.buffers import Stored
 
@@ -40,18 +40,24 @@ def refresh_descriptions(before: Model, result: Model) -> tuple[list[str], list[
     old, new = before.subgraphs[0], result.subgraphs[0]
     pairs = zip(old.inputs + old.outputs, new.inputs + new.outputs, strict=True)
     changed = [now for was, now in pairs if was.is_float and now.form.is_quantized]
-    if not changed or ENTRY not in dict(result.metadata):
+    folded = folded_normalizations(before, result)
+    if not (changed or folded) or ENTRY not in dict(result.metadata):
         return [], []
     if not (described := descriptions(result)):
         return [], [
             f"{ENTRY} is damaged or describes no tensor, so it is kept as it is, and the integer "
             "inputs and outputs may not fit it; write it anew, or use `io: float32`"
         ]
-    restate_limits(result, {t: t.dtype.limits for t in changed if t in described})
+    limits = {t: dict(zip(("min", "max"), t.dtype.limits, strict=True)) for t in changed}
+    restate(result, {tensor: limits[tensor] for tensor in changed if tensor in described})
     notes = [
         f"{tensor} takes raw pixels, by the {said.normalization} in {ENTRY}."
         for tensor, said in _pixel_inputs(result).items()
-        if tensor in changed and not _misread(tensor, said)
+        if tensor in changed and tensor not in folded and not _misread(tensor, said)
+    ]
+    notes += [
+        f"{tensor} takes raw pixels, as {ENTRY} now says: the model itself applies the {was}."
+        for tensor, was in folded.items()
     ]
     return notes, [*misread_inputs(before, result), *_of_types(changed, new.outputs)]
 
@@ -70,13 +76,14 @@ def _pixel_inputs(model: Model) -> dict[Tensor, Description]:
 
 
 def _misread(tensor: Tensor, said: Description) -> str | None:
-    normalization, fix = said.normalization, "for those libraries, keep the input float32"
-    if normalization is None:
+    if (normalization := said.normalization) is None:
         why = f"{ENTRY} gives no usable mean and std to set its scale by"
+        fix = "add them to it"
     elif normalization.stores_pixels(tensor.form):
         return None
     elif (form := normalization.form) is None:
         why = f"no scale and zero point can express the {normalization} in {ENTRY}"
+        fix = "--target mediapipe folds them into the model"
     else:
         why = f"its scale and zero point are not those of the {normalization} in {ENTRY}"
         fix = f"it needs {form.step:.6g} and {form.zero}, which ptq gives unless `ranges` names it"
@@ -87,10 +94,10 @@ def _of_types(changed: list[Tensor], outputs: list[Tensor]) -> Iterator[str]:
     if refused := [tensor for tensor in changed if tensor.dtype is not DType.UINT8]:
         yield (
             f"the model has {ENTRY}, but {_LIBRARIES}, which read that, refuse {refused[0].dtype} "
-            f"tensors such as {refused[0]}; for them, use `io: uint8` or `io: float32`"
+            f"tensors such as {refused[0]}; for them, use --target mediapipe"
         )
     elif any(t in changed for t in outputs) and (floats := [t for t in outputs if t.is_float]):
         yield (
             f"MediaPipe takes outputs that are all quantized or all float, and {floats[0]} stays "
-            "float32; for it, use `io: {inputs: uint8}`"
+            "float32; for it, use --target mediapipe"
         )

@@ -48,8 +48,11 @@ class Start:
         self._has_methods = has_methods and self.general.mode != "float"
 
     @classmethod
-    def of(cls, source: RecipeSource | None, target: PathLike | None, io: str | None) -> Start:
-        recipe = load_recipe(DEFAULT if source is None else source, target=target, io=io)
+    def of(
+        cls, source: RecipeSource | None, target: PathLike | None, io: str | None, shape: Any = None
+    ) -> Start:
+        source_or_default = DEFAULT if source is None else source
+        recipe = load_recipe(source_or_default, target=target, io=io, shape=shape)
         return cls(recipe, has_methods=source is not None)
 
     def with_default_target(self, target: str) -> Start:
@@ -142,6 +145,7 @@ class Start:
             "extends": recipe.name if self._is_built_in else None,
             "target": target if target in built_in("target") else self._path(target, folder),
             "io": recipe.io.model_dump(exclude_none=True),
+            "shape": {name: list(shape) for name, shape in recipe.shape.items()},
             "state": recipe.state,
             "kv_cache": None if recipe.kv_cache == "float32" else recipe.kv_cache,
             "strict": recipe.strict,

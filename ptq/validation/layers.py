@@ -17,6 +17,7 @@ from ptq.evaluation.evaluator import Pairing, pair_entry
 from ptq.evaluation.metrics import decibels
 from ptq.files import PathLike
 from ptq.formats import read_model
+from ptq.formats.metadata import folded_normalizations
 from ptq.graph import Array, Form, Model, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS, called_by, inline_composites, traceable
 from ptq.isolation import RuntimeFailure, isolated
@@ -31,7 +32,7 @@ from ptq.runtime.probes import Probe
 from ptq.tuning.start import rules_text
 from ptq.validation.advice import Diagnosis, advise, diagnose
 from ptq.validation.attribution import Attribution, Fetch, OperatorError, findings
-from ptq.validation.matching import Match, activations, match_graphs, real_values, same_io
+from ptq.validation.matching import Match, activations, match_graphs, readers, real_values, same_io
 
 _VALUE_BUDGET = 30_000_000
 """Samples are taken until their activations hold about this many values, within these bounds."""
@@ -169,6 +170,8 @@ def _matches(original: Model, quantized: Model, pairings: Mapping[int, Pairing])
     for entry, pairing in pairings.items():
         old, new = original.entries[entry], quantized.entries[pairing.entry]
         inputs = {new.inputs[b]: old.inputs[a] for a, b in pairing.inputs.items()}
+        for pixels in inputs.keys() & folded_normalizations(original, quantized):
+            inputs[next(readers(pixels)).outputs[0]] = inputs.pop(pixels)
         waiting.append((old.subgraph, new.subgraph, inputs))
     left = traceable(original)
     is_traced = bool(left)

@@ -51,7 +51,7 @@ class Match:
 def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor, Tensor]) -> Match:
     match, unmatched = Match(original, quantized, {}, dict(inputs)), _Unmatched(original)
     for op in quantized.operators:
-        if op.kind in CONVERSIONS:
+        if op.kind in CONVERSIONS or inputs.keys() & op.outputs:
             continue
         if unmatched.has_part(op):
             match.parts.add(op)

@@ -23,6 +23,7 @@ from ptq.formats.opening import open_container, path_or_bytes
 from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus, Passage
 from ptq.language.text import open_for_text
+from ptq.planning.shapes import with_inputs_of
 from ptq.reports.quantization import DataRead
 from ptq.reports.validation import LanguageValidation, Validation
 from ptq.runtime.backends import backend_for, load_stream
@@ -85,7 +86,7 @@ def validate(
         evaluator, backend = BundleEvaluator(first, passages), backend or "litert"
         read = DataRead.of_text(corpus)
     else:
-        samples = load_stream(data, models[0], state or {})
+        samples = load_stream(data, with_inputs_of(*models), state or {})
         evaluator, read = Evaluator(first.path, samples), DataRead.of(samples)
         if labels is not None or samples.origin.labels or samples.origin.files:
             given = GivenSamples(first.path, models[0], samples, checked_count(models[0]))

@@ -14,7 +14,7 @@ from ptq.data import data_files, load_samples
 from ptq.evaluation.evaluator import pair_entry
 from ptq.evaluation.kinds import OutputKinds
 from ptq.formats import read_model
-from ptq.formats.metadata import descriptions, restate_limits
+from ptq.formats.metadata import descriptions, restate
 from ptq.graph import Options
 from tests.apps.models import described, metadata
 from tests.builder import Net
@@ -50,7 +50,7 @@ def stated_limits(model):
     return [
         data[at + data[at:][:4].view("<u4")[0] + 4 :][:4].view("<f4")[0]
         for said in descriptions(model).values()
-        for at in said.stats.values()
+        for at in map(said.places.get, ("max", "min"))
     ]
 
 
@@ -123,7 +123,7 @@ def test_no_damage_to_the_metadata_raises():
         damaged = whole[:at] + (b"\xff", b"\x03")[value] + whole[at + 1 :]
         model.metadata = [("TFLITE_METADATA", stored(damaged))]
         if said := descriptions(model):
-            restate_limits(model, dict.fromkeys(said, (0, 255)))
+            restate(model, {tensor: {"min": 0, "max": 255, "mean": 0} for tensor in said})
         found.add(len(said))
     assert {0, 2} <= found
 

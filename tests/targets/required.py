@@ -1,5 +1,7 @@
 """What each target must accept. Without this, a target that refused everything would pass."""
 
+from pathlib import Path
+
 from ptq import Quantizer
 from ptq.errors import RecipeError
 from ptq.formats import model_bytes, read_model
@@ -11,12 +13,15 @@ from tests.targets.layers import LAYERS
 
 STATIC = ["int8-static", "int16x8"]
 INT4_STATIC = extended("int8-static", {"weights": {"dtype": "int4"}})
+_INT2_DYNAMIC = extended("int8-dynamic", {"weights": {"dtype": "int2"}})
 _FLOAT_ACTIVATIONS = ["int8-dynamic", "int4-dynamic", "int8-weight-only", "fp16"]
 RECIPES = {
     "ethos-u55": STATIC,
     "ethos-u85": STATIC,
     "gpu": ["int8-static", *_FLOAT_ACTIVATIONS],
     "litert-2.14": [*STATIC, INT4_STATIC, *_FLOAT_ACTIVATIONS, "int4-weight-only"],
+    "litert-js": [*STATIC, INT4_STATIC, *_FLOAT_ACTIVATIONS, "int4-weight-only", _INT2_DYNAMIC],
+    "mediapipe": [*STATIC, INT4_STATIC, *_FLOAT_ACTIVATIONS, _INT2_DYNAMIC],
     "qnn": [*STATIC, INT4_STATIC],
     "tflite-micro": [*STATIC, "int8-dynamic"],
     "tvm": STATIC,
@@ -59,6 +64,12 @@ _REQUIRED = {
         REVERSE_SEQUENCE SCATTER_ND SELECT SELECT_V2 SHAPE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SVDF
         TILE TOPK_V2 UNIDIRECTIONAL_SEQUENCE_LSTM WHILE
     """,
+    "litert-js": """
+        ADD BATCH_MATMUL:weights CONV_2D EMBEDDING_LOOKUP FULLY_CONNECTED STABLEHLO_COMPOSITE WHILE
+    """,
+    "mediapipe": """
+        ADD BATCH_MATMUL:weights CONV_2D EMBEDDING_LOOKUP FULLY_CONNECTED STABLEHLO_COMPOSITE
+    """,
     "qnn": _EVERYWHERE + _BUT_TVM + _LAYERS + """
         ARG_MIN BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EMBEDDING_LOOKUP EXP FILL GATHER:table
         GATHER_ND GATHER_ND:table GREATER GREATER_EQUAL L2_NORMALIZATION LESS LESS_EQUAL LOG
@@ -76,6 +87,9 @@ _REQUIRED = {
 }  # fmt: skip
 REQUIRED = {target: keys.split() for target, keys in _REQUIRED.items()}
 """The MODELS that a target must accept with each recipe, and make static with int8-static."""
+
+
+_FILES = {"mediapipe": Path(__file__).with_name("mediapipe.yaml")}
 
 
 def _cnn(net):
@@ -97,12 +111,12 @@ def accepted(key, target, recipes=None):
     # Without weights, only static recipes change a model. TFLite Micro also runs it in float.
     tries_all = any(map(weights_of, model.operators)) or target == "tflite-micro"
     is_required = target == "litert" or key in REQUIRED[target]
-    quantizer = Quantizer(content)
+    quantizer, source = Quantizer(content), _FILES.get(target, target)
     for recipe in recipes or RECIPES[target]:
         if not tries_all and recipe not in STATIC:
             continue
         try:
-            result = quantizer.quantize(recipe, net.data, target=target, check=False)
+            result = quantizer.quantize(recipe, net.data, target=source, check=False)
         except RecipeError as error:
             assert f"cannot run on {target}" in str(error) and not is_required, error
             continue

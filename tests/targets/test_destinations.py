@@ -1,10 +1,10 @@
-"""gpu, qnn and litert-2.14 on their real runtimes. Each has a make target, and skips without it."""
+"""Targets on their real runtimes. Each has a make target, and skips without it."""
 
 from itertools import product
 
 import pytest
 
-from tests.targets import destinations
+from tests.targets import apps, destinations
 from tests.targets.destinations import agreement, is_fast, needs_gpu, needs_old
 from tests.targets.required import MODELS, RECIPES, STATIC, accepted
 from tests.targets.toolchains import needs
@@ -47,6 +47,22 @@ def test_gpu_computes_what_its_target_allows_and_takes_what_it_calls_fast(key):
     for (content, report), (found, is_whole) in zip(planned.items(), runs, strict=True):
         assert agreement(content, data, found) > LEAST_DB, report
         assert is_whole or (key != "cnn" and not is_fast(content, "gpu")), report
+
+
+@apps.needs_litert_js
+@pytest.mark.parametrize("key", MODELS)
+def test_litert_js_computes_what_its_target_allows(key):
+    _, data, planned = accepted(key, "litert-js")
+    for content, found in zip(planned, apps.run_on_litert_js(planned, data), strict=True):
+        assert agreement(content, data, found) > LEAST_DB, planned[content]
+
+
+@apps.needs_mediapipe
+@pytest.mark.parametrize("key", MODELS)
+def test_mediapipe_computes_what_its_target_allows(key):
+    _, data, planned = accepted(key, "mediapipe")
+    for content, found in zip(planned, apps.run_on_mediapipe(planned, data), strict=True):
+        assert agreement(content, data, found) > LEAST_DB, planned[content]
 
 
 @needs_qnn

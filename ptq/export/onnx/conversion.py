@@ -83,7 +83,8 @@ def _fix_shape(tensor: Tensor) -> None:
     for axis, (size, stated) in enumerate(zip(tensor.shape, tensor.open_shape, strict=True)):
         if axis and stated < 0 and size == 1:
             raise Inexpressible(
-                f"the target needs fixed sizes, and the file has none on axis {axis}"
+                f"the target needs fixed sizes, and the file has none on axis {axis}; "
+                "quantize with --shape"
             )
     tensor.shape_signature = None
 
