@@ -1,6 +1,7 @@
 """Everything that ptq raises on purpose, and the messages for missing packages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -49,3 +50,13 @@ def extra(module: str, name: str) -> Any:
             f"run pip install '.[{name}]' in ptq's folder, or pip install 'ptq[{name}] @ git+URL' "
             "with the URL of its repository"
         ) from None
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Puts a name before the message of any error, such as that of one model among several."""
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{name}: {error}",)
+        raise

@@ -74,6 +74,7 @@ BUNDLE_FILE = FileKind("a .litertlm bundle", r"LITERTLM...\x00")
 # The version of the format, and then the tag of another field of ModelProto.
 ONNX_FILE = FileKind("an ONNX model", r"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 STATISTICS_FILE = FileKind("a statistics file", r'\{"format": "ptq-statistics"', _archive_header)
+TASK_FILE = FileKind("a .task archive", r".*(\.(tflite|task)(\n|$)|\nTF_LITE_)", _archive_listing)
 RECORDING_FILE = FileKind("an output of `ptq run`", re.escape(RECORDING_NOTICE), _archive_listing)
 SOURCE_FILE = FileKind("C++ that ptq wrote", re.escape(SOURCE_NOTICE))
 # Earlier releases wrote no notice, but always the second of these lines.

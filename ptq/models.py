@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,22 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 from ptq.analysis.folding import fold_constants
 from ptq.analysis.grids import mark_grids
-from ptq.analysis.structure import already_quantized, require_change, require_float_model
+from ptq.analysis.structure import (
+    NothingLeftError,
+    already_quantized,
+    require_change,
+    require_float_model,
+)
 from ptq.calibration import Calibrator
-from ptq.errors import DataError, RecipeError, listing
+from ptq.data import Data, Samples
+from ptq.data.sharing import load_for_each
+from ptq.errors import DataError, ModelError, RecipeError, about, listing
 from ptq.evaluation.made_up import InputRanges
 from ptq.files import Scratch, using_temporary_room
 from ptq.formats import ModelFile
-from ptq.formats.container import Container, OutputFile, Section
+from ptq.formats.container import Container, OutputFile, Section, SingleModel
 from ptq.formats.litertlm import Bundle
+from ptq.formats.task import Task
 from ptq.graph import Model
 from ptq.ops import precision_of
 from ptq.passes.halves import widen_halves
@@ -68,6 +76,10 @@ class Draft:
                 shutil.copyfileobj(written, file)
 
 
+DraftOne = Callable[["FloatModels", LoadedRecipe, Samples | None], Draft]
+"""Quantizes and checks a file of one model."""
+
+
 class QuantizedModel(NamedTuple):
     """What the pipeline made of one model of a file."""
 
@@ -85,7 +97,7 @@ class FloatModels:
         self._file = file
         self._models: dict[Section, Model] = {}
         for section in file.models:
-            is_main = section == file.main
+            is_main = self._is_main(section)
             if not is_main and file.has_outside_weights(section):
                 continue
             model = file.model(section)
@@ -98,7 +110,14 @@ class FloatModels:
             if mark_grids(model):
                 fold_constants(model)  # Hands the marks on from float16 constants.
             self._models[section] = model
-        self.main = self._models[file.main]
+        if not self._models:
+            require_float_model(file.model(file.main), file.label_of(file.main))
+            raise ModelError(f"{file.label_of(file.main)} is already quantized, as all others are")
+        self.main = next(iter(self._models.values()))
+
+    @property
+    def file(self) -> Container:
+        return self._file
 
     def __getitem__(self, section: Section) -> Model:
         return self._models[section]
@@ -113,6 +132,10 @@ class FloatModels:
         """
         if recipe.shape and isinstance(self._file, Bundle):
             raise RecipeError("a language model's sizes are set as it runs; leave out --shape")
+        if isinstance(self._file, Task):
+            if recipe.shape:
+                raise RecipeError("MediaPipe sets the sizes in a .task; leave out --shape")
+            return self
         try:
             target = load_target(recipe.target)
         except RecipeError:
@@ -157,7 +180,9 @@ class FloatModels:
         try:
             return self.quantize(section, source, job)
         except DataError:
-            quantized = self.quantize(section, source, without_data(job, section.name))
+            quantized = self.quantize(
+                section, source, without_data(job, self[section], section.name)
+            )
         quantized.report.notes.append(_UNCALIBRATED)
         return quantized
 
@@ -169,28 +194,75 @@ class FloatModels:
             from ptq.planning.sections import check_caches
 
             check_caches(self._file, self.main, main.model)
-        changed = [each for each in others if any(op.is_quantized for op in each.report.operators)]
+        reports = {each.section: each.report for each in (main, *others)}
+        changed = [each for each in others if each.report.quantizes_anything]
         files = {each.section: ModelFile(each.model) for each in (main, *changed)}
-        report = self._joined({each.section: each.report for each in (main, *others)})
-        for record, section in zip(report.sections, self._file.sections, strict=False):
-            record.bytes_after = files[section].size if section in files else section.nbytes
-        return Draft(self._file.with_models(files), report, recipe)
+        return Draft(self._file.with_models(files), self._joined(reports, files), recipe)
+
+    def draft_each(
+        self, recipe: LoadedRecipe, data: Data | None, draft: DraftOne, text: RecipeText
+    ) -> Draft:
+        """Drafts each model of a .task by itself, with the samples if they fit it."""
+        from ptq.planning.sections import without_data
+
+        task = self._file
+        assert isinstance(task, Task)
+        jobs, drafts = self.jobs(recipe), dict[Section, Draft]()
+        given = {} if data is None else load_for_each(data, {each: self[each] for each in jobs})
+        for section, job in jobs.items():
+            alone, found = self._alone(section), given.get(section)
+            samples = found if isinstance(found, Samples) else None
+            with about(section.name):
+                try:
+                    own = draft(alone, job.recipe, samples)
+                except DataError:
+                    if not isinstance(found, DataError):
+                        raise
+                    own = draft(alone, without_data(job, self[section], section.name).recipe, None)
+            drafts[section] = own
+            if isinstance(found, DataError):
+                own.report.notes.append(f"quantized without data, which does not fit it: {found}.")
+            for op in own.report.operators:
+                op.section = section.name
+        files = {s: each.file for s, each in drafts.items() if each.report.quantizes_anything}
+        report = self._joined({section: each.report for section, each in drafts.items()}, files)
+        # The check repairs each model alike again, so the recipe keeps it.
+        return Draft(task.with_models(files), report, text, needs_no_repair=bool(report.error))
+
+    def _alone(self, section: Section) -> FloatModels:
+        """One model of a .task, as a file of its own."""
+        assert isinstance(self._file, Task)
+        alone = copy(self)
+        alone._file = self._file.member(section)
+        alone._models, alone.main = {alone._file.main: self[section]}, self[section]
+        return alone
 
     def _jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
-        if not isinstance(self._file, Bundle):
+        if isinstance(self._file, SingleModel):
             return {self._file.main: Job.checked(recipe, self.main)}
         from ptq.planning.sections import section_jobs
 
-        jobs = section_jobs(recipe, self._models, feeds_floats=self._file.is_archive)
-        return {
+        jobs = section_jobs(recipe, self._models, self._file)
+        wanted = {
             section: job
             for section, job in jobs.items()
-            if section == self._file.main or _is_wanted(self._models[section], job)
+            if self._is_main(section) or _is_wanted(self._models[section], job)
         }
+        if not wanted:
+            raise NothingLeftError(
+                f"{recipe.name} finds nothing left to quantize in {self._file.path.name}; "
+                "start from the float models"
+            )
+        return wanted
+
+    def _is_main(self, section: Section) -> bool:
+        """Whether samples are for this model alone. In a .task they are for all that they fit."""
+        return section == self._file.main and not isinstance(self._file, Task)
 
     def _changes_only_main(self, jobs: Mapping[Section, Job]) -> bool:
         """Whether the main model's operators are all that the jobs could change."""
-        return len(jobs) == 1 and jobs[self._file.main].recipe.kv_cache == "float32"
+        [(section, job), *others] = jobs.items()
+        return not others and self._is_main(section) and job.recipe.kv_cache == "float32"
 
     def _require_change(self, report: Report) -> None:
         precisions = ((op.index, op.precision) for op in report.operators if op.precision)
@@ -198,11 +270,11 @@ class FloatModels:
 
     def _plan(self, section: Section, job: Job) -> Report:
         is_static = any(settings.mode == "static" for settings in job.settings.values())
-        lacks_data = is_static and section != self._file.main
+        lacks_data = is_static and isinstance(self._file, Bundle) and not self._is_main(section)
         if lacks_data:
             from ptq.planning.sections import without_data
 
-            job = without_data(job, section.name)
+            job = without_data(job, self[section], section.name)
         pipeline = Pipeline(Cache(self._models[section], Calibrator(), is_dry=True), job)
         report = pipeline.plan()
         self._finish(section, pipeline, report)
@@ -216,11 +288,14 @@ class FloatModels:
         if self._file.is_archive:
             locate_operators(report, section.name, original, pipeline.model)
 
-    def _joined(self, reports: Mapping[Section, Report]) -> Report:
-        """The main model's report, extended to the whole file."""
-        file, report = self._file, reports[self._file.main]
+    def _joined(
+        self, reports: Mapping[Section, Report], files: Mapping[Section, OutputFile] | None = None
+    ) -> Report:
+        """The report on the whole file. A main model's, which comes first, is extended to it."""
+        file, [first, *_] = self._file, reports.values()
+        report = first if self._is_main(next(iter(reports))) else first.emptied()
         for section, other in reports.items():
-            if section != file.main:
+            if other is not report:
                 report.add_section(section.name, other)
         for section in (section for section in file.models if section not in reports):
             is_outside = file.has_outside_weights(section)
@@ -232,6 +307,11 @@ class FloatModels:
                 SectionReport(type=each.kind, name=each.name or None, bytes_before=each.nbytes)
                 for each in file.sections
             ]
+        for record, each in zip(report.sections, file.sections, strict=False):
+            if files is not None:
+                record.bytes_after = files[each].size if each in files else each.nbytes
+            if (own := reports.get(each)) and own is not report:
+                record.checked_samples, record.checked_on = own.checked_samples, own.checked_on
         return report
 
 

@@ -23,6 +23,7 @@ from ptq.evaluation.held_out import FOLDS, GivenSamples, checked_count
 from ptq.evaluation.label_check import checked_labels
 from ptq.files import PathLike
 from ptq.formats.litertlm import Bundle, read_bundle
+from ptq.formats.task import Task
 from ptq.language.text import open_for_text
 from ptq.models import Draft, FloatModels
 from ptq.pipeline import Pipeline
@@ -32,7 +33,7 @@ from ptq.recipe.schema import Images
 from ptq.reports.quantization import DataRead, Report
 from ptq.result import Result, Tuned
 from ptq.runtime.backends import load_stream
-from ptq.targets import bundle_target
+from ptq.targets import target_for
 from ptq.text import counted
 from ptq.tuning.start import Changes, Start
 
@@ -50,7 +51,7 @@ _log = logging.getLogger(__name__)
 
 
 class Quantizer:
-    """Quantizes one float model, given as a path or as the bytes of a .tflite or .litertlm file.
+    """Quantizes one float model, given as a path or as the bytes of a .tflite, .litertlm or .task.
 
     A recipe is a built-in name, a path, a dict or a `Recipe`. `target`, `io`, `shape`, `strict`,
     `min_snr` and `max_kl` override its keys of those names. `jobs` spreads calibration over
@@ -105,6 +106,8 @@ class Quantizer:
             [statistics] if isinstance(statistics, Statistics | str | os.PathLike) else statistics
         )
         saved = list(parts or ())
+        if saved or labels is not None:
+            self._refuse_task("--statistics" if saved else "--labels")
         calibrator: Callable[[Samples | None], Calibrator]
         calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
         if saved:
@@ -131,6 +134,7 @@ class Quantizer:
         scheduler: str | None = None,
     ) -> Statistics:
         """The statistics that a recipe needs, for `quantize(recipe, statistics=...)`."""
+        self._refuse_task("`ptq calibrate`")
         loaded = self._load(recipe, target=target, io=io, shape=shape, strict=strict)
         return self._fitted_to(loaded)._statistics(
             loaded, data, trust_data, Workers(jobs, scheduler)
@@ -207,6 +211,7 @@ class Quantizer:
         from ptq.tuning.search import Goal
         from ptq.tuning.tuner import tune
 
+        self._refuse_task("`ptq tune`")
         if self._bundle:
             if any(each is not None for each in (min_snr, max_drop, max_ram, labels, metric)):
                 raise Error(
@@ -266,6 +271,16 @@ class Quantizer:
     ) -> Draft:
         """Quantizes every model of the file, the main one with the data, and checks the result."""
         models, start = self._models, Start(recipe)
+        if isinstance(self.file, Task):
+            if data is not None and check and not trust_data:
+                plausibility.check_scaling(data)
+
+            def alone(one: FloatModels, own: LoadedRecipe, samples: Samples | None) -> Draft:
+                member = copy(self)
+                member.file, member._models, member._main = one.file, one, one.main
+                return member._draft(own, samples, calibrator, check=check, trust_data=trust_data)
+
+            return models.draft_each(recipe, data, alone, partial(start.text, {}))
         jobs = models.jobs(recipe)
         job = jobs.pop(self.file.main)
         # The other models and the data come first, so that a fault shows before the long work.
@@ -321,9 +336,11 @@ class Quantizer:
 
     def _load(self, source: RecipeSource, **overrides: Any) -> LoadedRecipe:
         recipe = load_recipe(source, **overrides)
-        if self.file.is_archive:
-            return recipe.model_copy(update={"target": bundle_target(recipe.target)})
-        return recipe
+        return recipe.model_copy(update={"target": target_for(self.file, recipe.target)})
+
+    def _refuse_task(self, what: str) -> None:
+        if isinstance(self.file, Task):
+            raise Error(f"{what} is for one model, and a .task has several; unzip it and give one")
 
     def _fitted_to(self, recipe: LoadedRecipe) -> Quantizer:
         """A copy whose main model has the shapes that the recipe and its target fix."""

@@ -37,7 +37,7 @@ class Result:
         self.report = report = draft.report
         """Sizes, precisions, fallbacks, warnings and error. Print it for a summary."""
         report.bytes_after = draft.file.size
-        if not any(op.is_quantized for op in report.operators):
+        if not report.quantizes_anything:
             why = "" if report.repairs else "; `ptq plan` shows what each one gets"
             report.warnings.append(f"no operator was quantized{why}")
         elif report.bytes_after > report.bytes_before:

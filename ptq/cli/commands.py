@@ -51,7 +51,7 @@ def apply(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Quantize a .tflite model or a .litertlm bundle.
+    """Quantize a .tflite model, a .litertlm bundle or a MediaPipe .task.
 
     RECIPE is a YAML file or a built-in name; `ptq recipes` lists those.
 

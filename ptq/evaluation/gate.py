@@ -18,6 +18,8 @@ from ptq.recipe.loading import LoadedRecipe
 
 FLOOR_DB = 15
 STREAM_FLOOR_DB = 20
+CROPPING_FLOOR_DB = 40
+"""For a detector whose boxes decide what another model sees. It is a goal, and refuses nothing."""
 MAX_KL = {"classes": 0.08, "tokens": 0.5}
 MAX_POINTS = 3
 """Of accuracy on labels, and of the answers where there are only two."""
@@ -66,11 +68,17 @@ class Gate:
     is_on_made_up_samples: bool = False
     holds_on_other_samples: bool = False
     """A search also holds the floor against the SNR that is expected of probabilities elsewhere."""
+    feeds_other_models: bool = False
 
     @classmethod
     def of(cls, recipe: LoadedRecipe) -> Gate:
         is_lifted = recipe.states_floor and recipe.min_snr is None and recipe.max_kl is None
-        return cls(recipe.min_snr, recipe.max_kl, is_enforced=not is_lifted)
+        return cls(
+            recipe.min_snr,
+            recipe.max_kl,
+            is_enforced=not is_lifted,
+            feeds_other_models=recipe.is_for_a_chain,
+        )
 
     @property
     def floor_db(self) -> float:
@@ -104,6 +112,11 @@ class Gate:
                 found.append(expected._replace(is_tolerated=True))
             if self.floor_db >= FLOOR_DB:
                 found += self._defaults(output)
+        is_detector = any(output.task == "anchors" for output in outputs)
+        if is_detector and self.feeds_other_models and self.min_snr is None:
+            where = " in a detector that crops for other models"
+            goals = (_at_least(each.snr_db, CROPPING_FLOOR_DB, each, where) for each in outputs)
+            found += (goal._replace(is_tolerated=True) for goal in goals)
         is_language = any(output.task == "tokens" for output in outputs)
         if accuracy and self.floor_db >= FLOOR_DB and not is_language:
             fall = f"accuracy falls from {accuracy.original:.1f}% to {accuracy.quantized:.1f}%"

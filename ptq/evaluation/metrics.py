@@ -92,6 +92,10 @@ class OutputError(Record):
         small = self.small_columns_snr_db
         return self.snr_db if small is None else min(self.snr_db, small)
 
+    def within(self, model: str) -> OutputError:
+        """The same figures, named as those of one model in a file of several."""
+        return self.model_copy(update={"name": f"{model}: {self.name}"})
+
     def __str__(self) -> str:
         lower = {
             "small columns": self.small_columns_snr_db,

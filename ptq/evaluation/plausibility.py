@@ -61,7 +61,7 @@ def _refusal(cause: str) -> DataError:
 def check(data: Data, given: GivenSamples, *, sets_ranges: bool, is_part: bool = False) -> None:
     """Raises DataError with the likely cause. Samples that are part of a calibration may be few."""
     evaluator, count = given.evaluator, len(given.all.numbers)
-    _check_scaling(data)
+    check_scaling(data)
     _check_inputs(evaluator.model, given.all, sets_ranges=sets_ranges)
     least = min(LEAST_DISTINCT, count) if is_part else LEAST_DISTINCT
     if _distinct_rows(evaluator.samples, given.distinct) < least:
@@ -69,7 +69,7 @@ def check(data: Data, given: GivenSamples, *, sets_ranges: bool, is_part: bool =
     _check_answers(evaluator)
 
 
-def _check_scaling(data: Data) -> None:
+def check_scaling(data: Data) -> None:
     """Refuses a mean and a std that are meant for pixels from 0 to 1."""
     if not isinstance(data, ImageFolder) or data.std is None:
         return

@@ -1,4 +1,4 @@
-"""Reads and writes .tflite and .litertlm files. This is the only code that knows flatbuffers."""
+"""Reads and writes .tflite, .litertlm and .task files. No other code knows flatbuffers."""
 
 from ptq.formats.reader import OPERATOR_NAMES, read_model
 from ptq.formats.writer import ModelFile, model_bytes, model_size, save_model

@@ -88,8 +88,9 @@ class SingleModel:
     suffix: ClassVar[str] = ".tflite"
     is_archive: ClassVar[bool] = False
 
-    def __init__(self, source: PathLike | bytes) -> None:
-        self._source, self._model = source, read_model(source)
+    def __init__(self, source: PathLike | bytes, label: str | None = None) -> None:
+        """Messages call it `label`, or else by its path."""
+        self._source, self._label, self._model = source, label, read_model(source, label)
         assert self._model.source is not None
         self.size = self._model.source.nbytes
         self.main = Section(MODEL, "main", 0, self.size)
@@ -109,7 +110,7 @@ class SingleModel:
         return False
 
     def label_of(self, section: Section) -> str:
-        return str(self._model.path or "the model")
+        return str(self._label or self._model.path or "the model")
 
     def with_models(self, replacements: Mapping[Section, ModelFile]) -> OutputFile:
         return replacements[self.main]

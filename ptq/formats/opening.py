@@ -6,13 +6,16 @@ from ptq.errors import ModelError
 from ptq.files import PathLike
 from ptq.formats.container import Container, SingleModel
 from ptq.formats.litertlm import is_bundle, read_bundle
+from ptq.formats.task import Task, is_task
 
 
 def open_container(source: PathLike | bytes, tokenizer: PathLike | None = None) -> Container:
     """Opens a path, or the content of a file. A file that takes text is a `Bundle`."""
     source = path_or_bytes(source)
     takes_text = tokenizer is not None or is_bundle(source)
-    return read_bundle(source, tokenizer) if takes_text else SingleModel(source)
+    if takes_text:
+        return read_bundle(source, tokenizer)
+    return Task(source) if is_task(source) else SingleModel(source)
 
 
 def path_or_bytes(source: object) -> PathLike | bytes:

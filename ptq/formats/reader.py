@@ -39,11 +39,11 @@ _DTYPES = list(DType)
 _DENSE = 0
 
 
-def read_model(source: PathLike | bytes) -> Model:
+def read_model(source: PathLike | bytes, label: str | None = None) -> Model:
     """Reads a path or a file's content. Constants stay in the file until they are used."""
     if isinstance(source, bytes):
-        return parse_model(source, "the model")
-    model = parse_model(_mapped(path := Path(source)), str(path))
+        return parse_model(source, label or "the model")
+    model = parse_model(_mapped(path := Path(source)), label or str(path))
     model.path = path
     return model
 
@@ -57,6 +57,8 @@ def parse_model(data: MappedFile | bytes, label: str) -> Model:
             f"{label} is a LiteRT-LM bundle; this command takes a .tflite, "
             "so unpack its model with litert-lm-peek"
         )
+    if data[4:8] != layouts.IDENTIFIER and label.endswith(".task"):
+        raise ModelError(f"{label} is an archive; this command takes a .tflite, so unzip it")
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
     try:

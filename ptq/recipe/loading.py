@@ -45,6 +45,8 @@ class LoadedRecipe(RecipeKeys):
     """How many of the first rules come from built-in recipes."""
     states_floor: bool = False
     """Whether `min_snr` is given, as a number or as null."""
+    is_for_a_chain: bool = False
+    """Whether its model is one of several that hand their results on, as those of a .task do."""
 
 
 @cache

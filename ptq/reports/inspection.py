@@ -15,7 +15,7 @@ from ptq.graph import Buffer, DType, Model, Operator, Tensor
 from ptq.ops import CONVERSIONS, precision_of
 from ptq.ops.precision import unconverted
 from ptq.record import Record
-from ptq.targets import Status
+from ptq.targets import Status, target_for
 from ptq.text import byte_size, counted, listed, printable, shortened, table
 
 if TYPE_CHECKING:
@@ -210,10 +210,7 @@ def inspect(model: PathLike | bytes, *, target: PathLike | None = None) -> Inspe
     With a `target`, the result's `problems` list what will not run there.
     """
     file = open_container(model)
-    if target is not None and file.is_archive:
-        from ptq.targets import bundle_target
-
-        target = bundle_target(target)
+    target = target and target_for(file, target)
     described = {
         section: describe(file.model(section), target)
         for section in file.models

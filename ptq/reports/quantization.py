@@ -99,6 +99,9 @@ class SectionReport(Record):
     name: str | None
     bytes_before: int
     bytes_after: int | None = None
+    checked_samples: int = 0
+    checked_on: Basis | None = None
+    """Like the report's, for a model of a .task."""
 
 
 class DataRead(Record):
@@ -174,8 +177,17 @@ class Report(Record):
                     op.pop(key, None)
         return fields
 
+    @property
+    def quantizes_anything(self) -> bool:
+        return any(op.is_quantized for op in self.operators)
+
+    def emptied(self) -> Report:
+        """A report on the same recipe, to which models have yet to be added."""
+        kept = {key: getattr(self, key) for key in ("recipe", "target", "inputs", "outputs")}
+        return Report(**kept, bytes_before=0, operators=[])
+
     def add_section(self, name: str, other: Report) -> None:
-        """Adds the report on another model of the same bundle."""
+        """Adds the report on another model of the same file."""
 
         def prefixed(lines: list[str]) -> list[str]:
             return [f"{name}: {line}" for line in lines]
@@ -185,6 +197,16 @@ class Report(Record):
         ]
         self.notes += prefixed(other.notes)
         self.warnings += prefixed(other.warnings)
+        self.data = self.data or other.data
+        self.error += [each.within(name) for each in other.error]
+        self.repairs += [
+            r.model_copy(update={"reason": f"{name}: {r.reason}"}) for r in other.repairs
+        ]
+        if other.repaired_because and not self.repaired_because:
+            self.repaired_because = f"in {name} {other.repaired_because}"
+            self.repaired_from_db = other.repaired_from_db
+        if other.checked_on and self.checked_on in (None, "made-up"):
+            self.checked_samples, self.checked_on = other.checked_samples, other.checked_on
         runtimes = filter(None, (self.needs_runtime, other.needs_runtime))
         self.needs_runtime = max(runtimes, key=lambda v: [*map(int, v.split("."))], default=None)
 
@@ -257,6 +279,12 @@ class Report(Record):
         if not self.error:
             if self.bytes_after is not None:
                 yield f"not measured; `ptq validate` compares the result with {original}"
+            return
+        if checked := [each for each in self.sections if each.checked_on]:
+            for each in checked:
+                extent = counted(each.checked_samples, "sample") + _BASES.get(each.checked_on, "")
+                yield f"{each.name}, against {original}, on {extent}"
+                yield from (str(e) for e in self.error if e.name.startswith(f"{each.name}: "))
             return
         extent = counted(self.checked_samples, "passage" if self.checked_tokens else "sample")
         basis = _BASES.get(self.checked_on, "")

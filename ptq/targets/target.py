@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ptq.errors import RecipeError, listing, suggestion
 from ptq.files import PathLike
+from ptq.formats.container import Container
 from ptq.graph import DType, Form, Operator, Tensor
 from ptq.ops import CONVERSIONS, Precision, Role, Scale, precision_of, spec_of, weights_of
 from ptq.ops.precision import granularity_of, is_stored
@@ -21,6 +22,12 @@ from ptq.targets.limits import Condition, Limit, common_limits
 from ptq.targets.migration import RECURRENT_IDS
 from ptq.targets.runtimes import first_runtime, parse_release
 from ptq.targets.scales import bad_form, recurrent_problem, scale_problem
+
+_MEANINGS: dict[str, dict[str | None, str]] = {
+    ".litertlm": {None: "litert-lm", "gpu": "litert-lm-gpu"},
+    ".task": {None: "mediapipe-task", "mediapipe": "mediapipe-task"},
+}
+"""By the suffix of a format, the targets that stand in for others, or for none."""
 
 
 class Status(IntEnum):
@@ -202,9 +209,10 @@ class Target(TargetKeys):
         return [self.bias_type(activations), DType.INT32]
 
 
-def bundle_target(source: PathLike | None) -> PathLike:
-    """The target that a name means for a bundle, which LiteRT-LM runs on backends of its own."""
-    return "litert-lm-gpu" if source == "gpu" else source or "litert-lm"
+def target_for(file: Container, source: PathLike | None) -> PathLike | None:
+    """The target that a name means for a file, whose format may have a runtime of its own."""
+    meanings = _MEANINGS.get(file.suffix, {})
+    return meanings.get(source, source) if isinstance(source, str | None) else source
 
 
 def load_target(source: PathLike | None) -> Target:

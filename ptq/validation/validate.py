@@ -11,15 +11,18 @@ from numpy.typing import ArrayLike
 
 from ptq.analysis.structure import seem_swapped
 from ptq.data import Data, Texts, data_files
-from ptq.errors import DataError, Error, ModelError
+from ptq.data.sharing import load_for_each
+from ptq.errors import DataError, Error, ModelError, about
 from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Gate
 from ptq.evaluation.held_out import GivenSamples, checked_count
 from ptq.evaluation.label_check import checked_labels
+from ptq.evaluation.labels import Pair
 from ptq.evaluation.language import BundleEvaluator
 from ptq.files import REPORT_FILE, PathLike, check_output
 from ptq.formats.litertlm import Bundle, is_bundle, read_bundle
 from ptq.formats.opening import open_container, path_or_bytes
+from ptq.formats.task import Task, is_task
 from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus, Passage
 from ptq.language.text import open_for_text
@@ -64,6 +67,13 @@ def validate(
     sources = path_or_bytes(original), path_or_bytes(quantized)
     if tokenizer is not None and open_for_text(sources[0], tokenizer)[1]:
         data, tokenizer = Texts(data, tokenizer), None
+    if tokenizer is None and any(map(is_task, sources)):
+        if labels is not None or layers or report is not None or state or context is not None:
+            raise Error(
+                "--labels, --layers, --report, --state and --context are for one model, and a "
+                ".task has several; unzip it and give one"
+            )
+        return _of_tasks(*sources, data, backend=backend, min_snr=min_snr)
     are_bundles = tokenizer is not None or any(map(is_bundle, sources))
     if are_bundles and (labels is not None or report is not None):
         raise Error(
@@ -122,6 +132,48 @@ def validate(
 
         write_page("validation.html", report, inputs, result=result, names=[p.name for p in paths])
     return result
+
+
+def _of_tasks(
+    original: PathLike | bytes,
+    quantized: PathLike | bytes,
+    data: Data,
+    *,
+    backend: str | None,
+    min_snr: float | None,
+) -> Validation:
+    """Compares each model of a .task that the samples fit with the other's of that name."""
+    first, second = open_container(original), open_container(quantized)
+    if not (isinstance(first, Task) and isinstance(second, Task)):
+        raise ModelError("only one of the files is a .task; give two, or unzip it and give a model")
+    twins = {section.name: section for section in second.models}
+    if lacking := [section.name for section in first.models if section.name not in twins]:
+        raise ModelError(
+            f"{second.label} lacks the model {lacking[0]}; compare a .task with the one that it "
+            "was made from"
+        )
+    found, warnings = dict[str, Validation](), []
+    for section, samples in load_for_each(data, {s: first.model(s) for s in first.models}).items():
+        if isinstance(samples, DataError):
+            warnings.append(f"{section.name} was not compared, since {samples}")
+            continue
+        paths = first.member(section).path, second.member(twins[section.name]).path
+        with about(section.name):
+            found[section.name] = own = validate(*paths, samples, backend=backend, min_snr=min_snr)
+        warnings += [f"{section.name}: {warning}" for warning in own.warnings]
+    latencies = [each.latency_ms for each in found.values()]
+    whole = {
+        "outputs": [output.within(name) for name, each in found.items() for output in each.outputs],
+        "latency_ms": Pair(
+            original=sum(each.original for each in latencies),
+            quantized=sum(each.quantized for each in latencies),
+        ),
+        "accuracy": None,
+        "warnings": warnings,
+        "float_bytes": first.size,
+        "quantized_bytes": second.size,
+    }
+    return next(iter(found.values())).model_copy(update=whole)
 
 
 def _passages(
