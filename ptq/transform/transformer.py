@@ -18,6 +18,7 @@ from ptq.analysis.structure import computes_in_integers
 from ptq.formats.reader import kept_places
 from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.buffers import Computed
+from ptq.graph.calls import callees_of, keep_subgraphs
 from ptq.graph.forms import HALVES, PLAIN
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
@@ -35,7 +36,15 @@ def transform(model: Model, plan: Plan) -> Model:
     rewrites = {graph: _Rewrite(graph, plan, buffers) for graph in model.subgraphs}
     signatures = [rewrites[old.subgraph].signature(old) for old in model.signatures]
     graphs = [rewrite.result for rewrite in rewrites.values()]
-    return replace(model, subgraphs=graphs, signatures=signatures, source=None, path=None)
+    result = replace(model, subgraphs=graphs, signatures=signatures, source=None, path=None)
+    # Nothing calls the initializer of frozen variables any more, and nothing is left in it.
+    used = {
+        0,
+        *callees_of(result, result.operators),
+        *(graphs.index(s.subgraph) for s in signatures),
+    }
+    keep_subgraphs(result, [n for n, graph in enumerate(graphs) if n in used or graph.tensors])
+    return result
 
 
 class _Rewrite:

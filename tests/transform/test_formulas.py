@@ -99,6 +99,7 @@ def test_computed_weights_are_quantized_and_stored_once(spelling):
     model, data = case(SPELLINGS[spelling])
     result = quantized(model, "int8-dynamic")
     assert kinds(result) == ["FULLY_CONNECTED"]
+    assert len(read_model(result.to_bytes()).subgraphs) == 1
     assert len(result.to_bytes()) < 96 * 64 + 3000
     assert worst_snr(model, result.to_bytes(), data) > 36
 
@@ -153,6 +154,19 @@ def test_signatures_share_what_they_compute_alike():
     )
     assert kinds(result) == ["FULLY_CONNECTED"] * 2
     assert len({op.inputs[1].buffer for op in operators(result)}) == 1
+
+
+def test_a_frozen_variable_is_a_constant_inside_a_loop():
+    net = Program(count=8)
+    handle = net.variable("kernel", net.weights(64, 64).stored())
+
+    def body(inner, x, handle):
+        return [inner.dense(x, weights=inner.read(handle, 64, 64)), handle]
+
+    model, data = net.done(y=net.repeat(2, body, net.input(4, 64), handle)[0])
+    result = quantized(model, "int8-dynamic")
+    assert len(result.to_bytes()) < 0.5 * len(model)
+    assert worst_snr(model, result.to_bytes(), data) > 33
 
 
 def test_a_variable_that_a_call_writes_is_no_constant():
