@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import sqrt
 
 import numpy as np
 
@@ -17,15 +18,21 @@ from ptq.plugin import (
     Layer,
     Measure,
     Range,
+    Reaches,
     Request,
     Tensor,
+    gate_of,
+    may_hold_tokens,
 )
+
+from .tails import span_of
 
 PLUGINS = {
     "minmax": ":MinMaxLimits",
     "percentile": ":PercentileLimits",
     "mse": ":MseLimits",
     "entropy": ":EntropyLimits",
+    "tails": ":TailLimits",
 }
 
 Limits = tuple[float, float]
@@ -34,6 +41,8 @@ Cost = Callable[[Array, Array], Array]
 _FRACTIONS = np.geomspace(1, 1 / 32, 96)
 _LEAST_GAIN = 0.97
 """A narrower range must cut the cost to this share, since a smaller gain may be chance."""
+_EXCEEDING = 64
+"""Of tokens, more channels may exceed a limit, since `smooth` leaves room itself."""
 
 
 class MinMaxLimits(ActivationRange):
@@ -111,6 +120,36 @@ class MseLimits(ClippingSearch):
             return np.asarray(noise + beyond(lows, 0, first) + beyond(highs, last, -1))
 
         return cost
+
+
+class TailLimits(MseLimits):
+    """The range that the channels are expected to need on samples that calibration has not seen.
+
+    It is narrowed halfway to that of `mse`, except for a transformer's tokens. There the rare large
+    values are those that matter, such as the first token's.
+    """
+
+    def requests(self, tensor: Tensor, layer: Layer) -> Iterator[Request[Measure]]:
+        yield Request(Reaches, tensor, is_optional=True)
+        if not may_hold_tokens(tensor):
+            yield Request(Histogram, tensor)
+
+    def limits(self, tensor: Tensor, layer: Layer, context: Context) -> Limits:
+        low, high = context.measurements[Request(Range, tensor)].limits
+        has_tokens = may_hold_tokens(tensor)
+        clipped = (low, high) if has_tokens else super().limits(tensor, layer, context)
+        is_layers_output = tensor in layer.op.outputs and any(w.patches for w in layer.weights)
+        is_cut = is_layers_output and layer.precision.activations is DType.INT8
+        gate = gate_of(tensor, context.outputs) if is_cut else None
+        if (span := span_of(context.measurements.get(Request(Reaches, tensor)), gate)) is None:
+            return clipped
+        # Unlike rounding errors, those of clipping have one sign, and add up in later layers.
+        lower, upper = (
+            sqrt(narrow / wide) if narrow * wide > 0 else 1
+            for narrow, wide in zip(clipped, (low, high), strict=True)
+        )
+        below, above = (t.limit(_EXCEEDING) if has_tokens else t.limit() for t in span.tails)
+        return -below * (1 if gate else lower), above * upper
 
 
 class EntropyLimits(ClippingSearch):

@@ -41,13 +41,17 @@ def divergence(want: np.ndarray, got: np.ndarray) -> float:
     return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
+def _holds_only_tokens(data: Path) -> bool:
+    return all(values.dtype.kind == "i" for values in np.load(data).values())
+
+
 class Judge:
     """Compares files with one float model."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._data, self._labels = folder / f"{name}.eval.npz", folder / f"{name}.labels.npy"
         self._expected = list(first_outputs(folder / f"{name}.tflite", self._data))
-        self._is_language_model = self._expected[0].ndim == 2
+        self._is_language_model = self._expected[0].ndim == 2 and _holds_only_tokens(self._data)
         self._is_small = (folder / f"{name}.tflite").stat().st_size < SMALL_BYTES
         self._seen: dict[bytes, list[np.ndarray]] = {}
 
@@ -78,7 +82,8 @@ class Judge:
             want, got = map(np.stack, zip(*self._pairs(path), strict=True))
             text = f"{snr(want, got):.1f} dB"
             if self._labels.exists():
-                text += f", {100 * np.mean(got.argmax(1) == np.load(self._labels)):.1f}%"
+                labels = np.load(self._labels)  # Negative where a token is padding.
+                text += f", {100 * np.mean((got.argmax(-1) == labels)[labels >= 0]):.1f}%"
         return f"{text}, {byte_size(path.stat().st_size)}"
 
 

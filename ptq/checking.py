@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from ptq.errors import CheckError, Error
 from ptq.evaluation import made_up
-from ptq.evaluation.evaluator import Candidate, Evaluator
+from ptq.evaluation.evaluator import Candidate, Comparison, Evaluator
 from ptq.evaluation.gate import Basis, Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, Fold, HeldOut
 from ptq.evaluation.timing import timed
@@ -26,6 +28,7 @@ from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report
 from ptq.text import listed
 from ptq.tuning.alternative import offer_alternative
+from ptq.tuning.methods import Simpler, with_accurate_methods, without_harmful_steps
 from ptq.tuning.start import Changes
 
 if TYPE_CHECKING:
@@ -37,6 +40,8 @@ _HEAVY_WORK = 1e10
 """Multiplications over all samples. Beyond this, only one fold is held out."""
 _FITTING_WORK = 20
 """Rounding that learns from the samples costs about as much as so many runs of them."""
+_WITH_BETTER = "with the better methods that it needs to pass the check"
+_WITHOUT_SOME = "without the steps that made it worse"
 
 
 class Check(Protocol):
@@ -44,6 +49,9 @@ class Check(Protocol):
 
     def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
         """Compares the draft with the float model. None if there is nothing to run it on."""
+
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+        """The draft, or one with methods that serve this model better, at the same precision."""
 
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         """A draft that passes, with its verdict. Raises CheckError if none is found."""
@@ -62,10 +70,13 @@ def checked(draft: Draft, recipe: LoadedRecipe, check: Check) -> Draft:
     if verdict is None:
         return draft
     gate.require_use_of_max_kl(verdict.comparison)
-    if gate.is_enforced and verdict.margin_db < 0 and (verdict.losses or not recipe.strict):
+    if gate.is_enforced and not recipe.strict:
+        draft, verdict = check.choose_methods(draft, verdict)
+    falls_short = verdict.margin_db < 0 or draft.report.has_better_methods
+    if gate.is_enforced and falls_short and (verdict.losses or not recipe.strict):
         draft, verdict = check.repair(draft, verdict)
     check.record(draft, verdict)
-    was_repaired = gate.is_enforced and draft.report.repairs
+    was_repaired = gate.is_enforced and draft.report.repaired_because
     draft.needs_no_repair = verdict.margin_db >= 0 or not was_repaired
     return draft
 
@@ -88,6 +99,24 @@ class TensorCheck:
             return self._on_given(draft, gate, self.given, self._folds_to_run(self.given))
         return self._on_made_up(draft, replace(gate, is_on_made_up_samples=True))
 
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+        if not self.given or self.source.calibrator.samples is None:
+            return draft, verdict
+        accurate = with_accurate_methods(self.job.recipe) if verdict.margin_db < 0 else None
+        if accurate and (found := self._if_better(draft, verdict, accurate, _WITH_BETTER)):
+            report = found[0].report
+            report.follow_repair(draft.report, verdict, [])
+            report.has_better_methods = True
+            return found
+        simpler = self._without_harmful_steps(verdict)
+        if simpler and (found := self._if_better(draft, verdict, simpler.recipe, _WITHOUT_SOME)):
+            found[0].report.notes.append(
+                f"Left out, since held-out samples came out {simpler.gain_db:.1f} dB better "
+                f"without: {listed(simpler.steps, len(simpler.steps))}."
+            )
+            return found
+        return draft, verdict
+
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         from ptq.tuning.repair import Repairer
 
@@ -100,12 +129,40 @@ class TensorCheck:
             draft.report.timing = timed(self.original, draft.path(), samples, self.job.target)
             offer_alternative(draft, self.source, self.job, self.given, verdict.comparison)
 
+    def _without_harmful_steps(self, verdict: Verdict) -> Simpler | None:
+        held_out, compared = self._held_out, verdict.comparison.shares
+        folds = [fold for fold in held_out.folds if not fold.numbers.isdisjoint(compared)]
+        if verdict.basis != "held-out" or not folds:
+            return None
+
+        def compare(recipe: LoadedRecipe) -> Comparison:
+            build = partial(_quantized, Job.checked(recipe, self.source.model))
+            return HeldOut(held_out.evaluator, held_out.gate, folds).verdict(build).comparison
+
+        with suppress(Error):
+            return without_harmful_steps(self.job.recipe, verdict.comparison, compare)
+        return None
+
+    def _if_better(
+        self, draft: Draft, verdict: Verdict, recipe: LoadedRecipe, why: str
+    ) -> tuple[Draft, Verdict] | None:
+        """The result of another recipe, if that is better. A repair then starts from it."""
+        from ptq.tuning.repair import redrafted
+
+        # That it cannot be made is no fault of the recipe that was asked for.
+        with suppress(Error):
+            other = replace(self, job=Job.checked(recipe, self.source.model))
+            other_draft = redrafted(draft, self.source, other.job, {}, why)
+            found = other.evaluate(other_draft, self._held_out.gate)
+            if found and (found.margin_db >= 0 or found.rank > verdict.rank):
+                self.job, self._held_out = other.job, other._held_out
+                return other_draft, found
+        return None
+
     def _on_given(
         self, draft: Draft, gate: Gate, evaluator: Evaluator, folds: list[Fold]
     ) -> Verdict | None:
-        def build(cache: Cache) -> Model:
-            return Pipeline(cache, self.job).quantize()[0]
-
+        build = partial(_quantized, self.job)
         evaluator.record()
         self._held_out = HeldOut(evaluator, gate, folds)
         try:
@@ -187,6 +244,10 @@ class TextCheck:
         self._run_other_models(draft, has_text=found is not None)
         return verdict
 
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+        """Keeps the draft: on a language model, other methods take far longer than the recipe."""
+        return draft, verdict
+
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         from ptq.tuning.repair import widen_in_steps
 
@@ -239,6 +300,10 @@ class TextCheck:
         yield "a repair widens only the main model, and leaves alone what your rules select"
         if recipe.kv_cache != "float32":
             yield f"its {recipe.kv_cache} caches may be too coarse; try a wider `kv_cache`"
+
+
+def _quantized(job: Job, source: Cache) -> Model:
+    return Pipeline(source, job).quantize()[0]
 
 
 def _warn_unchecked(draft: Draft, why: str) -> None:

@@ -15,10 +15,12 @@ from ptq.calibration.store import Store
 from ptq.errors import CheckError, listing
 from ptq.export.firmware.footprint import footprint_of
 from ptq.formats.metadata import image_ranges
-from ptq.graph import Model, Operator
+from ptq.graph import Array, Model, Operator
 from ptq.graph.calls import CALLS
+from ptq.ops import Weights
 from ptq.passes.halves import widening_notes
 from ptq.planning.algorithm import Context, Plan
+from ptq.planning.bias import correct_biases, corrected_layers, input_errors
 from ptq.planning.choose import (
     AssumedMeasurements,
     Choice,
@@ -69,6 +71,7 @@ class Pipeline:
         self.review()
         context = self._context()
         plan = self._solve_and_materialize(self.choices.values(), self.ranges, context)
+        correct_biases(plan, self._input_errors(plan))
         result = self._transform(plan)
 
         report = self._report()
@@ -165,6 +168,12 @@ class Pipeline:
         LargeConstants(self.choices, reviewer.aliases, self._job.target, context).add_to(plan)
         return plan
 
+    def _input_errors(self, plan: Plan) -> dict[Weights, Array]:
+        """Measures the mean error of the activations, for the layers with bias correction."""
+        if not (layers := corrected_layers(self.choices.values())):
+            return {}
+        return input_errors(layers, plan, self.model, self._prepared.stage, self._cache.calibrator)
+
     def _transform(self, plan: Plan) -> Model:
         """Builds the quantized graph. Raises CheckError if the target would get it wrong."""
         result = transform(self.model, plan)
@@ -181,8 +190,18 @@ class Pipeline:
         requests = self._manager.requests(choices, self.ranges.stated)
         self.measure(chain(requests, self._model_io.kv_caches.requests()))
 
+    def _calibrate_roundings(self) -> None:
+        """Measures what depends on the scales, if the samples feed every signature."""
+        samples = self._cache.calibrator.samples
+        is_whole = samples and len(samples.entries) == len(self.model.entries)
+        if is_whole and corrected_layers(self.choices.values()):
+            self.review()
+            # How the weights are rounded has no bearing on those scales.
+            choices = [_with_plain_weights(choice) for choice in self.choices.values()]
+            self._input_errors(self._solve_and_materialize(choices, self.ranges, self._context()))
+
     def calibrate_alternatives(self) -> None:
-        """Also measures before each optional pass, for recipes and targets that skip it."""
+        """Also measures for recipes and targets that skip an optional pass, and for biases."""
         target, constants = self._job.target, self._cache.constants
         is_static = any(choice.is_static for choice in self.choices.values())
         for each in self._prepared.alternatives if is_static else ():
@@ -191,6 +210,7 @@ class Pipeline:
             manager = AlgorithmManager(Aliases(each.model), target, {}, {})
             requests = manager.requests(choices.values(), ())
             self._cache.calibrator.measure(each.model, each.stage, requests)
+        self._calibrate_roundings()
 
     def measure(self, requests: Iterable[Request[Measure]]) -> Measurements:
         return self._cache.calibrator.measure(self.model, self._prepared.stage, requests)
@@ -211,7 +231,9 @@ class Pipeline:
         }
 
     def _context(self) -> Context:
-        return Context(self.ranges.measurements, self._cache.constants, self._prepared.memo)
+        outputs = {tensor for graph in self.model.subgraphs for tensor in graph.outputs}
+        measurements = self.ranges.measurements
+        return Context(measurements, self._cache.constants, self._prepared.memo, outputs)
 
     def _finish(self, result: Model, report: Report) -> None:
         """Brings the metadata up to date, and reports what only the result shows."""
@@ -261,3 +283,8 @@ class Pipeline:
             ],
             warnings=[*job.warnings, *self._reviewer.warnings, *self._model_io.ids.warnings],
         )
+
+
+def _with_plain_weights(choice: Choice) -> Choice:
+    weights = with_plain_methods(choice).settings.weights
+    return replace(choice, settings=replace(choice.settings, weights=weights))

@@ -1,5 +1,6 @@
 """The interface for plug-ins. The built-in ones import nothing else. See docs/plugins.md."""
 
+from ptq.analysis.gates import GatedActivation, gate_of, is_only_scaled
 from ptq.analysis.masks import before_softmax, is_mask_cast, is_mask_fill
 from ptq.analysis.normalizations import (
     Variance,
@@ -10,6 +11,7 @@ from ptq.analysis.normalizations import (
     variance_of,
 )
 from ptq.analysis.probing import probed, scalar
+from ptq.analysis.roles import may_hold_tokens
 from ptq.calibration import (
     Histogram,
     Measure,
@@ -53,6 +55,7 @@ __all__ = [
     "Drift",
     "Editor",
     "Form",
+    "GatedActivation",
     "Histogram",
     "Layer",
     "Measure",
@@ -92,10 +95,13 @@ __all__ = [
     "before_softmax",
     "bias_of",
     "follows_mean",
+    "gate_of",
     "is_centred_square",
     "is_mask_cast",
     "is_mask_fill",
+    "is_only_scaled",
     "is_row_statistic",
+    "may_hold_tokens",
     "normalized_stream",
     "probed",
     "reduced_axes",

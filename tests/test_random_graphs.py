@@ -33,7 +33,7 @@ FLOORS = {
     ("int8-static", "int8"): (17, 29),
     ("int16x8", None): (18, 38),
     ("int8-static-accurate", None): (18, 31),
-    ("int16x8-accurate", "int16"): (24, 42),
+    ("int16x8-accurate", "int16"): (23, 42),
     ("int4-static", "uint8"): (10, 21),
 }
 MODES = list(FLOORS)

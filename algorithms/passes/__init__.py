@@ -3,6 +3,7 @@
 PLUGINS = {
     "balance": ".scaling:Balance",
     "equalize": ".scaling:Equalize",
+    "equalize_activations": ".activations:EqualizeActivations",
     "flatten_dense": ".layers:FlattenDense",
     "flatten_gather": ".lookups:FlattenGather",
     "fold_scalings": ".speed:FoldScalings",

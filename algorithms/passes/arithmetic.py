@@ -22,6 +22,7 @@ from ptq.plugin import (
     Tensor,
     follows_mean,
     is_centred_square,
+    is_only_scaled,
     probed,
     reduced_axes,
     scalar,
@@ -51,7 +52,7 @@ class FuseGelu(Pass):
 
     def replacement(self, op: Operator, context: PassContext) -> OpBuilder | None:
         """Returns a replacement if `op` is the last MUL of a formula for a multiple of GELU."""
-        if not (result := op.outputs[0]).is_float or _is_only_scaled(result):
+        if not (result := op.outputs[0]).is_float or is_only_scaled(result):
             return None
         for x in _factors(op):
             may_be_input = len(x.readers) > 1 and x.shape == result.shape
@@ -95,12 +96,6 @@ class ApproximateGelu(Pass):
             logit = new.binary("MUL", cut, new.binary("ADD", cubic, _LINEAR * _REACH))
         new.binary("MUL", x, new.add("LOGISTIC", logit))
         yield new
-
-
-def _is_only_scaled(tensor: Tensor) -> bool:
-    """Whether the tensor's only reader multiplies it by a number."""
-    is_scaled = (op.kind == "MUL" and any(map(scalar, op.operands)) for op in tensor.readers)
-    return len(tensor.readers) == 1 and all(is_scaled)
 
 
 def _factors(product: Operator, depth: int = 3) -> Iterator[Tensor]:

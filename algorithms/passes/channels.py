@@ -166,18 +166,26 @@ class ChannelGroups:
             for op, is_writer in neighbours:
                 if any(operand in keep for operand in op.operands if operand.is_constant):
                     return False
-                if layer_weights(op) or constant_position(op) is not None:
+                if self._absorbs(op):
                     if is_writer and not is_linear(op):
                         return False
                     (group.writers if is_writer else group.readers).append(op)
                     twins = [twin for twin in self.twins(op) if twin is not op]
                     joined = [twin.outputs[0] if is_writer else input_of(twin) for twin in twins]
-                elif member not in (joined := carried(op)):
+                elif member not in (joined := self._carried(op, member)):
                     return False
                 new = [t for t in dict.fromkeys(joined) if t not in seen]
                 group.tensors += new
                 seen.update(new)
         return True
+
+    def _absorbs(self, op: Operator) -> bool:
+        """Whether the operator has a constant that takes up a factor."""
+        return bool(layer_weights(op)) or constant_position(op) is not None
+
+    def _carried(self, op: Operator, member: Tensor) -> list[Tensor]:
+        """The operator's tensors that take the factors of `member`."""
+        return carried(op)
 
 
 def _product(source: Tensor, result: Tensor) -> Operator:

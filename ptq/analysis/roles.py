@@ -66,6 +66,21 @@ def position_lookups(model: Model) -> list[Operator]:
     return found
 
 
+def may_hold_tokens(tensor: Tensor) -> bool:
+    """Whether it is neither a single vector nor the feature map of a convolution."""
+    if not tensor.shape or tensor.size == tensor.shape[-1]:
+        return False
+    while len(tensor.shape) == 4:
+        op = tensor.producer
+        if op is None or op.option("stride_w") is not None:
+            return False
+        sources = [each for each in op.operands if each.is_float and not each.is_constant]
+        if op.kind == "BATCH_MATMUL" or not sources:
+            break
+        tensor = max(sources, key=lambda each: each.size)
+    return True
+
+
 def _attends(op: Operator, model: Model) -> bool:
     """Whether it multiplies two activations as matrices, itself or in a subgraph that it calls."""
     inner = [each for index in op.callees for each in model.subgraphs[index].operators]

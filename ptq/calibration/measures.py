@@ -181,12 +181,22 @@ class Reaches(Measure):
     """How many values each channel had."""
 
     def add(self, values: Array) -> None:
-        rows = values.reshape(-1, values.shape[-1])
-        own = np.stack([-rows.min(0, initial=0), rows.max(0, initial=0)]) + np.float32(0)
-        Reaches.merge(self, Reaches(np.stack([own, np.zeros_like(own)]), len(rows)))
+        if not values.size:
+            return
+        width = values.shape[-1] if values.ndim else 1
+        count = values.size // width
+        # numpy is slow on short rows, so several are joined.
+        rows = values.reshape(-1, math.gcd(count, 64) if width < 256 else 1, width)
+        own = np.stack(
+            [-rows.min(0).min(0, initial=0), rows.max(0).max(0, initial=0)]
+        ) + np.float32(0)
+        Reaches.merge(self, Reaches(np.stack([own, np.zeros_like(own)]), count))
 
     def merge(self, other: Reaches) -> None:
-        if known := [each for each in (self.distances, other.distances) if each.size]:
+        known = [each for each in (self.distances, other.distances) if each.size]
+        if len({each.shape for each in known}) > 1:  # The last axis is free, and holds no channels.
+            self.distances = np.full((2, 2, 1), np.inf, np.float32)
+        elif known:
             self.distances = np.sort(np.concatenate(known), axis=0)[:-3:-1].copy()
         self.rows += other.rows
 

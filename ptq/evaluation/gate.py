@@ -161,6 +161,11 @@ class Verdict(NamedTuple):
         """Why the result is refused; nothing if it passes."""
         return [each.loss for each in self.findings if each.margin_db < 0 and not each.is_tolerated]
 
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Greater for the better of two verdicts."""
+        return not self.losses, self.margin_db
+
     def refusal(self, obstacles: Iterable[str], *, in_recipe: bool = False) -> Refusal:
         """The error that gives the loss, the `obstacles` to a repair, and what would accept it.
 

@@ -87,7 +87,7 @@ class HeldOut:
         if written and not (verdict and verdict.losses and self.gate.is_enforced):
             path = saved(written) if isinstance(written, Cache) else written()
             own = self.gate.verdict(self.evaluator.compare(Candidate(path), stage=stage))
-            if verdict is None or _rank(own) < min(_rank(verdict), (True, 0)):
+            if verdict is None or own.rank < min(verdict.rank, (True, 0)):
                 return own
         assert verdict is not None
         return verdict
@@ -107,10 +107,6 @@ def checked_count(model: Model) -> int:
     least, most = _CHECKED_SAMPLES
     affordable = max(2 * least, _CHECKED_WORK / max(sum(map(multiplications, model.operators)), 1))
     return max(least, int(min(most, _CHECKED_BYTES / nbytes, affordable)))
-
-
-def _rank(verdict: Verdict) -> tuple[bool, float]:
-    return not verdict.losses, verdict.margin_db
 
 
 class GivenSamples:

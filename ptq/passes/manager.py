@@ -140,9 +140,10 @@ def _stage_after(
         digest = f":{fingerprint(*made)[:16]}" if has_data and step.is_optional else ""
         return Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
     if step.is_optional:
-        # No digest of its constants, whose last bits may differ from machine to machine.
+        # The last bits of constants may differ between machines, so a digest is only for data.
         options = repr(step) if is_dataclass(step) else name
-        return Stage(f"{before.stage.name}/{options}+{added}/")
+        digest = f":{fingerprint(*made)[:16]}" if has_data else ""
+        return Stage(f"{before.stage.name}/{options}{digest}+{added}/")
     return Stage(f"{before.stage.name}/{name}:{fingerprint(*made)[:16]}")
 
 

@@ -90,6 +90,8 @@ class Context:
     constants: Constants
     memo: dict[Any, Any]
     """For costly results. It lasts as long as the graph and its measurements, over many plans."""
+    outputs: Collection[Tensor] = ()
+    """The outputs of all subgraphs, which have readers outside them."""
     sharers: dict[Weights, list[tuple[Layer, Weights]]] = field(default_factory=dict)
     """All layers that want the same weights in the same way. One stored copy should serve them."""
     notes: list[str] = field(default_factory=list)

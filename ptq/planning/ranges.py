@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptq.analysis.bounds import EVERYTHING, clamp_of, cut
+from ptq.analysis.gates import gate_of
 from ptq.calibration import Measurements, Range, Request
 from ptq.errors import ModelError
 from ptq.graph import Array, Buffer, DType, Form, Model, Operator, Tensor
@@ -114,9 +115,15 @@ def read_domains(
             return EVERYTHING
         return cut(union(*(found.get(tensor, EVERYTHING) for tensor in results)), clamp_of(op))
 
+    def neighbours(tensor: Tensor) -> list[Operator]:
+        return [tensor.producer, *tensor.readers] if tensor.producer else tensor.readers
+
     def of_tensor(tensor: Tensor) -> Limits:
         if tensor in outputs:
             return EVERYTHING
+        is_coarse = all(static.get(op) is not DType.INT16 for op in neighbours(tensor))
+        if is_coarse and (gate := gate_of(tensor, outputs)):
+            return float(gate.shut_below.min()), math.inf
         readers = (op for op in tensor.readers if op.kind not in CALLS)
         domains = [*map(of_reader, readers), *map(of_tensor, handed.get(tensor, ()))]
         return union(*domains) if domains else EVERYTHING

@@ -146,6 +146,8 @@ class Report(Record):
     """The most sensitive operator first."""
     repaired_from_db: float | None = None
     repaired_because: str | None = None
+    has_better_methods: bool = False
+    """A repair gave it the methods of the accurate recipes."""
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     was_quantized: bool = False
@@ -229,8 +231,9 @@ class Report(Record):
     def follow_repair(self, before: Report, verdict: Verdict, repairs: list[Repair]) -> None:
         """Relates this report, on a repaired model, to the one that failed with `verdict`."""
         self.recipe, self.repairs, self.was_quantized = before.recipe, repairs, before.was_quantized
-        self.repaired_from_db = verdict.comparison.least_snr_db
-        self.repaired_because = verdict.findings[0].loss
+        self.has_better_methods = before.has_better_methods
+        self.repaired_from_db = before.repaired_from_db or verdict.comparison.least_snr_db
+        self.repaired_because = before.repaired_because or verdict.findings[0].loss
         asked = {op.key: op for op in before.operators}
         reasons = {(each.index, each.name): [each.reason] for each in repairs}
         for op in self.operators:
@@ -338,9 +341,13 @@ class Report(Record):
         groups: dict[tuple[str, str], list[Repair]] = {}
         for each in self.repairs:
             groups.setdefault((each.got, each.reason), []).append(each)
-        if groups:
+        if self.repaired_because:
             yield f"with the recipe alone, {self.repaired_because}"
-            yield f"so ptq widened {counted(len(self.repairs), 'operator')}"
+        if self.has_better_methods:
+            yield "so ptq took the methods of the accurate recipes, at the same precision"
+        if groups:
+            opening = "and then" if self.has_better_methods else "so ptq"
+            yield f"{opening} widened {counted(len(self.repairs), 'operator')}"
         for (got, reason), ops in list(groups.items())[:_LISTED]:
             yield f"{_listed(ops)}: {got}"
             yield f"  {reason}"

@@ -23,8 +23,8 @@ from ptq.ops import Precision, data_inputs
 from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
-from ptq.reports.quantization import Repair, Report
-from ptq.targets import Status
+from ptq.reports.quantization import Repair
+from ptq.targets import Status, load_target
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import ORDINARY, Effort
@@ -50,6 +50,7 @@ _WORTH_DB = 1
 _SLIGHT = 10**-3
 """An operator with a lower sensitivity never counts as an outlier."""
 _STANDS_OUT = 10
+_MATTERS = 1 / 4
 _UNEVEN = 30
 """Features that differ by this factor leave the smallest under three bits of eight."""
 _NAMED = 5
@@ -80,6 +81,15 @@ def widen_in_steps(
     return last
 
 
+def redrafted(draft: Draft, source: Cache, job: Job, changes: Changes, why: str) -> Draft:
+    """Makes the draft again, by the job with these changes. Its saved recipe says `why`."""
+    start, name = Start(job.recipe), draft.report.recipe
+    model, report = Pipeline(source, Job.checked(start.tuned(changes), source.model)).quantize()
+    report.recipe, report.was_quantized = name, draft.report.was_quantized
+    report.warnings = list(dict.fromkeys([*job.warnings, *report.warnings]))
+    return Draft(ModelFile(model), report, partial(start.text, changes, [f"{name}, {why}."]))
+
+
 class Repairer:
     def __init__(
         self, draft: Draft, source: Cache, job: Job, held_out: HeldOut, verdict: Verdict
@@ -90,11 +100,16 @@ class Repairer:
         self._start = Start(recipe)
         self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
         is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
-        self._stays_integer = _has_integer_io(job) and is_all_integer and recipe.min_snr is None
+        # A CPU runs float between integer inputs and outputs, and far faster than int16.
+        is_cpu = job.target.has_speeds_of(load_target(None))
+        promises_integers = _has_integer_io(job) and not is_cpu
+        self._stays_integer = promises_integers and is_all_integer and recipe.min_snr is None
         self._has_float = job.target.cannot_dequantize(DType.INT8) is None
 
     def run(self) -> tuple[Draft, Verdict]:
         """The cheapest model that passes the gate, with its verdict; or raises CheckError."""
+        if self._is_repaired():
+            return self._draft, self._verdict
         try:
             return self._by_search()
         except (CheckError, DataError) as error:
@@ -107,18 +122,24 @@ class Repairer:
                 raise
             raise self._verdict.refusal([f"it could not be repaired: {error}"]) from None
 
+    def _is_repaired(self) -> bool:
+        """Whether better methods gave it the margin, and no more noise than its length explains."""
+        ordinary = ORDINARY * sum(op.is_quantized for op in self._draft.report.operators)
+        is_ordinary = self._verdict.comparison.least_snr_db >= decibels(1, ordinary)
+        return is_ordinary and self._verdict.margin_db >= self._margin_db()
+
     def _by_search(self) -> tuple[Draft, Verdict]:
         gate, fold = self._held_out.gate, self._overfitted_fold()
         negligible = min(10 ** (-gate.floor_db / 10) / 20, _SLIGHT)
         effort = Effort(5e8, (4, 32), negligible)
         space = Space(fold.cache if fold else self._source, self._start, self._fixed, self._allows)
         search = Search(self._source, space, self._held_out, effort, fold, repairs=self._verdict)
-        _forbid_outliers(search)
+        has_outliers = _forbid_outliers(search)
         search.shrink(Goal(min_snr_db=gate.floor_db + self._margin_db()), _CLOSE_DB)
         if all(trial.verdict.margin_db < 0 for trial in search.trials.values()):
             # The error needs several operators together, or samples that were not probed.
             search.attempt(space.widest)
-        best = _best(search, self._margin_db())
+        best = _best(search, self._margin_db(), has_outliers)
         if best.verdict.losses:
             raise best.verdict.refusal(self._obstacles(search, best))
         if best is search.first:
@@ -157,18 +178,14 @@ class Repairer:
         is_unsure = (gate.is_on_made_up_samples or is_binary) and gate.min_snr is None
         return _UNSURE_MARGIN_DB if is_unsure else _MARGIN_DB
 
-    def _quantized(self, changes: Changes, source: Cache) -> tuple[Model, Report]:
-        return Pipeline(source, Job.checked(self._start.tuned(changes), source.model)).quantize()
-
     def _model(self, changes: Changes, source: Cache) -> Model:
-        return self._quantized(changes, source)[0]
+        return Pipeline(source, Job.checked(self._start.tuned(changes), source.model)).quantize()[0]
 
     def _drafted(self, changes: Changes, records: list[Repair]) -> Draft:
-        model, report = self._quantized(changes, self._source)
-        report.follow_repair(self._draft.report, self._verdict, records)
-        report.warnings = list(dict.fromkeys([*self._job.warnings, *report.warnings]))
-        comment = f"{report.recipe}, with the operators widened that made it fail the check."
-        return Draft(ModelFile(model), report, partial(self._start.text, changes, [comment]))
+        why = "with the operators widened that made it fail the check"
+        draft = redrafted(self._draft, self._source, self._job, changes, why)
+        draft.report.follow_repair(self._draft.report, self._verdict, records)
+        return draft
 
     def _obstacles(self, search: Search, best: Trial) -> Iterator[str]:
         """Yields the sensitive operators of the best model, and why they cannot be widened."""
@@ -204,15 +221,20 @@ def _has_integer_io(job: Job) -> bool:
     return job.inputs.is_integer or job.outputs.is_integer
 
 
-def _forbid_outliers(search: Search) -> None:
-    """Rules out each choice that stands out from the ordinary rounding noise of its kind."""
+def _forbid_outliers(search: Search) -> bool:
+    """Rules out each choice that stands out from the ordinary rounding noise of its kind.
+
+    Returns whether the first model has such a choice.
+    """
     sensitivity, units = search.sensitivity, search.space.units
     starts = [(unit, unit.options[0]) for unit in units]
     narrow = [sensitivity.of_weights(u, first) for u, first in starts if has_narrow_weights(first)]
     noises = [sensitivity.of(unit, first) for unit, first in starts]
     typical = median([*filter(None, noises), _SLIGHT / _STANDS_OUT])
-    most = max(_SLIGHT, _STANDS_OUT * min(typical, ORDINARY))
+    # In a deep model, widening gains nothing unless the choice matters beside all others.
+    most = max(_SLIGHT, max(_STANDS_OUT, _MATTERS * len(units)) * min(typical, ORDINARY))
     most_of_weights = max(most, _STANDS_OUT * median(narrow or [0]))
+    has_outliers = False
     for place, unit in enumerate(units):
         excesses = [
             max(
@@ -224,13 +246,17 @@ def _forbid_outliers(search: Search) -> None:
         for number, excess in enumerate(excesses):
             if excess > max(1, 2 * min(excesses)):
                 search.program.forbid(place, number)
+                has_outliers |= number == 0
+    return has_outliers
 
 
-def _best(search: Search, margin_db: float) -> Trial:
+def _best(search: Search, margin_db: float, first_has_outliers: bool) -> Trial:
     """The cheapest trial with that margin; failing that, the cheapest of those near the best."""
     trials = [trial for trial in search.trials.values() if not trial.verdict.losses]
     trials = trials or list(search.trials.values())
     reached = max(trial.verdict.margin_db for trial in trials)
+    if first_has_outliers and reached >= search.first.verdict.margin_db + _WORTH_DB:
+        trials = [trial for trial in trials if trial is not search.first]
     enough = min(margin_db, reached - _WORTH_DB)
     enough = max(enough, 0) if reached >= 0 else enough
     return min((trial for trial in trials if trial.verdict.margin_db >= enough), key=search.cost)

@@ -20,9 +20,9 @@ from ptq.recipe.schema import Images
 from ptq.text import printable
 
 DEFAULT = "int8-static-accurate"
-_LEAN = "int8-static"
+PLAIN = "int8-static"
 _WEIGHT_METHODS = {DType.INT4: "int4-static", DType.INT8: DEFAULT}
-_ACTIVATION_METHODS = {DType.INT8: DEFAULT, DType.INT16: "int16x8-accurate"}
+ACTIVATION_METHODS = {DType.INT8: DEFAULT, DType.INT16: "int16x8-accurate"}
 _NAMED_KINDS = 6
 """How many operator types the comment above a rule lists."""
 _ANY_RESULT = "min_snr: null  # Accepts any result. Delete this line to have it repaired."
@@ -43,8 +43,7 @@ class Start:
 
     def __init__(self, recipe: LoadedRecipe, *, has_methods: bool = True) -> None:
         """Unless it `has_methods` of its own, such as GPTQ, it gets the accurate recipes'."""
-        self.recipe, self.general = recipe, _general(recipe)
-        """The settings of the operators that no rule selects."""
+        self.recipe, self.general = recipe, general_settings(recipe)
         self._has_methods = has_methods and self.general.mode != "float"
 
     @classmethod
@@ -61,7 +60,7 @@ class Start:
 
     def leaner(self) -> Start | None:
         """The default recipe without the passes that add operators and so cost RAM, or None."""
-        steps = load_recipe(_LEAN).prepare
+        steps = load_recipe(PLAIN).prepare
         if self._has_methods or self.general.mode == "float" or self.recipe.prepare == steps:
             return None
         recipe = self.recipe.model_copy(update={"name": f"lean {DEFAULT}", "prepare": steps})
@@ -77,13 +76,13 @@ class Start:
         elif dtype:
             weights = old.weights
             if not self._has_methods and dtype in _WEIGHT_METHODS:
-                weights = _methods_of(_WEIGHT_METHODS[dtype]).weights
+                weights = methods_of(_WEIGHT_METHODS[dtype]).weights
             if precision.granularity:
                 weights = weights.model_copy(update={"granularity": precision.granularity})
             rule["weights"] = _differences(old.weights, weights, dtype)
         has_type = old.mode == "static" and old.activations.dtype == precision.activations
         if (dtype := precision.activations) and not has_type:
-            activations = _methods_of(_ACTIVATION_METHODS[dtype]).activations
+            activations = methods_of(ACTIVATION_METHODS[dtype]).activations
             rule["activations"] = _differences(old.activations, activations, dtype)
         return {key: value for key, value in rule.items() if value} or {"mode": precision.mode}
 
@@ -188,11 +187,13 @@ def rules_text(rules: Iterable[AddedRule]) -> str:
 
 
 @cache
-def _methods_of(name: str) -> Settings:
-    return _general(load_recipe(name))
+def methods_of(name: str) -> Settings:
+    """The general settings of a built-in recipe."""
+    return general_settings(load_recipe(name))
 
 
-def _general(recipe: LoadedRecipe) -> Settings:
+def general_settings(recipe: LoadedRecipe) -> Settings:
+    """The settings of the operators that no rule selects."""
     rules = (rule for rule in recipe.rules if rule.select is None)
     return reduce(lambda settings, rule: settings.after(rule, ""), rules, Settings())
 

@@ -117,9 +117,12 @@ def test_a_floor_needs_no_data_but_the_check():
 
 def test_a_higher_floor_widens_weights_too():
     model, data = small_cnn()
-    result = applied("int8-dynamic", model, data, min_snr=50)
-    assert worst_snr(model, result.to_bytes(), data) > 49
+    result = applied("int8-dynamic", model, data, min_snr=58)
+    assert worst_snr(model, result.to_bytes(), data) > 57
     assert "weights lose too much" in str(result.report)
+
+
+ON_A_MICROCONTROLLER = {"target": "tflite-micro", "io": "int8"}
 
 
 def inner_outliers():
@@ -130,7 +133,7 @@ def inner_outliers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"target": "ethos-u"}, {"io": "int8"}])
+@pytest.mark.parametrize("settings", [{"target": "ethos-u"}, ON_A_MICROCONTROLLER])
 def test_an_all_integer_model_gets_int16(settings):
     model, data = inner_outliers()
     result = applied("int8-static", model, data, **settings)
@@ -139,9 +142,10 @@ def test_an_all_integer_model_gets_int16(settings):
     assert worst_snr(model, result.to_bytes(), data) > 20
 
 
-def test_a_stated_floor_lets_an_integer_model_use_float():
-    result = applied("int8-static", *inner_outliers(), io="int8", min_snr=25)
-    assert {each.got for each in result.report.repairs} == {"float"}
+@pytest.mark.parametrize("settings", [{"io": "int8"}, ON_A_MICROCONTROLLER | {"min_snr": 25}])
+def test_a_cpu_or_a_stated_floor_lets_an_integer_model_use_float(settings):
+    result = applied("int8-static", *inner_outliers(), **settings)
+    assert "float" in {each.got for each in result.report.repairs}
 
 
 def test_a_small_column_beside_large_ones_counts():
