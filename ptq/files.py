@@ -1,11 +1,16 @@
 """Writes files so that they appear whole or not at all, and never in place of a user's own."""
 
+import atexit
+import errno
+import gc
 import lzma
 import os
 import re
 import shutil
 import stat
 import struct
+import subprocess
+import sys
 import tempfile
 import weakref
 import zipfile
@@ -34,6 +39,17 @@ RECORDING_NOTICE = "Written by `ptq run`."
 
 _START_BYTES = 1 << 16
 _SCRATCH_PREFIX = "PTQ_SCRATCH_PREFIX"
+_REMOVE_LATER = """
+import os, shutil, sys, time
+for _ in range(300):
+    if not (left := list(filter(os.path.exists, sys.argv[1:]))):
+        break
+    time.sleep(0.1)
+    for folder in left:
+        shutil.rmtree(folder, ignore_errors=True)
+"""
+_in_use: set[Path] = set()
+"""Temporary folders that are due to go. Windows deletes no file while it is mapped."""
 _waiting: ContextVar[dict[Path, Path] | None] = ContextVar("waiting", default=None)
 """Within `all_or_none`: the complete temporary files, by the path that each will take."""
 
@@ -104,7 +120,8 @@ def check_output(path: PathLike, kind: FileKind, inputs: Iterable[PathLike | Non
             _check_replaceable(path, kind, inputs)
     try:
         # Only a trial also finds read-only mounts, quotas and access lists.
-        tempfile.TemporaryFile(prefix=".ptq-", dir=folder).close()
+        (trial := _partial_in(folder)).touch(exist_ok=False)
+        trial.unlink()
     except OSError as error:
         raise Error(
             f"cannot write {path}: no file can be made in its folder ({error.strerror}); "
@@ -137,7 +154,7 @@ def atomic_output(
     """
     check_output(path, kind, inputs)
     destination = _destination(path)
-    partial = destination.with_name(f".ptq-{os.urandom(6).hex()}.partial")
+    partial = _partial_in(destination.parent)
     with all_or_none(), _writing(path):
         waiting = _waiting.get()
         assert waiting is not None
@@ -164,11 +181,24 @@ def all_or_none() -> Iterator[None]:
         yield
         for destination, partial in waiting.items():
             with _writing(destination):
-                partial.replace(destination)
+                _replace(destination, partial)
     finally:
         _waiting.reset(token)
         for partial in waiting.values():
             partial.unlink(missing_ok=True)
+
+
+def _partial_in(folder: Path) -> Path:
+    return folder / f".ptq-{os.urandom(6).hex()}.partial"
+
+
+def _replace(destination: Path, partial: Path) -> None:
+    try:
+        partial.replace(destination)
+    except PermissionError:
+        # Windows replaces no mapped file, and a model that was read keeps it so until collected.
+        gc.collect()
+        partial.replace(destination)
 
 
 def _destination(path: PathLike) -> Path:
@@ -205,6 +235,17 @@ def using_temporary_room() -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def using_pipe() -> Iterator[None]:
+    """Raises BrokenPipeError for a closed pipe, which Windows calls an invalid argument."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
+        raise
+
+
 def relative_path(path: PathLike, folder: PathLike) -> str:
     """The path from `folder` to `path`, with forward slashes. It is absolute only across drives."""
     path = Path(path)
@@ -222,13 +263,36 @@ class Scratch:
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_scratch_prefix()))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        weakref.finalize(self, _remove, self.path)
 
     def put(self, name: str, content: bytes | memoryview) -> Path:
         """Writes a file into the folder, and returns its path."""
         with using_temporary_room():
             (self.path / name).write_bytes(content)
         return self.path / name
+
+
+def _remove(*folders: Path) -> None:
+    """Removes temporary folders, and tries again those that were in use before."""
+    for folder in (*_in_use, *folders):
+        shutil.rmtree(folder, ignore_errors=True)
+        (_in_use.add if folder.exists() else _in_use.discard)(folder)
+
+
+@atexit.register
+def _remove_the_rest() -> None:
+    """What stays mapped until this process ends is left to another, which waits for that."""
+    if _in_use:
+        gc.unfreeze()
+        gc.collect()
+        _remove()
+    if _in_use:
+        quiet = subprocess.DEVNULL
+        command: list[PathLike] = [sys.executable, "-I", "-c", _REMOVE_LATER, *_in_use]
+        with suppress(OSError):
+            subprocess.Popen(
+                command, stdin=quiet, stdout=quiet, stderr=quiet, cwd=tempfile.gettempdir()
+            )
 
 
 @contextmanager
@@ -241,8 +305,7 @@ def child_scratch() -> Iterator[dict[str, str]]:
     try:
         yield {_SCRATCH_PREFIX: prefix}
     finally:
-        for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+        _remove(*Path(tempfile.gettempdir()).glob(f"{prefix}*"))
 
 
 def _scratch_prefix() -> str:

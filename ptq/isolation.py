@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from ptq.errors import Error
-from ptq.files import child_scratch
+from ptq.files import child_scratch, using_pipe
 from ptq.text import printable
 from ptq.threads import QUIET_BLAS
 
@@ -101,12 +101,14 @@ class _Child:
         self._resources = ExitStack()
         self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         scratch = self._resources.enter_context(child_scratch())
+        folders = map(os.path.abspath, _import_path())
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _SERVE, *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=QUIET_BLAS | os.environ | scratch | {"PYTHONPATH": os.pathsep.join(_import_path())},
+            cwd=os.sep,
+            env=QUIET_BLAS | os.environ | scratch | {"PYTHONPATH": os.pathsep.join(folders)},
         )
         self._process = self._resources.enter_context(process)
 
@@ -117,7 +119,7 @@ class _Child:
         assert self._process.stdin is not None
         self._log.seek(0)  # The child shares this position, and would write on after a gap.
         self._log.truncate()
-        with suppress(BrokenPipeError):  # `receive` finds out why it died.
+        with suppress(BrokenPipeError), using_pipe():  # `receive` finds out why it died.
             # The path comes first, since the job may name modules that were added to it.
             for part in ((Path.cwd(), _import_path()), job):
                 pickle.dump(part, self._process.stdin, pickle.HIGHEST_PROTOCOL)
@@ -131,7 +133,8 @@ class _Child:
             status = self._process.wait()
         if status == _KILLED:
             return "end", OutOfMemory.of("it seems so, since a child process was killed")
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        code = f"{status:#x}" if status > 255 else status  # Windows' own statuses are known in hex.
+        how = signal.strsignal(-status) if status < 0 else f"exit status {code}"
         return "end", RuntimeFailure(f"the runtime died ({how})")
 
     def with_log(self, reason: str) -> str:
@@ -142,7 +145,7 @@ class _Child:
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(BrokenPipeError):
+        with suppress(BrokenPipeError), using_pipe():
             self._resources.close()
 
 
@@ -158,8 +161,9 @@ def serve() -> None:
     modules = len(sys.modules)
 
     def send(kind: str, content: object = None) -> None:
-        pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
-        channel.flush()
+        with using_pipe():
+            pickle.dump((kind, content), channel, pickle.HIGHEST_PROTOCOL)
+            channel.flush()
 
     def do_one() -> None:
         folder, sys.path[:] = pickle.load(jobs)
@@ -173,6 +177,7 @@ def serve() -> None:
         try:
             while jobs.peek(1):
                 do_one()
+                os.chdir(os.sep)  # Windows deletes no folder that a process is in.
                 # A graph is full of cycles, and its file stays mapped until they are collected.
                 gc.collect()
                 if modules != (modules := len(sys.modules)):

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -75,6 +76,9 @@ def main() -> None:
     atexit.register(gc.freeze)
     # Pydantic would look through every installed package for plug-ins of its own.
     os.environ.update(QUIET_BLAS | {"PYDANTIC_DISABLE_PLUGINS": "1"} | os.environ)
+    # On Windows, a file or a pipe would get a code page that lacks most characters.
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         ptq()
     except _Stopped as stopped:

@@ -7,7 +7,7 @@ import click
 
 import ptq
 from ptq.cli import options
-from ptq.cli.terminal import show
+from ptq.cli.terminal import print_result, show
 from ptq.errors import CheckError
 from ptq.text import counted, printable
 
@@ -128,7 +128,9 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
     check_output(output, STATISTICS_FILE, quantizer.paths)
     statistics = quantizer.calibrate(recipe, data, **settings)
     statistics.save(output)
-    click.echo(printable(f"Wrote {output}: statistics of {counted(statistics.samples, 'sample')}"))
+    print_result(
+        printable(f"Wrote {output}: statistics of {counted(statistics.samples, 'sample')}")
+    )
 
 
 @click.command()
@@ -320,7 +322,7 @@ def recipes(name: str | None, convert: Path | None, schema: str | None) -> None:
         text = json_schema(schema, TargetKeys if schema == "target" else RecipeKeys)
     else:
         text = built_in_text(name) if name else summaries()
-    click.echo(text, nl=False)
+    print_result(text, end="")
 
 
 COMMANDS = [apply, plan, calibrate, validate, run, inspect, tune, export, recipes]

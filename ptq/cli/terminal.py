@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ptq.files import using_pipe
 from ptq.progress import listening
 from ptq.text import printable
 
@@ -27,8 +28,13 @@ _LEAST_SHARE = 0.01
 """How much of a stage must be done to tell how long the rest takes."""
 
 
+def print_result(text: str, end: str = "\n") -> None:
+    with using_pipe():
+        click.echo(text + end, nl=False)
+
+
 def show(result: BaseModel, as_json: bool, warnings: Iterable[str] = ()) -> None:
-    click.echo(result.model_dump_json(indent=2) if as_json else str(result))
+    print_result(result.model_dump_json(indent=2) if as_json else str(result))
     for warning in warnings:
         complain("Warning", warning)
 

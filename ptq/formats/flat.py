@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ptq.graph.buffers import MappedFile
 from ptq.graph.forms import Array
 
 OFFSET = "offset"
@@ -43,7 +42,7 @@ class Layout:
 class Parser:
     """Positions are counted from the start; 0 means absent. Bad ones raise struct.error."""
 
-    def __init__(self, data: MappedFile | bytes) -> None:
+    def __init__(self, data: memoryview | bytes) -> None:
         self.data = data
         self.unknown_tables: set[str] = set()
         self._plans: dict[tuple[int, Layout], _Packing] = {}
@@ -88,10 +87,8 @@ class Parser:
         """A table's vtable and fields, without what they point at."""
         vtable = position - _INT32.unpack_from(self.data, position)[0]
         vtable_bytes, table_bytes = struct.unpack_from("<HH", self.data, vtable)
-        return (
-            self.data[vtable : vtable + vtable_bytes]
-            + self.data[position + 4 : position + table_bytes]
-        )
+        fields = self.data[position + 4 : position + table_bytes]
+        return b"".join((self.data[vtable : vtable + vtable_bytes], fields))
 
     def length(self, position: int, item_bytes: int = 1) -> int:
         count: int = _UINT32.unpack_from(self.data, position)[0] if position else 0
@@ -108,7 +105,7 @@ class Parser:
         return np.frombuffer(self.data, dtype, count, position + 4)
 
     def raw(self, position: int) -> bytes:
-        return self.data[position + 4 : position + 4 + self.length(position)]
+        return bytes(self.data[position + 4 : position + 4 + self.length(position)])
 
     def text(self, position: int) -> str:
         return self.raw(position).decode(errors="replace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 import uuid
@@ -21,7 +20,7 @@ from ptq.formats.container import MODEL, OutputFile, Section
 from ptq.formats.layouts import IDENTIFIER
 from ptq.formats.reader import BUNDLE_MAGIC, parse_model
 from ptq.graph import Model
-from ptq.graph.buffers import MappedFile, Stored, results
+from ptq.graph.buffers import Stored, results
 from ptq.graph.options import enum_names
 from ptq.text import printable
 
@@ -82,15 +81,11 @@ class Bundle:
     def find(self, kind: str, name: str | None = None) -> Section | None:
         return next((s for s in self.sections if s.kind == kind and name in (None, s.name)), None)
 
-    def content(self, section: Section) -> MappedFile | bytes:
-        with self.path.open("rb") as file:
-            if section.nbytes and section.begin % mmap.ALLOCATIONGRANULARITY == 0:
-                return MappedFile.of(file, section.begin, section.nbytes)
-            file.seek(section.begin)
-            return file.read(section.nbytes)
+    def content(self, section: Section) -> Stored:
+        return Stored.mapped(self.path, section.begin, section.nbytes)
 
     def copy(self, section: Section, file: BinaryIO) -> None:
-        for piece in results(Stored(self.content(section)).pieces()):
+        for piece in results(self.content(section).pieces()):
             file.write(piece.data)
 
     def has_outside_weights(self, section: Section) -> bool:

@@ -7,7 +7,6 @@ matter are read by their layout, and a change leaves all other bytes as they are
 from __future__ import annotations
 
 import io
-import mmap
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -36,13 +35,12 @@ _END_RECORD_BYTES = 22
 _END_RECORD_REACH = _END_RECORD_BYTES + 0xFFFF
 
 
-def appended_archive(data: mmap.mmap | bytes) -> bytes:
+def appended_archive(data: memoryview | bytes) -> bytes:
     """The appended files as an archive that starts at offset 0; empty if there is none."""
-    if _END_RECORD not in data[-_END_RECORD_REACH:]:
+    if _END_RECORD not in bytes(data[-_END_RECORD_REACH:]):
         return b""
-    file = io.BytesIO(data) if isinstance(data, bytes) else cast(BinaryIO, _Seekable(data))
     try:
-        source = zipfile.ZipFile(file)
+        source = zipfile.ZipFile(cast(BinaryIO, _MemoryFile(data)))
         if sum(member.file_size for member in source.infolist()) <= MAX_ARCHIVE_BYTES:
             return _rewritten(source, 0)
     except ARCHIVE_ERRORS as error:
@@ -86,11 +84,24 @@ class _Shifted(io.BytesIO):
         )
 
 
-class _Seekable:
-    """Adds `seekable`, which zipfile needs and a mapped file lacks before Python 3.13."""
+class _MemoryFile:
+    """What zipfile needs of a file. BytesIO would copy the whole model."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self.read, self.seek, self.tell = data.read, data.seek, data.tell
+    def __init__(self, data: memoryview | bytes) -> None:
+        self._data, self._position = data, 0
+
+    def read(self, count: int = -1) -> bytes:
+        found = bytes(self._data[self._position : None if count < 0 else self._position + count])
+        self._position += len(found)
+        return found
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> None:
+        if (position := (0, self._position, len(self._data))[whence] + offset) < 0:
+            raise OSError("it points before the file")
+        self._position = position
+
+    def tell(self) -> int:
+        return self._position
 
     def seekable(self) -> bool:
         return True

@@ -18,7 +18,7 @@ from ptq.files import PathLike
 from ptq.formats import layouts
 from ptq.formats.flat import Layout, Parser
 from ptq.formats.metadata import appended_archive
-from ptq.graph.buffers import Buffer, MappedFile, Stored
+from ptq.graph.buffers import Buffer, Stored
 from ptq.graph.forms import PLAIN, Array, DType, Form
 from ptq.graph.model import Model, Operator, Signature, Subgraph, Tensor
 from ptq.graph.options import UNIONS, Options, enum_names, slot_count
@@ -42,14 +42,15 @@ _DENSE = 0
 def read_model(source: PathLike | bytes, label: str | None = None) -> Model:
     """Reads a path or a file's content. Constants stay in the file until they are used."""
     if isinstance(source, bytes):
-        return parse_model(source, label or "the model")
+        return parse_model(Stored(source), label or "the model")
     model = parse_model(_mapped(path := Path(source)), label or str(path))
     model.path = path
     return model
 
 
-def parse_model(data: MappedFile | bytes, label: str) -> Model:
+def parse_model(content: Stored, label: str) -> Model:
     """Parses the content of a .tflite file. Error messages call it `label`."""
+    data = content.memory()
     if not len(data):
         raise ModelError(f"{label} is empty; export or download it again")
     if data[:8] == BUNDLE_MAGIC:
@@ -62,7 +63,7 @@ def parse_model(data: MappedFile | bytes, label: str) -> Model:
     if data[4:8] != layouts.IDENTIFIER:
         raise ModelError(f"{label} is not a TFLite file; convert the model to .tflite first")
     try:
-        return _Reader(data).model()
+        return _Reader(content).model()
     except _Unsupported as error:
         raise ModelError(f"{label} cannot be read: {error}") from None
     # The generated classes raise TypeError and ValueError on offsets that are out of bounds.
@@ -73,11 +74,9 @@ def parse_model(data: MappedFile | bytes, label: str) -> Model:
         ) from None
 
 
-def _mapped(path: Path) -> MappedFile | bytes:
+def _mapped(path: Path) -> Stored:
     try:
-        with path.open("rb") as file:
-            is_empty = path.stat().st_size == 0
-            return b"" if is_empty else MappedFile.of(file)
+        return Stored.mapped(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
 
@@ -102,9 +101,9 @@ def _limit(amount: int, limit: int, noun: str) -> None:
 
 
 class _Reader(Parser):
-    def __init__(self, data: MappedFile | bytes) -> None:
-        super().__init__(data)
-        self._whole = Stored(data)
+    def __init__(self, content: Stored) -> None:
+        super().__init__(content.memory())
+        self._whole = content
         self._seen: Counter[str] = Counter()
         self._numbers = count()
         self._buffers: list[Buffer | None] = []
@@ -157,12 +156,12 @@ class _Reader(Parser):
         self._whole.will_read(fields["data"], 0)
         if not fields["data"]:
             return None
-        return Stored(self.data, fields["data"] + 4, self.length(fields["data"]))
+        return self._whole.part(fields["data"] + 4, self.length(fields["data"]))
 
     def outside(self, offset: int, nbytes: int) -> Buffer:
         if offset + nbytes > len(self.data):
             raise _Damaged("a buffer ends after the file")
-        return Stored(self.data, offset, nbytes)
+        return self._whole.part(offset, nbytes)
 
     def code(self, fields: dict[str, Any]) -> tuple[str, str | None, int]:
         code = max(fields["builtin_code"], fields["deprecated_builtin_code"])

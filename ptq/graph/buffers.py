@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import IO, Generic, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -62,11 +63,6 @@ class MappedFile(mmap.mmap):
     _held = 0
     _last_block = -1
 
-    @classmethod
-    def of(cls, file: IO[bytes], start: int = 0, nbytes: int = 0) -> MappedFile:
-        """Maps a part of an open file or, without `nbytes`, all of it."""
-        return cls(file.fileno(), nbytes, access=mmap.ACCESS_READ, offset=start)
-
     def will_read(self, start: int, nbytes: int) -> None:
         if self._held > self._HELD_BYTES and hasattr(self, "madvise"):
             self._held = 0
@@ -84,6 +80,26 @@ class Stored(Buffer):
     def __init__(self, source: MappedFile | bytes, start: int = 0, nbytes: int | None = None):
         self._source, self._start = source, start
         self.nbytes = len(source) if nbytes is None else nbytes
+
+    @classmethod
+    def mapped(cls, path: Path, start: int = 0, nbytes: int | None = None) -> Stored:
+        """Maps a part of a file or, without `nbytes`, all from `start` on."""
+        with path.open("rb") as file:
+            nbytes = os.fstat(file.fileno()).st_size - start if nbytes is None else nbytes
+            if not nbytes:
+                return cls(b"")
+            # A mapping starts at a multiple of 64 KiB on Windows, and of the page size elsewhere.
+            lead = start % mmap.ALLOCATIONGRANULARITY
+            access, offset = mmap.ACCESS_READ, start - lead
+            source = MappedFile(file.fileno(), lead + nbytes, access=access, offset=offset)
+        return cls(source, lead, nbytes)
+
+    def part(self, start: int, nbytes: int) -> Stored:
+        return Stored(self._source, self._start + start, nbytes)
+
+    def memory(self) -> memoryview:
+        """The bytes, for a reader that looks at few of them."""
+        return memoryview(self._source)[self._start : self._start + self.nbytes]
 
     def read(self) -> Array:
         return self._view(0, self.nbytes)
@@ -135,8 +151,7 @@ class Spilled(Buffer):
         return self._mapped().pieces()
 
     def _mapped(self) -> Stored:
-        with (self._scratch.path / "bytes").open("rb") as file:
-            return Stored(MappedFile.of(file))
+        return Stored.mapped(self._scratch.path / "bytes")
 
 
 def spilled(raw: Array | Buffer) -> Buffer:

@@ -53,7 +53,7 @@ def _message(bundle: Bundle, module: str, name: str) -> Any:
     message = getattr(extra(f"litert_lm_builder.runtime.proto.{module}", EXTRA), name)()
     if section := bundle.find(f"{name}Proto"):
         try:
-            message.ParseFromString(bundle.content(section)[:])
+            message.ParseFromString(bytes(bundle.content(section).memory()))
         except extra("google.protobuf.message", EXTRA).DecodeError:
             raise ModelError(
                 f"{bundle.label_of(section)} is damaged; export or download it again"

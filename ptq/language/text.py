@@ -58,7 +58,7 @@ def _own(bundle: Bundle) -> Vocabulary:
             "give one with --tokenizer, or use a recipe like int8-dynamic, without data"
         )
     problem = f"{bundle.label_of(section)} is damaged", "export or download it again"
-    return parsed(_KINDS[section.kind], bundle.content(section)[:], *problem)
+    return parsed(_KINDS[section.kind], bytes(bundle.content(section).memory()), *problem)
 
 
 def open_for_text(

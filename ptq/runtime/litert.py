@@ -1,5 +1,6 @@
 """LiteRT's interpreter as a backend."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -49,10 +50,12 @@ class LiteRT:
                 ModelFile(model).write(file)
         self.model, self._lends = model, lends
         self._entries = model.entries
-        content = None if model.path else model_bytes(model)
+        path, content = model.path, None if model.path else model_bytes(model)
+        if path and os.name == "nt" and not str(path).isascii():  # LiteRT cannot open it there.
+            content, path = path.read_bytes(), None
         with refusals():
             self._interpreter = Interpreter(
-                model_path=model.path,
+                model_path=path,
                 model_content=content,
                 num_threads=1 if _is_tiny(model) else threads,
                 experimental_op_resolver_type=kernels,

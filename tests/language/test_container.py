@@ -20,7 +20,7 @@ from tests.shortcuts import quantized
 
 def contents(source):
     bundle = read_bundle(source)
-    return {(s.kind, s.name): bundle.content(s)[:] for s in bundle.sections}
+    return {(s.kind, s.name): bytes(bundle.content(s).memory()) for s in bundle.sections}
 
 
 def test_what_is_no_float_model_passes_through(tmp_path):
