@@ -30,11 +30,13 @@ class FrontEnd(NamedTuple):
     tensor: Tensor
     """The input in which it would."""
     ops: list[Operator]
-    """The operators that compute this input. No other layer lies before them."""
+    """The operators that compute this input, back to the first layer."""
+    is_network: bool = False
+    """They are a network with activations, and no plain transform."""
 
 
 def front_ends(model: Model) -> Iterator[FrontEnd]:
-    """The front end of each operator that magnifies errors, unless it stands behind a network."""
+    """The front end of each operator that magnifies errors. A normalization has none."""
     learned = _after_layers(model)
     for last in model.operators:
         if (tensor := _magnified_input(last)) is None:
@@ -47,6 +49,8 @@ def front_ends(model: Model) -> Iterator[FrontEnd]:
         sources = (t for op in ops for t in op.operands if t.producer not in inside)
         if ops and learned.isdisjoint(sources):
             yield FrontEnd(last, tensor, list(dict.fromkeys(ops)))
+        elif layers:
+            yield FrontEnd(last, tensor, _back_from([tensor], lambda _: True), is_network=True)
 
 
 def _magnified_input(op: Operator) -> Tensor | None:

@@ -47,6 +47,7 @@ _SLICE_NOISE = 0.03
 """The most error in any row or column, relative to its size."""
 _RELATIVE_ERROR = 1e-3
 _LINEAR = ("ADD", "ADD_N", "SUB", "MUL")
+_SUMS = ("ADD", "ADD_N", "SUB", "SQUARED_DIFFERENCE")
 _NEED_EXACT_VALUES = (
     *GIVE_WHOLE_NUMBERS,
     *("CAST", "EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"),
@@ -63,6 +64,8 @@ class _Need(Enum):
     """An error that is small beside the values as a whole."""
     DIGITS = auto()
     """Three digits of each value."""
+    DIFFERENCES = auto()
+    """Those, and three digits of what is left if an offset cancels."""
     EXACT = auto()
 
 
@@ -150,7 +153,9 @@ class LargeConstants:
         if not self._exact.isdisjoint(ops):
             return _Need.EXACT
         has_masks = self.context.constants.range(_tensor(uses)).has_outliers
-        return _Need.DIGITS if has_masks or any(map(self._needs_digits, ops)) else _Need.SIGNAL
+        if not (has_masks or any(map(self._needs_digits, ops))):
+            return _Need.SIGNAL
+        return _Need.DIFFERENCES if any(op.kind in _SUMS for op in ops) else _Need.DIGITS
 
     def _needs_digits(self, op: Operator) -> bool:
         """Whether each value must keep three digits, as a divisor, a score or beside 16 bits."""
@@ -183,7 +188,8 @@ class LargeConstants:
             (tensor for op in last for tensor in activations_of(op)),
             lambda op: () if weights_of(op) else activations_of(op),
         )
-        ahead = (op for each in front_ends(self.aliases.model) for op in each.ops)
+        transforms = (each for each in front_ends(self.aliases.model) if not each.is_network)
+        ahead = (op for each in transforms for op in each.ops)
         return {*last, *before, *ahead}
 
 
@@ -243,15 +249,19 @@ def _is_harmless(values: Array, rounded: Array, need: _Need) -> bool:
     values = values.astype(float)
     errors, sizes = np.abs(rounded - values), np.abs(values)
     spread = float(np.median(np.abs(values - np.median(values))) or values.std())
-    if not np.sqrt(np.mean(errors**2)) <= _NOISE * (spread or sizes.max()):
+    noise = np.sqrt(np.mean(errors**2))
+    if not noise <= _NOISE * (spread or sizes.max()):
         return False
-    if need is _Need.DIGITS:
+    if need is _Need.DIFFERENCES and noise > _RELATIVE_ERROR * (values.std() or sizes.max()):
+        return False
+    if need is not _Need.SIGNAL:
         return bool((errors <= _RELATIVE_ERROR * np.maximum(sizes, min(spread, 0.001))).all())
-    noise, signal = errors**2, sizes**2
+    squares, signal = errors**2, sizes**2
     axes = [axis for axis, length in enumerate(values.shape) if 1 < length < values.size]
     return all(
         (
-            blocked(noise, axis).sum((0, 2)) <= _SLICE_NOISE**2 * blocked(signal, axis).sum((0, 2))
+            blocked(squares, axis).sum((0, 2))
+            <= _SLICE_NOISE**2 * blocked(signal, axis).sum((0, 2))
         ).all()
         for axis in axes
     )

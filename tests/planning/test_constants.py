@@ -104,3 +104,17 @@ def test_a_codebook_shrinks_for_its_lookup_and_its_distances(recipe):
     result = quantized(model, recipe, net.data)
     assert len(result.to_bytes()) < (0.6 if recipe == "fp16" else 0.9) * len(model)
     assert worst_snr(model, result.to_bytes(), net.data) > 28
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "least"), [("int8-dynamic", "int16", 36), ("fp16", "float32", 70)]
+)
+def test_a_table_far_from_zero_keeps_its_differences(recipe, dtype, least):
+    net = Net(count=8)
+    x = net.input(samples=1000 + net.normal(8, *SHAPE))
+    model = net.bytes(
+        y=net.dense(net.binary("ADD", net.op("NEG", [x]), net.const(1000 + net.normal(*SHAPE))))
+    )
+    result = quantized(model, recipe)
+    assert stored_as(result) == dtype
+    assert worst_snr(model, result.to_bytes(), net.data) > least

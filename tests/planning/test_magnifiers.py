@@ -47,6 +47,11 @@ def shifted_time(net):
     return net.op("SIN", [net.reshape(phases, 8, 16)])
 
 
+def learned_time(net):
+    time = net.dense(net.dense(net.input(8, 16), 16, "RELU"), 1)
+    return net.op("SIN", [net.binary("MUL", time, net.const(np.geomspace(1, 30, 16)))])
+
+
 def table_of_angles(net):
     ids = net.input(samples=net.rng.integers(0, 64, (net.count, 8), np.int32))
     angles = net.const(np.arange(64)[:, None] * np.geomspace(10, 0.01, 16))
@@ -65,7 +70,14 @@ def network(result):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(
     "front_end",
-    [cube_root_of_magnitudes, root_of_filter_bank, fourier_features, shifted_time, table_of_angles],
+    [
+        cube_root_of_magnitudes,
+        root_of_filter_bank,
+        fourier_features,
+        shifted_time,
+        learned_time,
+        table_of_angles,
+    ],
 )
 def test_a_front_end_stays_exact_and_the_network_behind_it_is_quantized(front_end, recipe):
     model, data = case(front_end)
@@ -84,7 +96,7 @@ def test_a_rule_can_insist_on_a_front_end():
 @pytest.mark.parametrize("kind", ["SIN", "SQRT"])
 def test_layers_inside_a_network_stay_dynamic(kind):
     def inner(net):
-        x = net.dense(net.dense(net.input(8, 32), activation="RELU"))
+        x = net.dense(net.dense(net.input(8, 32), 128, "RELU"))
         return net.op(kind, [net.op("ABS", [x])])
 
     result = quantized(case(inner)[0], "int8-dynamic")
