@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from ptq.analysis.folding import fold_constants
+from ptq.analysis.folding import fold_constants, unfolded
 from ptq.analysis.grids import mark_grids
 from ptq.analysis.structure import (
     NothingLeftError,
@@ -149,6 +149,13 @@ class FloatModels:
         if problems := lasting_problems(fitted.main, target, ranged):
             raise RecipeError(listing(f"this model cannot run on {target.name}", problems))
         return fitted
+
+    def unfolded(self) -> FloatModels:
+        """These models, the main one with its computed constants left to run time."""
+        models = copy(self)
+        models.main = unfolded(self.main)
+        models._models = self._models | {self._file.main: models.main}
+        return models
 
     def jobs(self, recipe: LoadedRecipe) -> dict[Section, Job]:
         """A job for each model, the main one first."""

@@ -258,8 +258,8 @@ class Pipeline:
             types = dict.fromkeys(derivation(tensor)[1][0].dtype for tensor in kept)
             what = "no weights" if any(t.given_dtype for t in self.model.tensors) else "nothing"
             yield (
-                f"{self._job.recipe.name} changes {what}: the weights already take no more room, "
-                f"as {' and '.join(types)}"
+                f"{self._job.recipe.name} changes {what}: the weights are stored as "
+                f"{' and '.join(types)}, and already as small as it would make them"
             )
 
     def _report(self) -> Report:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ptq.analysis.structure import already_quantized
 from ptq.calibration import Calibrator, Statistics, Workers
-from ptq.calibration.statistics import fingerprint, saved_calibrator
+from ptq.calibration.statistics import fingerprint, predate_folding, saved_calibrator
 from ptq.checking import Check, TensorCheck, TextCheck, checked
 from ptq.data import Data, ImageFolder, Samples, Texts, data_files
 from ptq.errors import DataError, Error
@@ -110,9 +110,13 @@ class Quantizer:
             self._refuse_task("--statistics" if saved else "--labels")
         calibrator: Callable[[Samples | None], Calibrator]
         calibrator = partial(Calibrator, workers=Workers(jobs, scheduler))
-        if saved:
-            calibrator = self._saved_calibrator(saved, tests_data=check and not trust_data)
         fitted = self._fitted_to(loaded)
+        if saved:
+            merged = self._merged(saved, tests_data=check and not trust_data)
+            calibrator = partial(saved_calibrator, merged, self._main)
+            if predate_folding(merged):
+                fitted._models = fitted._models.unfolded()
+                fitted._main = fitted._models.main
         draft = fitted._draft(loaded, data, calibrator, labels, check=check, trust_data=trust_data)
         if not check and (loaded.min_snr is not None or loaded.max_kl is not None):
             draft.report.warnings.append("with --no-check, `min_snr` and `max_kl` are not checked")
@@ -389,14 +393,12 @@ class Quantizer:
         calibrator.samples = corpus.samples()
         return work(), sum(map(len, corpus.written or ()))
 
-    def _saved_calibrator(
-        self, saved: list[SavedStatistics], *, tests_data: bool
-    ) -> Callable[[Samples | None], Calibrator]:
+    def _merged(self, saved: list[SavedStatistics], *, tests_data: bool) -> Statistics:
         first, *others = (s if isinstance(s, Statistics) else Statistics.load(s) for s in saved)
         merged = first.merge(*others) if others else first
         if tests_data and not self._bundle and merged.samples < plausibility.LEAST_DISTINCT:
             raise plausibility.too_few(merged.samples, merged.samples)
-        return partial(saved_calibrator, merged, self._main)
+        return merged
 
 
 def input_files(model: list[Path], recipe: LoadedRecipe, *data: Any) -> list[PathLike | None]:

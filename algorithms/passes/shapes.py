@@ -82,7 +82,7 @@ def _flat_takes(op: Operator, indices: Array) -> Iterator[OpBuilder]:
     new, x, depth = OpBuilder(op), op.operands[0], indices.shape[-1]
     places = indices.reshape(-1, depth)
     if ((places >= 0) & (places < x.shape[:depth])).all() and -1 not in x.open_shape:
-        flat = np.ravel_multi_index(tuple(places.T), x.shape[:depth]).tolist()
+        flat = np.ravel(np.ravel_multi_index(tuple(places.T), x.shape[:depth])).tolist()
         rows = new.view(x, (prod(x.shape[:depth]), prod(x.shape[depth:])))
         yield new.finish(new.take(rows, 0, flat))
 

@@ -64,6 +64,16 @@ def drop_folded(model: Model) -> None:
         graph.link()
 
 
+def unfolded(model: Model) -> Model:
+    """A copy in which casts and formulas are computed at run time again."""
+    model = model.copy()
+    for op in filter(is_folded, model.operators):
+        if has_formula(op) or op.kind == "CAST" or not all(t.is_constant for t in op.operands):
+            for tensor in op.outputs:
+                tensor.buffer = tensor.formula = None
+    return model
+
+
 def is_folded(op: Operator) -> bool:
     return any(tensor.is_constant for tensor in op.outputs)
 

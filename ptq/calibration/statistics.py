@@ -18,7 +18,7 @@ import numpy as np
 
 from ptq.analysis.aliases import shared_matrices
 from ptq.calibration.calibrator import Calibrator
-from ptq.calibration.measures import BUILT_IN, Measure, Unbuilt, fields_of
+from ptq.calibration.measures import BUILT_IN, Measure, Range, Unbuilt, fields_of
 from ptq.calibration.store import Key, Stage, Store
 from ptq.data import Samples
 from ptq.errors import DataError, Error
@@ -50,6 +50,8 @@ class Statistics:
     """The files that they were made from, which `save` must not replace."""
     _freezes_shared: bool = False
     """They were measured after passes that left shared matrices unchanged."""
+    _is_folded: bool = True
+    """They were measured after folding. Before, computed weights made no layer."""
 
     def merge(self, *others: Statistics) -> Statistics:
         """The statistics of all their samples together. No argument is changed."""
@@ -71,6 +73,7 @@ class Statistics:
             _merged(stores),
             [path for part in parts for path in part._inputs],
             any(part._freezes_shared for part in parts),
+            all(part._is_folded for part in parts),
         )
 
     def save(self, path: PathLike) -> None:
@@ -85,6 +88,7 @@ class Statistics:
                 "model": self._model,
                 "samples": self.samples,
                 "freezes_shared": self._freezes_shared,
+                "is_folded": self._is_folded,
                 "measures": _write_store(self._store, archive),
             }
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
@@ -105,7 +109,8 @@ class Statistics:
                 if header["version"] == 1:
                     header = _from_format_1(header)
                 store = _read_store(header["measures"], archive)
-                return cls(header["model"], header["samples"], store, (), header["freezes_shared"])
+                passes = header["freezes_shared"], header.get("is_folded", False)
+                return cls(header["model"], header["samples"], store, (), *passes)
         except OSError as error:
             raise DataError(f"cannot read {path}: {error.strerror}; check the path") from None
         except _UNREADABLE:
@@ -127,6 +132,12 @@ def saved_calibrator(statistics: Statistics, model: Model, samples: Samples | No
     return Calibrator(
         samples if are_enough else None, statistics._store, is_saved=True, frozen=frozen
     )
+
+
+def predate_folding(statistics: Statistics) -> bool:
+    """Whether they lack measures that the layers with computed weights would ask for."""
+    has_only_ranges = {key.kind for key in statistics._store} == {Range.__name__}
+    return not (statistics._is_folded or has_only_ranges)
 
 
 def fingerprint(*buffers: Buffer) -> str:

@@ -69,3 +69,11 @@ def test_a_measure_under_two_geometries_is_read_once(tmp_path):
 
     assert counts(tmp_path / "migrated") == counts(tmp_path / "fresh") == [8 * 16]
     assert worst_snr(model, quantized(model, ACCURATE, statistics=old).to_bytes(), data) > 30
+
+
+def test_statistics_from_before_folding_serve_a_model_with_computed_weights():
+    model, data = case("computed")
+    result = quantized(model, ACCURATE, statistics=SAVED / "computed.3529072.statistics")
+    assert result.report.operators[-1].got.startswith("static")
+    assert worst_snr(model, result.to_bytes(), data) > 38
+    assert len(quantized(model, ACCURATE, data).report.operators) == 2
