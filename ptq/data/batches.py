@@ -24,15 +24,17 @@ STAGE = "Reading samples"
 
 def is_stacked(data: Any, feeder: Feeder) -> bool:
     """Whether the data is an array, arrays by key, or a pair of those and their labels."""
-    match data:
-        case tuple([Mapping() | tuple() | list() as inputs, labels]):
-            is_array = hasattr(labels, "__array__")
-            return is_array and feeder.without_labels(data)[0] is inputs
-        case tuple([inputs, labels]) if hasattr(inputs, "__array__"):
-            # Two samples, or two batches, have the same rank and both fit.
-            x, y = (as_array(each, "the data").shape for each in (inputs, labels))
-            are_alike = len(y) >= len(x) and (feeder.takes(y) or feeder.takes(y[1:]))
-            return x[:1] == y[:1] > (1,) and not are_alike
+    if isinstance(data, tuple | list) and len(data) == 2:
+        inputs, labels = data
+        if isinstance(inputs, Mapping | tuple | list) and hasattr(labels, "__array__"):
+            return feeder.without_labels(data)[1] is labels
+        with suppress(DataError):
+            x, y = (as_array(each, "the data").shape for each in data)
+            # The second may be a sample, or a batch, as well. A tuple is more often a pair.
+            is_sample = feeder.takes(y) or feeder.takes(y[1:])
+            signs = len(y) < len(x), not is_sample
+            is_pair = any(signs) if isinstance(data, tuple) else all(signs)
+            return x[:1] == y[:1] > (1,) and is_pair and feeder.takes(x[1:])
     return isinstance(data, Mapping) or hasattr(data, "__array__")
 
 
@@ -89,20 +91,26 @@ def array_examples(path: Path, feeder: Feeder, remarks: Remarks) -> Iterator[Exa
 
 def _of_item(item: Any, what: str, feeder: Feeder, remarks: Remarks) -> Iterator[Example]:
     feeds, labels = feeder.feeds(item, what)
-    if len(rows := feeder.unbatched(feeds)) == 1:
+    if len(rows := feeder.unbatched(feeds, _label_count(labels))) == 1:
         yield Example(feeds, what, labels)
         return
     for row, label in zip(rows, _each_label(labels, len(rows), remarks), strict=False):
         yield Example(row, what, label)
 
 
+def _label_count(labels: Any) -> int | None:
+    """None unless the labels are a list, or an array of numbers or names."""
+    with suppress(DataError):
+        return len(_column(labels, "the labels"))
+    return None
+
+
 def _each_label(labels: Any, count: int, remarks: Remarks) -> Iterable[Any]:
     """The label of each of `count` samples, or else None without end."""
-    if labels is not None and not isinstance(labels, Mapping):
-        with suppress(DataError):  # What is no array of numbers or names is no class either.
-            if len(column := _column(labels, "the labels")) == count:
-                return column
-            remarks.note("The labels in the data are left out: there is not one for each sample.")
+    if (found := _label_count(labels)) == count:
+        return _column(labels, "the labels")
+    if found is not None:
+        remarks.note("The labels in the data are left out: there is not one for each sample.")
     return repeat(None)
 
 

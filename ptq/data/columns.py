@@ -30,6 +30,7 @@ from ptq.data.tables import (
     TIME_NAME,
     Row,
     Table,
+    is_known_name,
     is_number,
     json_values,
     number_table,
@@ -93,7 +94,7 @@ def table_examples(
     for columns in chain([found], _without_unnamed(table, found, feeder)):
         values = _in_order(table, columns.values)
         window = recordings.window(len(values), has_time=columns.has_time)
-        is_nested = len(values) == 1 and isinstance(table.head[0].cell(values[0]), list)
+        is_nested = len(values) == 1 and table.has_arrays(values[0])
         is_whole = window is not None and window.steps is None
         if is_nested or (feeder.takes((len(values),)) and not is_whole):
             _explain(table, columns, values, remarks)
@@ -128,7 +129,7 @@ def _windows(
 
 
 def _values(table: Table, row: Row, columns: list[int]) -> Array:
-    if isinstance(cell := row.cell(columns[0]), list) and len(columns) == 1:
+    if len(columns) == 1 and (cell := table.array(row, columns[0])) is not None:
         values = as_array(cell, table.place(row))
         with suppress(ValueError, TypeError):  # Numbers may be quoted, and null is NaN.
             return values if values.dtype.kind in "biuf" else values.astype(float)
@@ -141,7 +142,7 @@ def _inputs_by_name(table: Table, feeder: Feeder) -> dict[int, dict[str, list[in
 
     def columns(name: str) -> list[int]:
         pattern = re.compile(re.escape(name.casefold()) + r"([ _.]?\d+)?")
-        found = [at for at, each in enumerate(table.names) if pattern.fullmatch(each)]
+        found = [at for at, each in enumerate(table.names) if name and pattern.fullmatch(each)]
         exact = [at for at in found if table.names[at] == name.casefold()]
         return exact or sorted(found, key=lambda at: natural_key(table.names[at]))
 
@@ -152,7 +153,7 @@ def _inputs_by_name(table: Table, feeder: Feeder) -> dict[int, dict[str, list[in
             continue
         # The column x of a sensor is not all of an input that happens to be called x.
         [(name, first), *others] = inputs.items()
-        is_nested = isinstance(table.head[0].cell(first[0]), list)
+        is_nested = table.has_arrays(first[0])
         if others or is_nested or fitted_shape((len(first),), entry.inputs[name]) is not None:
             found[i] = inputs
     return found
@@ -167,7 +168,7 @@ def _by_role(table: Table, feeder: Feeder) -> _Columns:
     is_y_an_axis = "x" in names and not feeder.takes((1,))
     labels = [at for at, name in enumerate(names) if LABEL_NAME.fullmatch(name)]
     labels = [at for at in labels if not (names[at] == "y" and is_y_an_axis)]
-    nested = [at for at in others if isinstance(table.head[0].cell(at), list)]
+    nested = [at for at in others if table.has_arrays(at)]
     numeric = [at for at in others if table.has_numbers(at)]
     values = [at for at in nested if at not in labels] or [c for c in numeric if c not in labels]
     texts = sorted(set(others) - {*numeric, *nested})
@@ -235,8 +236,10 @@ def _explain(table: Table, columns: _Columns, values: list[int], remarks: Remark
     label = columns.label
     if label is not None and not (table.header and LABEL_NAME.fullmatch(table.names[label])):
         remarks.note(f"Column {table.title(label)} is taken to hold the labels.")
-    if left := [at for at in _left_out(table, columns) if at != label and table.column(at)]:
-        remarks.note(f"These columns are no inputs: {listed(map(table.title, left))}.")
+    known = {at for at, name in enumerate(table.names) if not name or is_known_name(name)}
+    left = [at for at in _left_out(table, columns) if at not in {label, *known}]
+    if titles := [f"column {table.title(at)}" for at in left if table.column(at)]:
+        remarks.note(f"These are no inputs: {listed(titles)}.")
 
 
 def _left_out(table: Table, columns: _Columns) -> list[int]:

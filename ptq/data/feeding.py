@@ -212,13 +212,14 @@ class Feeder:
         }
         return feeds, labels
 
-    def unbatched(self, feeds: Feeds) -> list[Feeds]:
+    def unbatched(self, feeds: Feeds, label_count: int | None) -> list[Feeds]:
         """Splits a batch into its samples. Anything else is one sample."""
         arrays = [values for each in feeds.values() for values in each.values()]
         sizes = {values.shape[:1] for values in arrays}
         if len(sizes) != 1 or sizes <= {(), (0,), (1,)}:
             return [feeds]
-        if not all(_has_free_batch(self.entries[i]) for i in self._fitting(feeds)):
+        has_labels = sizes == {(label_count,)}
+        if not all(_has_free_batch(self.entries[i], has_labels) for i in self._fitting(feeds)):
             return [feeds]
         rows = [
             {i: {name: v[row : row + 1] for name, v in each.items()} for i, each in feeds.items()}
@@ -344,9 +345,9 @@ def _are_arrays(items: Collection[Any]) -> bool:
     return all(getattr(item, "shape", ()) for item in items)
 
 
-def _has_free_batch(entry: Signature) -> bool:
-    """Whether all inputs and outputs start with a dynamic axis, which then counts samples."""
-    tensors = [*entry.inputs.values(), *entry.outputs.values()]
+def _has_free_batch(entry: Signature, has_labels: bool) -> bool:
+    """Whether the inputs start with a dynamic axis that counts samples, as labels or outputs do."""
+    tensors = [*entry.inputs.values(), *([] if has_labels else entry.outputs.values())]
     has_rows = any(len(tensor.shape) > 1 for tensor in entry.inputs.values())
     return has_rows and all(tensor.open_shape[:1] == (ANY_SIZE,) for tensor in tensors)
 

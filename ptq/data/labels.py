@@ -22,6 +22,7 @@ from ptq.data.tables import (
     JSON_SUFFIXES,
     Table,
     is_known_name,
+    is_number,
     json_values,
     named_table,
     record_table,
@@ -228,7 +229,7 @@ def _of_table(table: Table, origin: Origin, count: int) -> Array:
         raise DataError(f"{table.source} holds no labels; give one for each sample")
     if not table.header:  # A title fills fewer cells than the table.
         rows = rows[next((at for at, r in enumerate(rows) if len(r.cells) == table.width), 0) :]
-        rows = rows[1:] if rows[0].cell(0) == "" else rows  # pandas' header `,0`.
+        rows = rows[len(rows) == count + 1 and _is_header(rows[0].cells, rows[1].cells) :]
     if len(rows) == 1 and len(rows[0].cells) == count:
         return np.array(rows[0].cells)
     columns = {at: [row.cell(at) for row in rows] for at in range(table.width)}
@@ -241,8 +242,20 @@ def _of_table(table: Table, origin: Origin, count: int) -> Array:
         return as_array(columns[chosen[0]], table.source)
     with suppress(ValueError, TypeError):
         if chosen:
-            return np.array([columns[at] for at in chosen], float).T
+            cells = [[_WORDS.get(str(v).casefold(), v) for v in columns[at]] for at in chosen]
+            values = np.array(cells, float).T
+            is_indexed = values[:, 0].max() > 1 and _is_one_hot(values[:, 1:])
+            return values[:, 1:] if is_indexed else values
     raise DataError(f"it is not clear which column of {table.source} has the labels; name it label")
+
+
+def _is_header(cells: Sequence[Any], below: Sequence[Any]) -> bool:
+    """Whether a row that is one too many holds names, or the numbers that pandas gives columns."""
+    names = [cell for cell in cells if cell]
+    has_words = any(
+        is_number(under) > is_number(cell) for cell, under in zip(cells, below, strict=False)
+    )
+    return has_words or names == [*map(str, range(len(names)))]
 
 
 def _label_columns(table: Table, columns: Mapping[int, list[Any]]) -> list[int]:

@@ -35,10 +35,11 @@ _SEPARATORS = "\t;,| "
 _HEAD_CHARACTERS, _HEAD_ROWS = 1 << 16, 16
 """The layout of a table is found from at least so much of its start."""
 _NUMBER = re.compile(
-    r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)|true|false|n/?a|null|#\S+[!?]|#n/a",
+    r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)|true|false|n/?a|null|#\S+[!?]|#n/a"
+    r"|\[[-\d\[].*\]",
     re.IGNORECASE,
 )
-"""What stands in a column of numbers, if only to mark a missing one."""
+"""What stands in a column of numbers, if only to mark a missing one, or an array of them."""
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _TOTALS = ("total", "totals", "sum", "grand total")
@@ -107,6 +108,18 @@ class Table:
                 return np.array([float(row.cells[column]) for column in columns])
         return np.array([self._number(row, column) for column in columns])
 
+    def array(self, row: Row, column: int) -> list[Any] | None:
+        """A cell that holds a whole array, which pandas writes into CSV as JSON does."""
+        if isinstance(cell := row.cell(column), str) and cell.startswith("["):
+            with suppress(ValueError, RecursionError):
+                cell = json.loads(cell)
+        if isinstance(cell, np.ndarray):
+            cell = cell.tolist()
+        return cell if isinstance(cell, list) else None
+
+    def has_arrays(self, column: int) -> bool:
+        return self.array(self.head[0], column) is not None
+
     def place(self, row: Row) -> str:
         return f"line {row.line} of {self.source}"
 
@@ -134,6 +147,7 @@ class Table:
         if not self.separator:
             return False
         cells = [cell for row in self.head for cell in row.cells if is_number(cell)]
+        cells = [cell for cell in cells if not cell.startswith("[")]
         points, commas = ([cell for cell in cells if mark in cell] for mark in ".,")
         # Spreadsheets separate by semicolons where they write decimal commas.
         usual, other = (commas, points) if self.separator == ";" else (points, commas)
@@ -222,7 +236,7 @@ def number_table(path: Path) -> Table:
     else:  # A row with few numbers is damaged data, and must not pass for a header.
         width = len(head[start].cells)
         while start and counts[start - 1] and len(head[start - 1].cells) >= width:
-            if any(map(is_known_name, head[start - 1].cells)):
+            if _is_header_of_numbers(path, head[start - 1], head[start:]):
                 break
             start -= 1
     body = [row for row in head[start:] if not _is_comment(row)]
@@ -293,16 +307,18 @@ def _is_header_of_numbers(path: Path, row: Row, below: list[Row]) -> bool:
     if below and any(name not in below[0].cells for name in names):
         return True
     columns = [at for at, cell in enumerate(row.cells) if is_number(cell)]
-    if len(columns) < 2 or any(
+    if not columns or any(
         row.cells[column] not in (str(n), f"{n}.0") for n, column in enumerate(columns)
     ):
         return False
-    has_fractions = any(
-        re.search(r"[.,]\d*[1-9]", other.cell(column)) for other in below for column in columns
-    )
-    if has_fractions or not row.cells[0] or len(columns) >= _SURELY_NAMES:
+    fractions = [
+        any(re.search(r"[.,]\d*[1-9]", other.cell(column)) for column in columns) for other in below
+    ]
+    if not row.cells[0] or len(columns) >= _SURELY_NAMES or (any(fractions) and len(columns) > 1):
         return True
-    if len(columns) == 2:  # Flags often are 0 and 1.
+    # Flags often are 0 and 1, and a signal starts at 0. But pandas would write that as 0.0.
+    is_odd_zero = row.cells == ["0"] and below and all(fractions)
+    if len(columns) < 3 and not is_odd_zero:
         return False
     raise DataError(
         f"line {row.line} of {path} counts from 0, and may be a header as well as a sample; "

@@ -136,6 +136,8 @@ LABELLED = {
     "hugging face": lambda _: [{"pixel_values": X[at], "labels": Y[at]} for at in PARTS],
     "single pairs": lambda _: zip(X, Y.tolist(), strict=True),
     "pair of arrays": lambda _: (X, Y[:, None]),
+    "list of both": lambda _: [X, Y],
+    "pair of lists": lambda _: (X.tolist(), Y.tolist()),
     "pair with a dict": lambda _: ({"x": X}, Y),
     "npz": lambda d: npz(d / "x.npz", x_test=X, y_test=Y.astype(float)),
     "folder of npz": lambda d: folder_of(d, lambda p, i: np.savez(p, x=X[i], label=Y[i])),
@@ -158,6 +160,7 @@ def test_labels_follow_several_inputs():
 
 def test_what_only_resembles_labels_is_none():
     assert len(load_samples((X[:6], X[6:]), ONE)) == 12
+    assert len(load_samples([X[:2], X[2]], ONE)) == 3
     for targets in (X, Y + np.linspace(0, 1, 12)):
         assert_holds(samples := load_samples([(X, targets)], ONE), x=X)
         assert not samples.origin.labels
@@ -168,6 +171,7 @@ def test_a_dynamic_axis_that_no_output_has_is_no_batch():
     model = taking(x=tensor(-1, 3))
     model.signatures[0].outputs["pooled"] = tensor(1, 3)
     assert [each["x"].shape for each in loaded(list(X), model)] == [(2, 3)] * 12
+    assert len(loaded([(X[:, 0], Y)], model)) == 12
 
 
 def test_samples_are_returned_as_they_are_and_can_be_pickled():

@@ -53,6 +53,10 @@ FILES = {
     "pandas.csv": lines(",0", "{i},{y}"),
     "indexed.csv": lines("", "{i},{name}"),
     "one_hot.csv": "\n".join(",".join(map(str, row)) for row in np.eye(3, dtype=int)[Y]),
+    "series.csv": lines("0", "{y}"),
+    "dummies.csv": "\n".join(
+        [",a,b,c", *(f"{i},{y == 0},{y == 1},{y == 2}" for i, y in enumerate(Y))]
+    ),
     "records.jsonl": lines("", '{{"id": {i}, "label": "{name}"}}'),
     "list.json": json.dumps(Y),
 }

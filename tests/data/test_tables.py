@@ -56,6 +56,7 @@ LABELLED = {
     "German": "\ufeff" + lines("a,b,c,Label", "{x},{y}").replace(",", ";").replace(".", ","),
     "numbers as names": lines("400,410,420,target", "{x},{y}"),
     "any name": lines("id,a,b,c,activity", "{i},{x},{y}"),
+    "arrays in cells": lines(",features,label", '{i},"{v}",{y}'),
     "no header": lines("", "{x},{y}"),
     "no header, first": lines("", "{y},{x}"),
     "no header, with an index": lines("", "{i},{x},{y}"),
@@ -87,11 +88,16 @@ def test_forms_of_json(record, labels, tmp_path):
         assert (stack(samples).tolist(), samples.origin.labels) == (X, labels)
 
 
+def test_an_index_is_no_input_without_a_name(tmp_path):
+    samples = load_samples(written(tmp_path, ",0\n0,0.5\n1,1.5"), taking(x=tensor(1, 1)))
+    assert stack(samples).tolist() == [[0.5], [1.5]]
+
+
 def test_a_column_of_names_is_taken_for_labels_and_said_to_be(tmp_path, caplog):
     path = written(tmp_path, lines("a,b,c,species,note", "{x},kind {y},ok"))
     assert load_samples(path, MODEL).origin.labels == tuple(f"kind {y}" for y in Y)
     assert "'species' is taken to hold the labels" in caplog.text
-    assert "no inputs: 'note'" in caplog.text
+    assert "no inputs: column 'note'" in caplog.text
 
 
 def test_columns_feed_the_inputs_of_their_names(tmp_path):
@@ -121,6 +127,7 @@ def test_columns_feed_the_inputs_of_their_names(tmp_path):
             "2 columns of numbers besides column 'a' .as in '0.5 kg'",
         ),
         (lines("", "{y},{v[0]},{v[1]},{y}"), "4 columns of numbers"),
+        ("0\n0.5\n1.5", "may be a header as well as a sample"),
         ("0,1,2\n3,4,5", "may be a header as well as a sample"),
         ("1.234;5;6\n12.500;7;8", "1.234, whose mark may stand"),
         ("1.234,5;0,5;6", "'1.234,5' .* between thousands"),
