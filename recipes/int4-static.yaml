@@ -2,6 +2,7 @@
 #
 # Four bits are too few for nearest rounding, so this uses the accurate methods.
 extends: int8-static-accurate
+prepare: [balance, pool_as_mean, smooth, equalize_activations: {weight_bits: 4}]
 rules:
   - weights: {dtype: int4, sequential: true}
   # These have few weights, and each one counts.

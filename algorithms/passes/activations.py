@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ _Gates = Mapping[Operator, KnownGate]
 """The gate that each operator belongs to."""
 
 
+@dataclass(frozen=True)
 class EqualizeActivations(Pass):
     """Evens out channels through gates, squeeze-and-excitation and residual sums.
 
@@ -42,7 +44,14 @@ class EqualizeActivations(Pass):
     layers that write a channel divide it by a factor, and those that read it take that back.
     """
 
+    weight_bits: int = 8
+    """The fewer bits the weights get, the less unevenness they can take over."""
+
     is_optional = True
+
+    def __post_init__(self) -> None:
+        if self.weight_bits not in range(2, 9):
+            raise ValueError(f"weight_bits should be from 2 to 8, not {self.weight_bits!r}")
 
     def matches(self, model: Model, context: PassContext) -> bool:
         return bool(_Graph(model, context.pinned).groups)
@@ -58,7 +67,7 @@ class EqualizeActivations(Pass):
             seen = {t: context.measurements.get(Request(Reaches, t)) for t in _measured(group)}
             spans = {t: found for t, each in seen.items() if (found := graph.span(t, each))}
             if len(spans) == len(seen):
-                changes += _changes(graph.pieces(group), spans)
+                changes += _changes(graph.pieces(group), spans, self.weight_bits)
         # Only now, so that every choice is made on the weights and activations that were measured.
         for change in changes:
             change.apply()
@@ -104,14 +113,14 @@ class _Change(NamedTuple):
             group.editor.insert_before([link.op], *new.ops)
 
 
-def _changes(pieces: list[_Piece], spans: Mapping[Tensor, Span]) -> Iterator[_Change]:
+def _changes(pieces: list[_Piece], spans: Mapping[Tensor, Span], bits: int) -> Iterator[_Change]:
     parts: list[Part] = []
     owners: dict[Tensor, Part] = {}
     for group, gates, link in pieces:
         slopes = {each.gate.input: _slopes(each, spans) for each in gates}
         tensors = [Rounded(spans[t].guarded(), slopes.get(t, 1)) for t in _rounded(group)]
         gate_noise = sum(each.formula.added_width**2 for each in gates)
-        parts.append(part := Part(tensors, group.reading_weights, gate_noise))
+        parts.append(part := Part(tensors, group.reading_weights, bits, gate_noise))
         owners |= dict.fromkeys(group.tensors, part)
         if link:
             excitation = 1 if link.multiplied is link.source else spans[link.multiplied].peaks

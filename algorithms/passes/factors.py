@@ -39,6 +39,7 @@ class Part:
 
     tensors: list[Rounded]
     readers: list[Weights]
+    weight_bits: int
     gate_noise: float
     """What rewriting its gates adds, as the square of a range."""
     parent: Part | None = None
@@ -71,7 +72,8 @@ class Part:
         )
         if np.ptp(factors):
             total += self.gate_noise * self.energy.sum()
-        powers = _WEIGHTS_NOISE * np.square(self.tensors[-1].span.peaks / factors)
+        coarseness = 4 ** (8 - self.weight_bits)
+        powers = _WEIGHTS_NOISE * coarseness * np.square(self.tensors[-1].span.peaks / factors)
         for magnitudes in map(by_input_channel, self.readers):
             groups, _, taps, _ = magnitudes.shape
             scaled = magnitudes.max(2) * factors.reshape(groups, 1, -1).astype(np.float32)

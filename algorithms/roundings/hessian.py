@@ -7,8 +7,10 @@ import numpy as np
 from ptq.plugin import Array, Moments, Products, SharedWeights, Variation
 
 _LEAST_DAMPING = 0.005
-_DAMPING = 0.4
-"""For as many inputs as independent rows. It leaves the least error on held-out samples."""
+_DAMPING = (0.1, 0.4)
+"""Factors on the inputs per independent row. They leave the least error on held-out samples."""
+_SCARCITIES = (0.06, 0.1)
+"""The inputs per independent row at which each factor holds."""
 _PANEL = 256
 
 
@@ -107,4 +109,6 @@ def _damping(hessian: Array, size: float, independent: float) -> float:
     scaled = (hessian[start : start + _PANEL] / size for start in range(0, width, _PANEL))
     spread = sum(float(np.vdot(panel, panel)) for panel in scaled)
     by_chance = min((spread + width**2) / ((independent + 1) * max(spread - width, 1e-9)), 0.99)
-    return _LEAST_DAMPING + max(by_chance**2 / (1 - by_chance), _DAMPING * width / independent)
+    scarcity = width / independent
+    for_scarcity = scarcity * float(np.interp(scarcity, _SCARCITIES, _DAMPING))
+    return _LEAST_DAMPING + max(by_chance**2 / (1 - by_chance), for_scarcity)
