@@ -80,6 +80,7 @@ def table_examples(
     """A sample for each row or, if the columns are the input's channels, for each window."""
     if not table.head:
         raise DataError(f"{table.source} holds no samples below its header; give at least one")
+    table.has_gaps = feeder.takes_gaps
     if by_name := _inputs_by_name(table, feeder):
         used = {column for inputs in by_name.values() for column in chain(*inputs.values())}
         label = _label_column(table, [c for c in range(table.width) if c not in used])

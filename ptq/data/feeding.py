@@ -163,6 +163,11 @@ class Feeder:
         inputs = {i: list(entry.inputs.items()) for i, entry in enumerate(self.entries)}
         return {i: pairs[0] for i, pairs in inputs.items() if len(pairs) == 1}
 
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether the model replaces missing values of an input."""
+        return bool(self._with_gaps)
+
     def takes(self, shape: tuple[int, ...]) -> bool:
         """Whether one array of this shape is a sample."""
         return any(fitted_shape(shape, t) is not None for _, t in self.sole_inputs.values())

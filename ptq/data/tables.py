@@ -42,6 +42,7 @@ _NUMBER = re.compile(
 """What stands in a column of numbers, if only to mark a missing one, or an array of them."""
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
+_MISSING = ("", "none", "null", "na", "n/a", "#n/a", "?")
 _TOTALS = ("total", "totals", "sum", "grand total")
 _SURELY_NAMES = 16
 """A first row that counts from 0 through so many columns is pandas' header, even among integers."""
@@ -65,6 +66,8 @@ class Table:
     """The first rows of data."""
     rest: Iterator[Row]
     separator: str = ""
+    has_gaps: bool = False
+    """The model handles missing values, so an empty cell is NaN."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -81,7 +84,7 @@ class Table:
 
     def has_numbers(self, column: int) -> bool:
         cells = self.column(column)
-        return 2 * sum(map(is_number, cells)) >= len(cells) > 0
+        return 2 * sum(map(is_number, cells)) >= len(cells) if cells else self.has_gaps
 
     def counts_up(self, column: int) -> bool:
         """Whether a column rises in even steps, as an index or a clock does."""
@@ -131,6 +134,8 @@ class Table:
     def _number(self, row: Row, column: int) -> float:
         cell = row.cell(column)
         text = unicodedata.normalize("NFKC", str(cell)).replace("\u2212", "-").casefold()
+        if self.has_gaps and text in _MISSING:
+            return np.nan
         if not (self._has_decimal_commas and "." in text):
             with suppress(ValueError):
                 spelled = text.replace(",", ".") if self._has_decimal_commas else text
@@ -235,8 +240,13 @@ def number_table(path: Path) -> Table:
         start += 1
     else:  # A row with few numbers is damaged data, and must not pass for a header.
         width = len(head[start].cells)
-        while start and counts[start - 1] and len(head[start - 1].cells) >= width:
-            if _is_header_of_numbers(path, head[start - 1], head[start:]):
+        while start and counts[start - 1]:
+            above = head[start - 1]
+            is_title = (
+                counts[start - 1] < len(above.cells) - above.cells.count("")
+                and len(above.cells) < width
+            )
+            if is_title or _is_header_of_numbers(path, above, head[start:]):
                 break
             start -= 1
     body = [row for row in head[start:] if not _is_comment(row)]

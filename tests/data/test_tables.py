@@ -8,6 +8,7 @@ import pytest
 
 from ptq.data import load_samples
 from ptq.errors import DataError
+from tests.builder import Net
 from tests.data.models import classifying, loaded, stack, taking, tensor
 
 X = [[0.5, -1.25, 3], [1500.5, 0, 2], [-0.125, 7, 9.5], [4, 5.5, 6]]
@@ -93,6 +94,17 @@ def test_an_index_is_no_input_without_a_name(tmp_path):
     assert stack(samples).tolist() == [[0.5], [1.5]]
 
 
+def test_an_empty_cell_is_missing_for_a_model_that_handles_that(tmp_path):
+    net = Net()
+    x = net.input(1, 3)
+    is_nan = net.op("NOT_EQUAL", [x, x], dtype="bool")
+    model = net.model(y=net.dense(net.op("SELECT_V2", [is_nan, net.const(0), x], (1, 3))))
+    samples = load_samples(written(tmp_path, "a,b,c\n1,,\n2,n/a,\n3,4,"), model)
+    np.testing.assert_array_equal(
+        stack(samples), np.float32([[1, None, None], [2, None, None], [3, 4, None]])
+    )
+
+
 def test_a_column_of_names_is_taken_for_labels_and_said_to_be(tmp_path, caplog):
     path = written(tmp_path, lines("a,b,c,species,note", "{x},kind {y},ok"))
     assert load_samples(path, MODEL).origin.labels == tuple(f"kind {y}" for y in Y)
@@ -116,6 +128,7 @@ def test_columns_feed_the_inputs_of_their_names(tmp_path):
         (PLAIN.replace("0.5,-1.25", "about 1,?"), "line 1 .* 'about 1' in column 1"),
         (lines("a,b,c", "{x}").replace(",7,", ",,"), "line 4 .* nothing in column 'b'"),
         (PLAIN.replace("0.5,-1.25,3", "n/a,n/a,n/a"), "line 1 .* 'n/a'"),
+        (lines("a,b,c", "{x}").replace("-1.25,3", ","), "line 2 .* nothing in column 'b'"),
         (PLAIN + "\n#DIV/0!,1,2", "line 5 .* '#DIV/0!'"),
         (PLAIN + "\n1,2,nan", "line 5 .* holds NaN"),
         (PLAIN + "\n1,2,3,4", "line 5 .* has 4 cells"),
