@@ -36,6 +36,7 @@ RECIPE_NOTICE = (
 )
 SOURCE_NOTICE = "// Written by `ptq export`. Export the model again instead of editing this file."
 RECORDING_NOTICE = "Written by `ptq run`."
+NODE_DATA_NAME = "ptq: own SNR in dB"
 
 _START_BYTES = 1 << 16
 _SCRATCH_PREFIX = "PTQ_SCRATCH_PREFIX"
@@ -101,6 +102,9 @@ RECIPE_FILE = FileKind(
 REPORT_FILE = FileKind(
     "a report that ptq wrote",
     r'<!doctype html>.*<link rel="icon" href="data:,">\s+<title>[^<]*: \w+ report</title>',
+)
+NODE_DATA_FILE = FileKind(
+    "a report that ptq wrote", rf'\{{\s+"[^\n]*": \{{\s+"name": "{re.escape(NODE_DATA_NAME)}"'
 )
 
 

@@ -151,7 +151,11 @@ def calibrate(recipe: str, model: Path, data: Any, output: Path, **settings: Any
 @options.min_snr("Exit with 1 if an output, or its small columns, are below this.")
 @options.backend
 @options.state
-@click.option("--report", type=options.FILE, help="Write an HTML page; implies --layers.")
+@click.option(
+    "--report",
+    type=options.FILE,
+    help="Write an HTML page, or a .json for Model Explorer; implies --layers.",
+)
 @options.as_json
 def validate(original: Path, quantized: Path, as_json: bool, **settings: Any) -> None:
     """Compare a quantized model with its float one.

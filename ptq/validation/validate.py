@@ -19,7 +19,7 @@ from ptq.evaluation.held_out import GivenSamples, checked_count
 from ptq.evaluation.label_check import checked_labels
 from ptq.evaluation.labels import Pair
 from ptq.evaluation.language import BundleEvaluator
-from ptq.files import REPORT_FILE, PathLike, check_output
+from ptq.files import NODE_DATA_FILE, REPORT_FILE, PathLike, check_output
 from ptq.formats.litertlm import Bundle, is_bundle, read_bundle
 from ptq.formats.opening import open_container, path_or_bytes
 from ptq.formats.task import Task, is_task
@@ -27,8 +27,9 @@ from ptq.language.calls import Calls
 from ptq.language.corpus import VALIDATED_PASSAGES, Corpus, Passage
 from ptq.language.text import open_for_text
 from ptq.planning.shapes import with_inputs_of
+from ptq.reports.explorer import write_node_data
 from ptq.reports.quantization import DataRead
-from ptq.reports.validation import LanguageValidation, Validation
+from ptq.reports.validation import LanguageValidation, Layers, Validation
 from ptq.runtime.backends import backend_for, load_stream
 from ptq.targets import load_target
 from ptq.transform.metadata import misread_inputs
@@ -55,9 +56,10 @@ def validate(
     """Runs a float model or bundle and its quantized version on `data`, and compares the outputs.
 
     `layers` also ranks the operators by error, and suggests recipe rules that suit `target` (by
-    default litert). `report` writes that as an HTML page. The result's `check()` raises CheckError
-    if an output is below `min_snr`. With a `tokenizer`, .tflite files take text, as bundles do.
-    A language model is scored in passages of `context` tokens, and `layers` ranks its matrices.
+    default litert). `report` writes that as an HTML page or, to a .json file, for Model Explorer.
+    The result's `check()` raises CheckError if an output is below `min_snr`. With a `tokenizer`,
+    .tflite files take text, as bundles do. A language model is scored in passages of `context`
+    tokens, and `layers` ranks its matrices.
     Labels in the data on which the float model is at chance are refused, unless you `trust_data`.
     """
     if min_snr is not None and not isfinite(min_snr):
@@ -86,8 +88,9 @@ def validate(
     )
     paths, models = (first.path, second.path), (first.model(first.main), second.model(second.main))
     inputs = [*paths, target, *data_files(data), labels if isinstance(labels, str | Path) else None]
+    is_node_data = report is not None and Path(report).suffix.lower() == ".json"
     if report is not None:
-        check_output(report, REPORT_FILE, inputs)
+        check_output(report, NODE_DATA_FILE if is_node_data else REPORT_FILE, inputs)
 
     evaluator: Evaluator
     if isinstance(first, Bundle) and isinstance(second, Bundle):
@@ -127,7 +130,10 @@ def validate(
 
         result.layers = analyze_layers(*paths, samples, backend, target)
     result.warnings += result.layers.warnings() if result.layers else []
-    if report is not None:
+    if report is not None and is_node_data:
+        assert isinstance(result.layers, Layers)
+        write_node_data(result.layers, models[0], report, inputs)
+    elif report is not None:
         from ptq.reports.html import write_page
 
         write_page("validation.html", report, inputs, result=result, names=[p.name for p in paths])
