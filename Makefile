@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLE := examples/digits
 DESTINATIONS := tests/targets/test_destinations.py
-# tflite-runtime has no wheel for a later Python.
+# The oldest Python that ptq takes. tflite-runtime has no wheel for a later one.
 OLD_PYTHON ?= python3.11
+# The newest Python for which LiteRT has a wheel.
+NEWEST_PYTHON ?= 3.14
+EXTRAS := .[onnx,cbor,dask,litert-lm]
+TESTERS := pytest pytest-xdist jsonschema litert-lm-api onnxruntime opencv-python-headless tflite
 
 .PHONY: demo test test-quick test-tvm test-vela test-qnn test-gpu test-old test-mediapipe test-litert-js
-.PHONY: test-arm test-on-arm lint docs site hooks
+.PHONY: test-arm test-on-arm test-lowest test-newest lint docs site hooks
 
 demo: .venv/.installed
 	mkdir -p build
@@ -47,6 +51,9 @@ test-mediapipe: .venv/.installed-dev build/mediapipe/.installed
 
 test-litert-js: .venv/.installed-dev build/litert-js/.installed
 	PTQ_LITERT_JS=build/litert-js/node_modules/@litertjs/core $(BIN)/pytest -n auto tests/apps $(DESTINATIONS) -k litert_js
+
+test-lowest test-newest: test-%: build/%/.installed
+	build/$*/bin/pytest -n auto -m 'not slow' $(TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -91,6 +98,20 @@ build/mediapipe/.installed:
 
 build/litert-js/.installed:
 	npm install --silent --ignore-scripts --no-package-lock --prefix $(@D) @litertjs/core@2.5.3
+	touch $@
+
+# The lowest version that pyproject.toml allows of each dependency.
+build/lowest/.installed: pyproject.toml
+	$(OLD_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '$(EXTRAS)'
+	$(@D)/bin/uv pip freeze --quiet --python $(@D) --exclude-editable > $(@D)/lowest.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/lowest.txt $(TESTERS)
+	touch $@
+
+build/newest/.installed: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$(NEWEST_PYTHON) pip
+	$(@D)/bin/python -m pip install --quiet --editable '$(EXTRAS)' $(TESTERS)
 	touch $@
 
 $(BIN)/python:

@@ -17,6 +17,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    TypeAdapter,
     ValidationError,
     WithJsonSchema,
     model_validator,
@@ -178,6 +179,16 @@ class _OrJustOne:
     def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
         several = handler(core)
         return {"anyOf": [several["items"], several]}
+
+
+class OrAlso:
+    """Adds a short form to a field's JSON schema. Before 2.12, pydantic's own way loses models."""
+
+    def __init__(self, short_form: Any) -> None:
+        self._short_form = short_form
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        return {"anyOf": [handler(core), TypeAdapter(self._short_form).json_schema()]}
 
 
 class _Plugin:

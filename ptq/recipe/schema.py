@@ -24,6 +24,7 @@ from ptq.recipe.fields import (
     KeyGroup,
     OneOrMore,
     OperatorName,
+    OrAlso,
     PassName,
     Regex,
     RoundingName,
@@ -39,6 +40,7 @@ NameOrPath = Annotated[
     Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"),
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
 ]
+Sizes = tuple[Annotated[int, Field(gt=0)], ...]
 
 
 class Select(KeyGroup):
@@ -153,9 +155,9 @@ class RecipeKeys(KeyGroup):
     """A built-in name or a file, whose rules come first."""
     target: NameOrPath | None = None
     """Where the model must run: a built-in name or a file. The default is litert or litert-lm."""
-    io: IO = Field(default_factory=IO)
+    io: Annotated[IO, OrAlso(IOType)] = Field(default_factory=IO)
     """The type of the model's float inputs and outputs."""
-    shape: dict[str, tuple[Annotated[int, Field(gt=0)], ...]] = Field(default_factory=dict)
+    shape: Annotated[dict[str, Sizes], OrAlso(Sizes)] = Field(default_factory=dict)
     """By the name of an input, the shape that fixes its free sizes."""
     data: Images | NameOrPath | None = None
     """Calibration samples, relative to this file."""
@@ -175,7 +177,7 @@ class RecipeKeys(KeyGroup):
     max_kl: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] | None = None
     """In nats. The same for the KL divergence of a language model's or a classifier's answers."""
 
-    @field_validator("io", mode="before", json_schema_input_type=IO | IOType)
+    @field_validator("io", mode="before")
     @classmethod
     def _for_both_sides(cls, value: Any) -> Any:
         if isinstance(value, dict | IO):
@@ -183,9 +185,7 @@ class RecipeKeys(KeyGroup):
         dtype = one_of(value, ["float32", "int8", "uint8", "int16"])
         return {"inputs": dtype, "outputs": dtype}
 
-    @field_validator(
-        "shape", mode="before", json_schema_input_type=dict[str, list[int]] | list[int]
-    )
+    @field_validator("shape", mode="before")
     @classmethod
     def _of_the_only_input(cls, value: Any) -> Any:
         return {"": value} if isinstance(value, list | tuple) else value
