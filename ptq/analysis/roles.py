@@ -45,9 +45,14 @@ def find_roles(model: Model) -> dict[Operator, LayerRole]:
         return roles
     for op, each in layers.items():
         roles[op] = "attention" if each.tensor.buffer in attention else "feed_forward"
+    # A layer that writes a recurrent state gives an output too, but later layers read it.
+    inputs = [each.input for each in layers.values()]
+    inner = {
+        layers[op].tensor.buffer for op in _nearest([Operator("", inputs, [])], _before, layers)
+    }
     for output in (tensor for entry in model.entries for tensor in entry.outputs.values()):
         last = _nearest([Operator("", [output], [])], _before, layers)
-        if len(last) == 1 and roles[op := last.pop()] == "feed_forward":
+        if len(last) == 1 and layers[op := last.pop()].tensor.buffer not in attention | inner:
             roles[op] = "head"
     return roles
 

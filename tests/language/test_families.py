@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ptq.analysis.roles import find_roles
 from ptq.calibration import Calibrator, Range, Request
 from ptq.calibration.store import Stage
 from ptq.formats import model_bytes
@@ -90,3 +91,13 @@ def test_padding_is_the_token_that_a_recurrent_model_leaves_out(tmp_path):
     model = model_bytes(Model([each.subgraph for each in signatures], signatures))
     [found] = Driver(read_bundle(model), tmp_path).predictions([5, 0, 5, 5], [5])
     assert found.logits.tolist() == [4]
+
+
+def test_a_layer_that_writes_a_recurrent_state_is_no_head():
+    net = Net(count=1)
+    state = net.dense(net.input(1, 8, 8), 8)
+    x = net.dense(net.dense(state, 8), 8)
+    mixed = net.op("BATCH_MATMUL", [x, x], x.shape, Options("BatchMatMulOptions"))
+    model = net.model(state=state, logits=net.dense(net.dense(mixed, 8), 8))
+    roles = ["feed_forward", "feed_forward", "attention", "attention", "head"]
+    assert list(find_roles(model).values()) == roles
