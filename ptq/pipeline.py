@@ -238,7 +238,9 @@ class Pipeline:
     def _finish(self, result: Model, report: Report) -> None:
         """Brings the metadata up to date, and reports what only the result shows."""
         target = self._job.target
-        is_sequential = any(c.settings.weights.sequential for c in self.choices.values())
+        is_sequential = any(
+            c.is_layer and c.settings.weights.sequential for c in self.choices.values()
+        )
         if is_sequential and self._cache.calibrator.samples is None:
             report.notes.append("sequential: left out, since it needs all samples as --data.")
         report.needs_runtime = runtime = needed_runtime(result)
