@@ -29,6 +29,8 @@ from ptq.runtime.activations import ActivationCache, fed_states
 
 SWEEP_BYTES = 1 << 30
 """What one sweep may hold in measures, in tensors that are watched and in weights."""
+_APPROACH_SHARE = 8
+"""A sweep that measures nothing holds this part of that, since more would save little time."""
 
 Kind = TypeVar("Kind", bound=Measure, covariant=True)
 
@@ -291,6 +293,9 @@ def _of_entries(
 
     waiting = sorted(sizes, key=order)
     for keys in list(_groups(model, {key: sizes[key] for key in waiting}, positions)):
+        limits = {key.subgraph: positions[key] for key in reversed(waiting)}
+        for number in dict.fromkeys(key.subgraph for key in keys):
+            yield from _approach(model, walk, number, limits)
         del waiting[: len(keys)]
         watched: dict[int, list[Tensor]] = {}
         for key in keys:
@@ -298,6 +303,18 @@ def _of_entries(
             watched.setdefault(key.subgraph, []).extend(needed)
         step = walk.step(watched, {key.subgraph: positions[key] for key in reversed(waiting)})
         yield Sweep(as_model(*step.segments), keys, step.stored, step.spent)
+
+
+def _approach(model: Model, walk: Walk, number: int, limits: dict[int, int]) -> Iterator[Sweep]:
+    """Sweeps that measure nothing, so that the way to a subgraph's next measure fits in memory."""
+    operators, places = model.subgraphs[number].operators, set(walk.cuts[number].places)
+    held = 0
+    for place in range(walk.starts[number], limits[number]):
+        if held > SWEEP_BYTES // _APPROACH_SHARE and place in places:
+            held, step = 0, walk.step({number: []}, limits | {number: place})
+            if step.segments:
+                yield Sweep(as_model(*step.segments), [], step.stored, step.spent)
+        held += sum(tensor.buffer.nbytes for tensor in operators[place].operands if tensor.buffer)
 
 
 def _groups(

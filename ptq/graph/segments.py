@@ -279,7 +279,8 @@ class Walk:
     def __init__(self, model: Model, numbers: Iterable[int], states: Collection[State]) -> None:
         self._shared, self._linked = sharing_state(model), {state.subgraph for state in states}
         self.cuts = {n: Cuts(model, n, states) for n in {*numbers, *self._shared, *self._linked}}
-        self._starts = dict.fromkeys(self.cuts, 0)
+        self.starts = dict.fromkeys(self.cuts, 0)
+        """For each subgraph, where its next segment begins."""
 
     def step(self, watched: Mapping[int, list[Tensor]], limits: Mapping[int, int]) -> WalkStep:
         """The segments that compute these tensors. Later steps need nothing before `limits`."""
@@ -287,16 +288,17 @@ class Walk:
         for together in (self._linked, self._shared, self._linked):
             numbers.update(together if numbers.intersection(together) else ())
         resumes = self._resumes(numbers, limits)
-        stops = {n: resumes.get(n, self._starts[n]) for n in sorted(numbers)}
+        stops = {n: resumes.get(n, self.starts[n]) for n in sorted(numbers)}
         for number, tensors in watched.items():
             graph = self.cuts[number]
-            stops[number] = graph.after(max(stops[number], 1 + max(map(graph.position, tensors))))
+            last = max(map(graph.position, tensors), default=-1)
+            stops[number] = graph.after(max(stops[number], last + 1))
         stops |= {n: self.cuts[n].places[-1] for n in numbers.intersection(self._shared)}
         step = WalkStep([], [], [])
         # Only what cannot be cut, or is wanted in both steps, runs twice.
         for number, stop in self._ahead(stops).items():
-            graph, start = self.cuts[number], self._starts[number]
-            self._starts[number] = resume = resumes.get(number, start)
+            graph, start = self.cuts[number], self.starts[number]
+            self.starts[number] = resume = resumes.get(number, start)
             handed = graph.live(resume, start)
             kept = set(graph.live(resume) if number in resumes else ())
             step.stored.extend(graph.names[t] for t in handed)

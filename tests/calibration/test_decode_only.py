@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ptq.calibration import Calibrator, Products, Request, Stage
+from ptq.calibration import Calibrator, Products, Request, Stage, calibrator
 from ptq.calibration.decode_only import extended
 from ptq.calibration.sequential import Streams
 from ptq.data import Sample, Samples
@@ -107,6 +107,12 @@ def sharing_a_cache():
 
 def test_layers_that_share_a_cache_or_slide_a_window():
     assert_sees_the_prefilled_tokens(*sharing_a_cache())
+
+
+@pytest.mark.slow
+def test_both_signatures_come_to_the_last_layers_in_several_sweeps(monkeypatch):
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 200_000)
+    assert_sees_the_prefilled_tokens(Decoder().model(), Decoder().samples(PASSAGES))
 
 
 def test_layers_that_share_a_cache_can_run_one_at_a_time():

@@ -70,6 +70,23 @@ def test_each_operator_runs_once_however_many_sweeps_there_are(monkeypatch, dept
         assert len(cached) <= 2
 
 
+def test_a_long_way_to_the_only_measure_is_cut_too(monkeypatch):
+    model, data = built(residual, depth=10)
+    graph = model.subgraphs[0]
+    request = Request(Range, graph.outputs[0])
+
+    def limits():
+        calibrated = Calibrator(load_samples(data, model), workers=Workers(1))
+        return calibrated.measure(model, Stage(), [request])[request].limits
+
+    whole = limits()
+    monkeypatch.setattr(calibrator, "SWEEP_BYTES", 10_000)
+    key = Key("", "Range", 0, graph.tensors.index(request.tensor), None)
+    sizes = [len(one.model.operators) for one in calibrator.sweeps(model, {key: 0}, [0])]
+    assert sum(sizes) == len(model.operators) > 4 * max(sizes)
+    np.testing.assert_allclose(limits(), whole, rtol=1e-5)
+
+
 def test_a_pass_stops_at_the_last_tensor_that_it_watches():
     model, _ = built(residual)
     second = model.subgraphs[0].tensors.index(model.operators[1].outputs[0])
