@@ -78,10 +78,9 @@ def corrected_weights(shared: SharedWeights) -> SharedWeights:
     e that the float weights W leave, the weights with the least squared error are
     W + E[e xT] E[x xT]^-1. Rounding these minimizes the error against the float model.
 
-    Without `sequential`, and for a table, whose rows are read as they are, this returns `shared`.
+    Without `sequential`, this returns `shared`.
     """
-    is_table = any(weights.is_lookup for _, weights in shared.readers)
-    drift = shared.context.drift() if shared.context.drift and not is_table else None
+    drift = shared.context.drift() if shared.context.drift else None
     if not drift or not drift.moments.count:
         return shared
     is_centered = bias_absorbs_mean(shared)

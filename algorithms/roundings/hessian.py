@@ -11,6 +11,8 @@ _DAMPING = (0.1, 0.4)
 """Factors on the inputs per independent row. They leave the least error on held-out samples."""
 _SCARCITIES = (0.06, 0.1)
 """The inputs per independent row at which each factor holds."""
+_TABLE_DAMPING = 0.5
+"""The least for a table that lookups read too. Errors that a layer would not notice reach them."""
 _PANEL = 256
 
 
@@ -21,7 +23,14 @@ class Hessian:
     many are left to compensate.
     """
 
-    def __init__(self, products: Array, means: Array | None, rows: int, independent: float) -> None:
+    def __init__(
+        self,
+        products: Array,
+        means: Array | None,
+        rows: int,
+        independent: float,
+        least_damping: float = 0,
+    ) -> None:
         """`products` is [groups, inputs, inputs], summed over `rows`. `means` center it."""
         energy = np.einsum("gii->i", products) / rows
         energy = energy if means is None else energy - np.square(means).sum(0)
@@ -38,17 +47,19 @@ class Hessian:
         """UT. Row j weighs the errors of the inputs before j."""
         self.costs = np.empty(products.shape[:2], np.float32)
         """The diagonal of D."""
-        found = [self._factor(group, independent) for group in range(len(products))]
+        found = [self._factor(group, independent, least_damping) for group in range(len(products))]
         self.damping = np.array(found, np.float32)
         """For each group; 0 if its inputs tell nothing."""
 
-    def _factor(self, group: int, independent: float) -> float:
+    def _factor(self, group: int, independent: float, least_damping: float) -> float:
         from scipy.linalg import LinAlgError, cholesky
 
         hessian, damping = self.damped[group], 0.0
         size = float(np.trace(hessian)) / len(hessian)
         for times in (1, 10, 100) if 0 < size < np.inf else ():
-            step = times * damping or size * _damping(hessian, size, independent)
+            step = times * damping or size * max(
+                _damping(hessian, size, independent), least_damping
+            )
             hessian[np.diag_indices(len(hessian))] += step
             damping += step
             try:
@@ -78,8 +89,14 @@ def hessian_of(shared: SharedWeights, products: Products, *, is_centered: bool) 
         assert moments is not None
         means = in_blocks(moments.mean[:, None], products.total.shape[-1])[:, 0]
         independent = variation.independent_rows if variation else moments.count
+        is_table = any(weights.is_lookup for _, weights in shared.readers)
+        least_damping = _TABLE_DAMPING if is_table else 0
         scratch[key] = Hessian(
-            products.total, means if is_centered else None, moments.count, independent
+            products.total,
+            means if is_centered else None,
+            moments.count,
+            independent,
+            least_damping,
         )
     hessian: Hessian = scratch[key]
     return hessian

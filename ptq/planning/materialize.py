@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
 from ptq.analysis.aliases import Aliases
 from ptq.analysis.masks import HUGE
 from ptq.analysis.prequantized import keeps_integers
@@ -17,7 +15,7 @@ from ptq.calibration.sequential import Streams
 from ptq.data import Samples
 from ptq.errors import DataError
 from ptq.graph import FLOAT, Array, Buffer, DType, Form, Model, Operator, Tensor
-from ptq.graph.buffers import Computed
+from ptq.graph.buffers import PIECE_BYTES, Computed
 from ptq.graph.calls import CALLS
 from ptq.ops import Role, Weights, data_inputs, data_outputs, spec_of, weights_of
 from ptq.ops.recurrent import SEQUENCE_LSTM
@@ -212,12 +210,15 @@ def _operands(layer: Layer, reads: dict[int, Form], written: Form) -> Iterator[O
 
 
 def can_be_sequential(model: Model, samples: Samples) -> set[Operator]:
-    """Layers that the samples reach, and whose inputs do not depend on their own weights."""
+    """Layers that the samples reach, and whose inputs do not depend on their own weights.
+
+    So a table that is also the head is rounded first, and the layers make up for its error.
+    """
     fed = {model.entries[entry].subgraph for entry in samples.entries}
     found = [(g, w) for g in model.subgraphs for op in g.operators for w in weights_of(op)]
-    found = [(graph, weights) for graph, weights in found if not weights.is_lookup]
     counts = Counter((graph, weights.tensor.buffer) for graph, weights in found)
     reused = {buffer for (_, buffer), count in counts.items() if count > 1}
+    reused |= {weights.tensor.buffer for _, weights in found if weights.is_lookup}
     return {
         weights.op
         for graph, weights in found
@@ -235,21 +236,16 @@ def in_sequence(
     materialize: Callable[[Layer, Context], Params],
 ) -> dict[Layer, Params]:
     """Materializes the layers in order, so that each makes up for the errors of those before."""
-    # A table that a layer shares is rounded for that layer. Until then its rows count as exact.
-    followers = {
-        reader
-        for group in context.sharers.values()
-        for reader, weights in group
-        if weights.is_lookup and _sequential(group)
-    }
-    leaders = [layer for layer in layers if layer not in followers]
-    streams = Streams(model, samples, [layer.op for layer in leaders if layer.weights])
+    streams = Streams(model, samples, [layer.op for layer in layers if layer.weights])
     found: dict[Layer, Params] = {}
     memo = context.memo
-    costs = _costs(leaders)
-    if last := [at for at, layer in enumerate(leaders) if layer.weights][-1:]:
-        costs[last[0]] //= _ROUNDING_SHARE  # The samples never pass through the last layer.
-    for layer in tracked("Quantizing", leaders, costs):
+    # The samples pass through all sequential layers but the last.
+    passed = {*[layer for layer in layers if layer.is_sequential][:-1]}
+    costs = [
+        cost if layer in passed else cost // _ROUNDING_SHARE
+        for layer, cost in zip(layers, _costs(layers), strict=True)
+    ]
+    for layer in tracked("Quantizing", layers, costs):
         if layer in found:
             continue
         group, own = [each for w in layer.weights for each in context.sharers.get(w, ())], context
@@ -258,7 +254,7 @@ def in_sequence(
         decoded = cache(_decoded)
         for reader in dict.fromkeys([layer, *(reader for reader, _ in group)]):
             found[reader] = found.get(reader) or materialize(reader, own)
-            if reader.weights and reader not in followers:
+            if reader.weights:
                 keys = {p.operand.position: _values_key(p) for p in found[reader] if _is_weights(p)}
                 streams.settle(reader.op, {at: decoded(*key) for at, key in keys.items()})
                 # A result holds only after the same weights, so each history has its own memo.
@@ -278,8 +274,7 @@ def _costs(layers: Iterable[Layer]) -> list[int]:
 
 def _sequential(group: list[tuple[Layer, Weights]]) -> list[Weights]:
     """The weights of the layers in the group, if all of those are sequential."""
-    layers = [(reader, weights) for reader, weights in group if not weights.is_lookup]
-    return [w for _, w in layers] if all(reader.is_sequential for reader, _ in layers) else []
+    return [w for _, w in group] if all(reader.is_sequential for reader, _ in group) else []
 
 
 def _is_weights(params: TensorTransformationParams) -> bool:
@@ -301,8 +296,10 @@ def _decoded(
 ) -> Tensor:
     """A float constant with the values that are left in a form. They are made when read."""
     source = Tensor("decoded", shape, FLOAT, values)
+    rounded = source.like("", form, stored or source.encoded(form))
 
-    def decode() -> Array:
-        return source.like("", form, stored or source.encoded(form)).real().ravel().view(np.uint8)
+    def decode(integers: Array, rows: slice) -> Array:
+        return FLOAT.dtype.pack(form.rows(rows, shape).decode(integers))
 
-    return source.like(source.name, FLOAT, Computed.whole(4 * source.size, decode))
+    pieces = partial(rounded.pieces, decode, PIECE_BYTES // 4)
+    return source.like(source.name, FLOAT, Computed(4 * source.size, pieces))

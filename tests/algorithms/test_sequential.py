@@ -7,7 +7,7 @@ from ptq import Quantizer
 from ptq.calibration import Calibrator
 from ptq.data import Samples, load_samples
 from ptq.formats import model_bytes, read_model
-from ptq.graph import Model
+from ptq.graph import Model, Tensor
 from ptq.pipeline import Pipeline
 from ptq.planning.job import Cache, Job
 from ptq.recipe.loading import load_recipe
@@ -53,6 +53,31 @@ def test_later_layers_take_up_the_error_of_an_earlier_one(rounding):
         for each in ([*rules, PLAIN], rules)
     )
     assert sequential > plain + 1
+
+
+def test_a_table_that_is_also_the_head_stays_near_for_its_lookups():
+    """The head's inputs hardly vary in most directions, into which GPTQ would move much error."""
+    rng, net = np.random.default_rng(0), Net(count=32)
+    values = rng.standard_normal((64, 32), np.float32)
+    table = Tensor.constant("table", values)
+    tokens = net.input(samples=rng.integers(64, size=(32, 16), dtype=np.int32)[:, None])
+    rows = net.op(
+        "EMBEDDING_LOOKUP",
+        [net.op("RESHAPE", [tokens, net.ints([16])], (16,), dtype="int32"), table],
+        (16, 32),
+    )
+    hidden = net.dense(net.dense(rows, 12, bias=False), 32, bias=False)
+    content = net.bytes(logits=net.dense(hidden, weights=table, bias=False))
+
+    def error(*rules):
+        result = read_model(
+            quantized(content, {"rules": [SEQUENTIAL, *rules]}, net.data).to_bytes()
+        )
+        [found, *_] = (t for t in result.tensors if t.shape == table.shape and t.is_constant)
+        return np.square(found.real() - values).mean()
+
+    nearest = error({"weights": {"rounding": "nearest"}})
+    assert nearest < error() < 1.5 * nearest
 
 
 def test_the_order_of_passages_does_not_matter():
