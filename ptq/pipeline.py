@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence, Iterator
 from dataclasses import replace
 from itertools import chain
 from math import isfinite
@@ -56,6 +56,8 @@ class Pipeline:
     """The float model after the passes."""
     float_layers: dict[Operator, Settings]
     """Operators that passes added and that stay float, whatever the rules say."""
+    kept_float: Sequence[Operator]
+    """All operators that passes would have stay float."""
     chooser: Chooser
     choices: dict[Operator, Choice]
     ranges: Ranges
@@ -111,6 +113,7 @@ class Pipeline:
         keep = {tensor.name for tensor in stated_ranges(job.recipe, cache.model)}
         self._prepared = cache.passes.prepared(job.recipe.prepare, job, keep)
         self.model = self._prepared.model
+        self.kept_float = self._prepared.keep_float
         self.float_layers = dict.fromkeys(self._prepared.float_layers, Settings())
 
     def _choose(self) -> None:
@@ -156,7 +159,7 @@ class Pipeline:
 
     def review(self) -> None:
         """Takes out of static mode the operators that integers would ruin."""
-        self._reviewer.review(self._prepared.keep_float, self._prequantized.forms)
+        self._reviewer.review(self.kept_float, self._prequantized.forms)
 
     def _solve_and_materialize(
         self, choices: Collection[Choice], ranges: Ranges, context: Context

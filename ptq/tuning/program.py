@@ -242,10 +242,8 @@ def _is_deliberate(old: Choice, new: Choice, job: Job) -> bool:
     """Whether the user asked for this kernel, however slowly the target runs it."""
     if new.got == old.got and weight_bits(old.got) < 8:
         return True
-    # int16 activations, or integer inputs and outputs, are meant for other hardware.
-    is_for_a_chip = (
-        old.got.activations is DType.INT16 or job.inputs.is_integer or job.outputs.is_integer
-    )
+    # int16 activations, or a model without any float, are meant for other hardware.
+    is_for_a_chip = old.got.activations is DType.INT16 or job.wants_integers
     return is_for_a_chip and old.is_static and new.got.activations is old.got.activations
 
 

@@ -145,7 +145,7 @@ class Repairer:
         if best is search.first:
             return self._draft, self._verdict
         records = _records(search, best.selection, negligible)
-        return self._drafted(space.changes(best.selection), records), best.verdict
+        return self._drafted(space.pinned_changes(best.selection), records), best.verdict
 
     def _by_steps(self) -> tuple[Draft, Verdict] | None:
         """The last resort, which ends with all in float that the user's rules leave open."""

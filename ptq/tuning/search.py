@@ -172,7 +172,9 @@ class Search:
         self._source, self._held_out, self._repairs = source, held_out, repairs
         self.space = space
         self._job = cache(
-            lambda chosen: Job.checked(space.start.tuned(space.changes(chosen)), source.model)
+            lambda chosen: Job.checked(
+                space.start.tuned(space.pinned_changes(chosen)), source.model
+            )
         )
         self._built = cache(self._build)
         self._verdict = cache(self._evaluate)

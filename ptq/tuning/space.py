@@ -118,6 +118,16 @@ class Space:
             if new.got != old.got and old.op in self._main_ops
         }
 
+    def pinned_changes(self, selection: Selection) -> Changes:
+        """The changes and, if there are any, the operators that a pass keeps in float.
+
+        On other samples that pass may find nothing to do, and they would turn into integers.
+        """
+        changes, choices = self.changes(selection), self.pipeline.choices
+        kept = (choices[op] for op in self.pipeline.kept_float if op in self._main_ops)
+        pins = {c: c.got for c in kept if c.asked.mode == "static" and c.got == FLOAT_PRECISION}
+        return {**pins, **changes} if changes else {}
+
     def _option(self, starting: Option, level: Precision) -> Option | None:
         """What the unit gets when it asks for `level`, or None if that is not possible."""
         chooser, option = self.pipeline.chooser, []

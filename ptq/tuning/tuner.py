@@ -96,7 +96,7 @@ def recipe_text(space: Space, best: Trial, goal: Goal) -> RecipeText:
         f"Made by `ptq tune` for {goal}: {best.nbytes:,} bytes, {error}.",
         "With the same model and data, `ptq apply` gives the same file.",
     ]
-    return partial(space.start.text, space.changes(best.selection), comments)
+    return partial(space.start.text, space.pinned_changes(best.selection), comments)
 
 
 def tuning_record(
