@@ -130,9 +130,11 @@ class TailLimits(MseLimits):
     """
 
     def requests(self, tensor: Tensor, layer: Layer) -> Iterator[Request[Measure]]:
-        yield Request(Reaches, tensor, is_optional=True)
-        if not may_hold_tokens(tensor):
+        if not (has_tokens := may_hold_tokens(tensor)):
             yield Request(Histogram, tensor)
+        # The scores of attention are the largest tensors of all, and have no channels.
+        if not (has_tokens and _reaches_softmax(tensor)):
+            yield Request(Reaches, tensor, is_optional=True)
 
     def limits(self, tensor: Tensor, layer: Layer, context: Context) -> Limits:
         low, high = context.measurements[Request(Range, tensor)].limits
@@ -150,6 +152,13 @@ class TailLimits(MseLimits):
         )
         below, above = (t.limit(_EXCEEDING) if has_tokens else t.limit() for t in span.tails)
         return -below * (1 if gate else lower), above * upper
+
+
+def _reaches_softmax(tensor: Tensor) -> bool:
+    return any(
+        op.kind == "SOFTMAX" or (op.kind == "RESHAPE" and _reaches_softmax(op.outputs[0]))
+        for op in tensor.readers
+    )
 
 
 class EntropyLimits(ClippingSearch):

@@ -40,6 +40,8 @@ _HEAVY_WORK = 1e10
 """Multiplications over all samples. Beyond this, only one fold is held out."""
 _FITTING_WORK = 20
 """Rounding that learns from the samples costs about as much as so many runs of them."""
+_LEAST_COMPARED = 4
+"""Fewer held-out samples do not tell which of two methods is better."""
 _WITH_BETTER = "with the better methods that it needs to pass the check"
 _WITHOUT_SOME = "without the steps that made it worse"
 
@@ -132,7 +134,7 @@ class TensorCheck:
     def _without_harmful_steps(self, verdict: Verdict) -> Simpler | None:
         held_out, compared = self._held_out, verdict.comparison.shares
         folds = [fold for fold in held_out.folds if not fold.numbers.isdisjoint(compared)]
-        if verdict.basis != "held-out" or not folds:
+        if verdict.basis != "held-out" or not folds or len(compared) < _LEAST_COMPARED:
             return None
 
         def compare(recipe: LoadedRecipe) -> Comparison:
