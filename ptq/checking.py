@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ptq.errors import CheckError, Error
 from ptq.evaluation import made_up
-from ptq.evaluation.evaluator import Candidate, Comparison, Evaluator
+from ptq.evaluation.evaluator import Candidate, Evaluator
 from ptq.evaluation.gate import Basis, Gate, Verdict
 from ptq.evaluation.held_out import FOLDS, Fold, HeldOut
 from ptq.evaluation.timing import timed
@@ -28,7 +28,7 @@ from ptq.recipe.loading import LoadedRecipe
 from ptq.reports.quantization import Report
 from ptq.text import listed
 from ptq.tuning.alternative import offer_alternative
-from ptq.tuning.methods import Simpler, with_accurate_methods, without_harmful_steps
+from ptq.tuning.methods import Ablation, with_accurate_methods
 from ptq.tuning.start import Changes
 
 if TYPE_CHECKING:
@@ -46,13 +46,20 @@ _WITH_BETTER = "with the better methods that it needs to pass the check"
 _WITHOUT_SOME = "without the steps that made it worse"
 
 
+class Chosen(NamedTuple):
+    draft: Draft
+    verdict: Verdict
+    plain_fails: bool = False
+    """Then it takes a repair's margin to pass, whichever of the two recipes was asked for."""
+
+
 class Check(Protocol):
     """The parts of the check that depend on the kind of samples: tensors, or text."""
 
     def evaluate(self, draft: Draft, gate: Gate) -> Verdict | None:
         """Compares the draft with the float model. None if there is nothing to run it on."""
 
-    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> Chosen:
         """The draft, or one with methods that serve this model better, at the same precision."""
 
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
@@ -72,9 +79,10 @@ def checked(draft: Draft, recipe: LoadedRecipe, check: Check) -> Draft:
     if verdict is None:
         return draft
     gate.require_use_of_max_kl(verdict.comparison)
+    plain_fails = False
     if gate.is_enforced and not recipe.strict:
-        draft, verdict = check.choose_methods(draft, verdict)
-    falls_short = verdict.margin_db < 0 or draft.report.has_better_methods
+        draft, verdict, plain_fails = check.choose_methods(draft, verdict)
+    falls_short = verdict.margin_db < 0 or plain_fails
     if gate.is_enforced and falls_short and (verdict.losses or not recipe.strict):
         draft, verdict = check.repair(draft, verdict)
     check.record(draft, verdict)
@@ -101,23 +109,18 @@ class TensorCheck:
             return self._on_given(draft, gate, self.given, self._folds_to_run(self.given))
         return self._on_made_up(draft, replace(gate, is_on_made_up_samples=True))
 
-    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> Chosen:
         if not self.given or self.source.calibrator.samples is None:
-            return draft, verdict
+            return Chosen(draft, verdict)
         accurate = with_accurate_methods(self.job.recipe) if verdict.margin_db < 0 else None
         if accurate and (found := self._if_better(draft, verdict, accurate, _WITH_BETTER)):
-            report = found[0].report
-            report.follow_repair(draft.report, verdict, [])
-            report.has_better_methods = True
-            return found
-        simpler = self._without_harmful_steps(verdict)
-        if simpler and (found := self._if_better(draft, verdict, simpler.recipe, _WITHOUT_SOME)):
-            found[0].report.notes.append(
-                f"Left out, since held-out samples came out {simpler.gain_db:.1f} dB better "
-                f"without: {listed(simpler.steps, len(simpler.steps))}."
-            )
-            return found
-        return draft, verdict
+            found.draft.report.follow_repair(draft.report, verdict, [])
+            found.draft.report.has_better_methods = True
+            return found._replace(plain_fails=True)
+        # That another recipe cannot be made is no fault of the one that was asked for.
+        with suppress(Error):
+            return self._without_harmful_steps(draft, verdict)
+        return Chosen(draft, verdict)
 
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         from ptq.tuning.repair import Repairer
@@ -131,34 +134,39 @@ class TensorCheck:
             draft.report.timing = timed(self.original, draft.path(), samples, self.job.target)
             offer_alternative(draft, self.source, self.job, self.given, verdict.comparison)
 
-    def _without_harmful_steps(self, verdict: Verdict) -> Simpler | None:
+    def _without_harmful_steps(self, draft: Draft, verdict: Verdict) -> Chosen:
         held_out, compared = self._held_out, verdict.comparison.shares
         folds = [fold for fold in held_out.folds if not fold.numbers.isdisjoint(compared)]
         if verdict.basis != "held-out" or not folds or len(compared) < _LEAST_COMPARED:
-            return None
+            return Chosen(draft, verdict)
 
-        def compare(recipe: LoadedRecipe) -> Comparison:
+        def evaluate(recipe: LoadedRecipe) -> Verdict:
             build = partial(_quantized, Job.checked(recipe, self.source.model))
-            return HeldOut(held_out.evaluator, held_out.gate, folds).verdict(build).comparison
+            return HeldOut(held_out.evaluator, held_out.gate, folds).verdict(build)
 
-        with suppress(Error):
-            return without_harmful_steps(self.job.recipe, verdict.comparison, compare)
-        return None
+        ablation = Ablation(self.job.recipe, verdict, evaluate)
+        simpler = ablation.simpler()
+        if simpler and (found := self._if_better(draft, verdict, simpler.recipe, _WITHOUT_SOME)):
+            draft, verdict, _ = found
+            draft.report.notes.append(
+                f"Left out, since held-out samples came out {simpler.gain_db:.1f} dB better "
+                f"without: {listed(simpler.steps, len(simpler.steps))}."
+            )
+        return Chosen(draft, verdict, ablation.is_repair_of_plain())
 
     def _if_better(
         self, draft: Draft, verdict: Verdict, recipe: LoadedRecipe, why: str
-    ) -> tuple[Draft, Verdict] | None:
+    ) -> Chosen | None:
         """The result of another recipe, if that is better. A repair then starts from it."""
         from ptq.tuning.repair import redrafted
 
-        # That it cannot be made is no fault of the recipe that was asked for.
         with suppress(Error):
             other = replace(self, job=Job.checked(recipe, self.source.model))
             other_draft = redrafted(draft, self.source, other.job, {}, why)
             found = other.evaluate(other_draft, self._held_out.gate)
             if found and (found.margin_db >= 0 or found.rank > verdict.rank):
                 self.job, self._held_out = other.job, other._held_out
-                return other_draft, found
+                return Chosen(other_draft, found)
         return None
 
     def _on_given(
@@ -246,9 +254,9 @@ class TextCheck:
         self._run_other_models(draft, has_text=found is not None)
         return verdict
 
-    def choose_methods(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
+    def choose_methods(self, draft: Draft, verdict: Verdict) -> Chosen:
         """Keeps the draft: on a language model, other methods take far longer than the recipe."""
-        return draft, verdict
+        return Chosen(draft, verdict)
 
     def repair(self, draft: Draft, verdict: Verdict) -> tuple[Draft, Verdict]:
         from ptq.tuning.repair import widen_in_steps

@@ -233,7 +233,11 @@ class Report(Record):
         self.recipe, self.repairs, self.was_quantized = before.recipe, repairs, before.was_quantized
         self.has_better_methods = before.has_better_methods
         self.repaired_from_db = before.repaired_from_db or verdict.comparison.least_snr_db
-        self.repaired_because = before.repaired_because or verdict.findings[0].loss
+        self.repaired_because = before.repaired_because or (
+            verdict.findings[0].loss
+            if verdict.margin_db < 0
+            else f"the result passes by only {verdict.margin_db:.1f} dB"
+        )
         asked = {op.key: op for op in before.operators}
         reasons = {(each.index, each.name): [each.reason] for each in repairs}
         for op in self.operators:

@@ -6,9 +6,11 @@ Only the methods that it takes from a built-in recipe change. Those that the use
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import NamedTuple
 
 from ptq.evaluation.evaluator import Comparison
+from ptq.evaluation.gate import Verdict
 from ptq.graph import DType
 from ptq.recipe.loading import LoadedRecipe, built_in, load_recipe
 from ptq.recipe.schema import Rule
@@ -20,10 +22,11 @@ _CHANCE_DB = 0.3
 
 
 class Simpler(NamedTuple):
-    """A recipe without the steps that did harm."""
+    """A recipe without some of its steps."""
 
     recipe: LoadedRecipe
     steps: list[str]
+    verdict: Verdict
     gain_db: float
 
 
@@ -42,32 +45,47 @@ def with_accurate_methods(recipe: LoadedRecipe) -> LoadedRecipe | None:
     return _changed(recipe, prepare, rule)
 
 
-def without_harmful_steps(
-    recipe: LoadedRecipe, given: Comparison, compare: Callable[[LoadedRecipe], Comparison]
-) -> Simpler | None:
-    """Leaves out the steps that do harm, if the recipe is worse than one without any.
+class Ablation:
+    """Tries a built-in recipe without its accurate steps."""
 
-    `given` is its own comparison, and `compare` gives another recipe's on the same samples.
-    """
-    base = _base_of(recipe)
-    # Rules of its own may come from a search, whose result has to repeat.
-    if base is None or len(recipe.rules) > recipe.built_in_rules:
-        return None
-    needed = load_recipe(PLAIN).prepare if recipe.prepare == base.prepare else recipe.prepare
-    passes = [step for step in recipe.prepare if step not in needed]
-    steps = [step for step in (*passes, _RANGES, _WEIGHTS) if _without(recipe, [step])]
+    def __init__(
+        self, recipe: LoadedRecipe, own: Verdict, evaluate: Callable[[LoadedRecipe], Verdict]
+    ) -> None:
+        """`evaluate` gives another recipe's verdict, on the samples of the recipe's `own`."""
+        self._recipe, self._own, self._evaluate = recipe, own, evaluate
+        self._base = _base_of(recipe)
+        self._steps: list[str] = []
+        # Rules of its own may come from a search, whose result has to repeat.
+        if self._base and len(recipe.rules) == recipe.built_in_rules:
+            is_stated = recipe.prepare != self._base.prepare
+            needed = (recipe if is_stated else load_recipe(PLAIN)).prepare
+            passes = [step for step in recipe.prepare if step not in needed]
+            self._steps = [s for s in (*passes, _RANGES, _WEIGHTS) if _without(recipe, [s])]
 
-    def attempt(left_out: list[str]) -> Simpler:
-        other = _without(recipe, left_out) or recipe
-        return Simpler(other, left_out, _level_db(compare(other)) - _level_db(given))
+    def simpler(self) -> Simpler | None:
+        """The recipe without the steps that do harm, if it is worse than one without any."""
+        if self._plain.gain_db <= _CHANCE_DB:
+            return None
+        best = self._attempt([])
+        for step in self._steps:
+            if (found := self._attempt([*best.steps, step])).gain_db > best.gain_db + _CHANCE_DB:
+                best = found
+        return best if best.gain_db >= self._plain.gain_db else self._plain
 
-    if not steps or (plain := attempt(steps)).gain_db <= _CHANCE_DB:
-        return None
-    best = Simpler(recipe, [], 0)
-    for step in steps:
-        if (found := attempt([*best.steps, step])).gain_db > best.gain_db + _CHANCE_DB:
-            best = found
-    return best if best.steps and best.gain_db >= plain.gain_db else plain
+    def is_repair_of_plain(self) -> bool:
+        """Whether the plain recipe fails, and so would get this one's methods and a repair."""
+        has_twin = self._base is not None and self._base.name in ACTIVATION_METHODS.values()
+        return has_twin and self._plain.verdict.margin_db < 0
+
+    @cached_property
+    def _plain(self) -> Simpler:
+        return self._attempt(self._steps)
+
+    def _attempt(self, steps: list[str]) -> Simpler:
+        other = _without(self._recipe, steps)
+        verdict = self._evaluate(other) if other else self._own
+        gain_db = _level_db(verdict.comparison) - _level_db(self._own.comparison)
+        return Simpler(other or self._recipe, steps, verdict, gain_db)
 
 
 def _without(recipe: LoadedRecipe, steps: Collection[str]) -> LoadedRecipe | None:

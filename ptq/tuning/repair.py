@@ -123,7 +123,7 @@ class Repairer:
             raise self._verdict.refusal([f"it could not be repaired: {error}"]) from None
 
     def _is_repaired(self) -> bool:
-        """Whether better methods gave it the margin, and no more noise than its length explains."""
+        """Whether its methods give it the margin, and no more noise than its depth explains."""
         ordinary = ORDINARY * sum(op.is_quantized for op in self._draft.report.operators)
         is_ordinary = self._verdict.comparison.least_snr_db >= decibels(1, ordinary)
         return is_ordinary and self._verdict.margin_db >= self._margin_db()

@@ -33,6 +33,16 @@ def test_plain_int8_reaches_the_accurate_methods_and_widens_nothing(settings, tm
     assert repeats(result, MODEL, DATA, tmp_path)
 
 
+def test_the_accurate_recipe_is_no_worse_than_a_repair_of_the_plain_one():
+    plain, accurate = (
+        Quantizer(MODEL).quantize(recipe, DATA, min_snr=29.5)
+        for recipe in ("int8-static", "int8-static-accurate")
+    )
+    assert accurate.report.repaired_because.startswith("the result passes by only")
+    assert plain.report.repairs
+    assert accurate.to_bytes() == plain.to_bytes()
+
+
 def test_a_method_that_the_user_states_stays():
     recipe = extended("int8-static", {"weights": {"rounding": "nearest"}}, prepare=[])
     report = Quantizer(MODEL).quantize(recipe, DATA).report
