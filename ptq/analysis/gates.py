@@ -17,6 +17,8 @@ _NEGATIVES = -np.geomspace(1e4, 1e-2, 400)
 _OPEN = 1e4
 _SHUT = 0.01
 """A gate is shut where its output stays below this share of its dip."""
+_LEAK = 1e-4
+"""The share of its input that a shut gate may let through, as one with a clamp inside does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,9 @@ class GatedActivation:
         found = self.outputs_for(np.append(_NEGATIVES, _OPEN))
         if found is None or not np.isfinite(found).all():
             return np.array([-np.inf])
-        sizes, when_open = np.abs(found[:-1]), np.abs(found[-1])
+        when_open = np.abs(found[-1])
+        leaks = _LEAK * when_open / _OPEN * -_NEGATIVES[:, None]
+        sizes = np.maximum(np.abs(found[:-1]) - leaks, 0)
         dips = sizes.max(0)
         shut = np.logical_and.accumulate(sizes <= _SHUT * dips).sum(0)
         return np.where((shut > 0) & (_SHUT * when_open > dips), _NEGATIVES[shut - 1], -np.inf)

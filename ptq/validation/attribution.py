@@ -121,7 +121,12 @@ class Attribution:
         self._masked = masks.before_softmax(match.graph.operators)
         self._results = {unconverted(tensor) for tensor in match.graph.outputs}
         inner = (t for op in self.sums for t in op.outputs if t not in self._results)
-        self._domains = {tensor: domain for tensor in inner if (domain := _domain(tensor))}
+        self._domains: dict[Tensor, tuple[Array | float, float]] = {
+            tensor: domain for tensor in inner if (domain := _domain(tensor))
+        }
+        for gate in match.gates.values():
+            if len((source := unconverted(gate.input)).readers) == 1 or source is gate.input:
+                self._domains[source] = gate.shut_below.astype(np.float32), inf
 
     def add(self, exact: Fetch, computed: Fetch) -> None:
         """Adds one run, from the real values of the float model and of the quantized one."""
@@ -160,7 +165,7 @@ class Attribution:
 
     def meaningful(self, tensor: Tensor, values: Array) -> Array:
         """The values that can affect the outputs."""
-        return self._as_read(tensor, np.asarray(values[self._counts(tensor, values)]))
+        return np.asarray(self._as_read(tensor, values)[self._counts(tensor, values)])
 
     def _as_read(self, tensor: Tensor, values: Array) -> Array:
         """The values, clipped where every reader clips them, as a RELU does."""

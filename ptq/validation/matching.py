@@ -10,11 +10,14 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from ptq.analysis.gates import GatedActivation, gate_of
+from ptq.analysis.probing import probed
 from ptq.formats.reader import densified
 from ptq.graph import Array, Operator, Subgraph, Tensor
 from ptq.graph.calls import CALLS
@@ -26,6 +29,8 @@ _LOOKAHEAD = 16
 _SAMPLED_VALUES = 4096
 """About this many values of a constant tell it from others of its shape."""
 _LEAST_GAIN = 0.01
+_OPEN = 1e4
+"""An input for which any gate is open."""
 _MARGIN = 0.8
 """An error must shrink to this share to count as smaller."""
 
@@ -46,6 +51,12 @@ class Match:
 
     def original(self, tensor: Tensor) -> Tensor | None:
         return self.tensors.get(unconverted(tensor))
+
+    @cached_property
+    def gates(self) -> dict[Operator, GatedActivation]:
+        """The gated activation that each operator of the quantized graph belongs to."""
+        found = (gate_of(tensor, self.graph.outputs) for tensor in self.graph.tensors)
+        return {op: gate for gate in found if gate for op in gate.ops}
 
 
 def match_graphs(original: Subgraph, quantized: Subgraph, inputs: Mapping[Tensor, Tensor]) -> Match:
@@ -207,6 +218,8 @@ class _Fit(NamedTuple):
     """The difference of the two operators' constants, as a share of their energy."""
     residue: float
     """What is left of the error once the gain is taken out."""
+    is_channelwise: bool
+    """Each output reads one channel, so its gain can make up for any gain of the input."""
 
 
 def find_gains(match: Match) -> Gains:
@@ -227,22 +240,37 @@ def _followed(match: Match, allowed: Container[Tensor]) -> Gains:
         if op.kind in CONVERSIONS or not op.outputs or op.outputs[0] not in allowed:
             continue
         output, sources = op.outputs[0], map(unconverted, activations(op))
-        gain = next((gains[tensor] for tensor in sources if tensor in gains), None)
-        if fit := _fit(op, match, gain):
+        given = [gains[tensor] for tensor in sources if tensor in gains]
+        gain = next(iter(given), None)
+        if gate := match.gates.get(op):
+            if output is gate.output and (gain := gains.get(unconverted(gate.input))) is not None:
+                gains[output] = gain * _slope_ratio(gate, match)
+        elif fit := _fit(op, match, gain):
             if fit.residue < fit.error / 2 and np.abs(fit.gain - 1).max() > _LEAST_GAIN:
                 gains[output] = fit.gain
+        elif op.kind == "MUL" and len(given) == 2 and given[0].size == given[1].size:
+            gains[output] = given[0] * given[1]
         elif gain is not None and output.shape and output.shape[-1] % gain.size == 0:
             gains[output] = np.resize(gain, output.shape[-1])
     return gains
 
 
+def _slope_ratio(gate: GatedActivation, match: Match) -> float:
+    """How much steeper the open gate is than in the float model."""
+    x, y, values = match.original(gate.input), match.original(gate.output), np.array([_OPEN])
+    ours, theirs = gate.outputs_for(values), probed(y, x, values) if x and y else None
+    return 1 if ours is None or theirs is None else float(np.median(ours / theirs))
+
+
 def _expects(op: Operator, match: Match, gain: Array, confirmed: Container[Tensor]) -> bool:
     """Whether a reader is made for an input with this gain."""
+    if gate := match.gates.get(op):
+        return gate.output in confirmed
     passes_it_on = bool(op.outputs) and op.outputs[0] in confirmed
     if not (given := _fit(op, match, gain)) or not (plain := _fit(op, match, None)):
         return passes_it_on or op.kind == "SHAPE"
     if passes_it_on:
-        return _MARGIN * given.residue <= plain.residue + 1e-9
+        return given.is_channelwise or _MARGIN * given.residue <= plain.residue + 1e-9
     return given.error < _MARGIN * plain.error
 
 
@@ -250,10 +278,12 @@ def _fit(op: Operator, match: Match, input_gain: Array | None) -> _Fit | None:
     if (matrices := _matrices(op, match)) is None:
         return None
     want, got = matrices
+    is_channelwise = got.shape[-1] == 1
     if input_gain is not None:
         if input_gain.size != len(got) * got.shape[-1]:
             return None
-        got = got * input_gain.reshape(len(got), 1, 1, -1)
+        # In the units of the quantized weights, where all have the same rounding error.
+        want = want / input_gain.reshape(len(got), 1, 1, -1)
     want, got = (m.reshape(m.shape[0] * m.shape[1], -1) for m in (want, got))
 
     def errors(gain: Array) -> Array:
@@ -267,9 +297,8 @@ def _fit(op: Operator, match: Match, input_gain: Array | None) -> _Fit | None:
         gain = np.where(_is_gain(of_bias) & ~contradicts, of_bias, gain)
         gain[~_is_gain(gain)] = 1
         energy = np.square(want).sum()
-        return _Fit(
-            gain, errors(np.ones(1, np.float32)).sum() / energy, errors(gain).sum() / energy
-        )
+        error, residue = (errors(each).sum() / energy for each in (np.ones(1, np.float32), gain))
+        return _Fit(gain, error, residue, is_channelwise)
 
 
 def _is_gain(values: Array) -> Array:

@@ -4,6 +4,7 @@ import yaml
 
 from ptq.formats import model_bytes, read_model
 from ptq.validation.matching import match_graphs
+from tests.algorithms.gated import block
 from tests.builder import Net, small_cnn
 from tests.evaluation.pairs import quantize, written
 from tests.judges import outputs, snr
@@ -98,6 +99,24 @@ def test_equalization_is_no_error_even_in_dead_channels(tmp_path):
     layers = written(tmp_path, model, quantized, net.data).layers()
     assert {op.index for op in layers.operators if op.rescaled} == {0, 1}
     assert layers.operators[0].own_snr_db > 30
+
+
+@pytest.mark.parametrize(
+    ("gate", "keys"),
+    [
+        ("hard_swish", {"io": "int8", "strict": True}),
+        ("hard_swish_scaled_last", {}),
+        ("swish", {}),
+        ("gelu", {"target": "ethos-u55"}),
+    ],
+)
+def test_equalization_through_a_gate_is_no_error(tmp_path, gate, keys):
+    model, data, _ = block(gate, excites=True, count=16)
+    quantized = quantize(model, data, prepare=["equalize_activations"], **keys)
+    layers = written(tmp_path, model, quantized, data).layers()
+    assert sum(op.rescaled for op in layers.operators) >= 3
+    assert min(op.own_snr_db for op in layers.operators) > 20
+    assert not layers.warnings()
 
 
 def test_a_gain_that_nothing_undoes_is_an_error(tmp_path):
