@@ -11,7 +11,7 @@ from ptq.analysis.normalizations import (
     variance_of,
 )
 from ptq.analysis.probing import probed, scalar
-from ptq.analysis.roles import may_hold_tokens
+from ptq.analysis.roles import find_roles, may_hold_tokens
 from ptq.calibration import (
     Histogram,
     Measure,
@@ -94,6 +94,7 @@ __all__ = [
     "Weights",
     "before_softmax",
     "bias_of",
+    "find_roles",
     "follows_mean",
     "gate_of",
     "is_centred_square",

@@ -5,8 +5,8 @@ layer that writes the residual stream writes it times Q, and every reader undoes
 weights. The inputs of the writers, attention's heads and the feed-forward's hidden values, get a
 Hadamard transform in blocks at run time. That leaves KV caches as they were.
 
-Where the stream cannot be rotated, as in Gemma, whose blocks end with a gain, the readers' inputs
-get the Hadamard transform too. That is about as exact, and takes twice as many added operators.
+Where the stream cannot be rotated, as in Gemma and BERT, whose blocks end with a gain, the readers'
+inputs get Hadamard blocks too. That is about as exact, and takes twice as many added operators.
 """
 
 from __future__ import annotations
@@ -29,9 +29,11 @@ from ptq.plugin import (
     Rewrite,
     Tensor,
     Weights,
+    find_roles,
     spec_of,
 )
 
+from .channels import layer_weights
 from .residual import Norm, Stream, gain_of, residual_streams, stream_of, value_of
 
 _Way = Literal["fold", "bridge", "leave"]
@@ -39,6 +41,7 @@ _Way = Literal["fold", "bridge", "leave"]
 whose output is rotated (bridge) or not rotated (leave)."""
 _WITHOUT_BIAS = 6
 """The first version of FULLY_CONNECTED in which the bias is optional."""
+_NORMALIZED = "its sums are normalized"
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,19 @@ class Rotate(Pass):
             raise ValueError(f"block is a power of two up to 1024, so it cannot be {self.block}")
 
     def run(self, model: Model, context: PassContext) -> Rewrite | str:
-        if not (streams := residual_streams(model)):
-            return "rotate: did nothing, since no residual stream is read through norms."
-        if not any(context.runs_as_asked(w.op) for s in streams for w in s.weights if w.input):
+        streams = residual_streams(model)
+        layers = [
+            weights for stream in streams for weights in stream.weights
+        ] or _transformer_layers(model)
+        if not layers:
+            return "rotate: did nothing, since the model has no transformer blocks."
+        if not any(context.runs_as_asked(w.op) for w in layers if w.input):
             return f"rotate: did nothing, since {context.target.name} runs no layer as asked."
         editor, original = ModelEditor(model), set(model.operators)
         ways = _gain_ways(streams, editor)
-        why = _refusal(model, streams, ways, editor, context.pinned)
+        why = _refusal(model, streams, ways, editor, context.pinned) if streams else _NORMALIZED
         wanted = [weights for stream in streams for weights in _writers(model, stream)]
-        wanted += [weights for stream in streams for weights in stream.weights] if why else []
+        wanted += layers if why else []
         in_blocks = self._possible(wanted, editor, context.pinned)
         if why and not in_blocks:
             return f"rotate: did nothing, since {why}."
@@ -95,6 +102,12 @@ class Rotate(Pass):
         """Whether a layer's input, or the rows that a lookup gives, can be cut into blocks."""
         tensor = weights.input or weights.op.outputs[0]
         return tensor.shape[-1] % self.block == 0 and tensor.open_shape.count(-1) < 2
+
+
+def _transformer_layers(model: Model) -> list[Weights]:
+    """Returns the matrices of a transformer's attention and feed-forward layers."""
+    ops = (op for op, role in find_roles(model).items() if role in ("attention", "feed_forward"))
+    return [w for op in ops if op.kind == "FULLY_CONNECTED" and (w := layer_weights(op))]
 
 
 def _rotate_blocks(found: list[Weights], blocks: Array, editor: ModelEditor) -> None:

@@ -3,11 +3,11 @@ import pytest
 
 from ptq import Quantizer
 from ptq.formats import model_bytes, read_model
-from ptq.graph import Tensor
+from ptq.graph import Options, Tensor
 from ptq.runtime.backends import open_backend
 from tests.builder import Net, small_cnn
 from tests.decoders import Decoder, with_caches
-from tests.judges import snr
+from tests.judges import snr, worst_snr
 from tests.shortcuts import quantized
 from tests.transform.test_grids import on_grid
 
@@ -53,6 +53,20 @@ def test_a_model_without_a_stream_is_left_alone():
     result, note = rotated(content)
     assert "did nothing" in note
     assert result == quantized(content, {"rules": [{"mode": "float"}]}).to_bytes()
+
+
+def test_an_encoder_whose_sums_are_normalized_gets_blocks():
+    net, sizes = Net(), np.float32([30] + [1] * 63)
+    x = net.input(samples=net.normal(16, 1, 8, 64) * sizes)
+    options = Options("BatchMatMulOptions", adj_y=True)
+    queries, keys = (net.dense(x, weights=net.const(net.normal(64, 64) / 30 / sizes)) for _ in "qk")
+    weights = net.softmax(net.op("BATCH_MATMUL", [queries, keys], (1, 8, 8), options))
+    values = net.dense(x, weights=net.const(net.normal(64, 64) / 8))
+    mixed = net.op("BATCH_MATMUL", [weights, values], (1, 8, 64), Options("BatchMatMulOptions"))
+    content = net.bytes(y=mixed)
+    result, note = rotated(content)
+    assert "the inputs of 3 layers" in note
+    assert worst_snr(content, result, net.data) > 80
 
 
 @pytest.mark.parametrize("post_norms", [False, True])
