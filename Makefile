@@ -111,7 +111,8 @@ build/lowest/.installed: pyproject.toml
 
 build/newest/.installed: pyproject.toml
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$(NEWEST_PYTHON) pip
-	$(@D)/bin/python -m pip install --quiet --editable '$(EXTRAS)' $(TESTERS)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --editable '$(EXTRAS)' $(TESTERS)
 	touch $@
 
 $(BIN)/python:
