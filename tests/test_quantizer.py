@@ -105,7 +105,7 @@ def test_modes_and_types_mix_with_one_conversion_at_each_border():
         ("int8-static", ["INT8", "INT8", "INT32"], 3, b"2.10.0"),
         ("int16x8", ["INT16", "INT8", "INT64"], 4, b"2.10.0"),
         ("int8-dynamic", ["FLOAT32", "INT8", "FLOAT32"], 5, b"2.17.0"),
-        ("int4-static", ["INT8", "INT4", "INT32"], 7, b"2.19.0"),
+        ("int4-static", ["INT8", "INT4", "INT32"], 7, b"2.12.0"),
         ("fp16", ["FLOAT32"] * 3, 1, b"1.15.0"),
     ],
 )

@@ -74,7 +74,8 @@ class LiteRT:
         native = self._interpreter._interpreter
         if self._shapes.get(graph) != (shapes := [value.shape for value in feed.values()]):
             for index, value in feed.items():
-                native.ResizeInputTensor(index, np.array(value.shape, np.int32), False, graph)
+                if value.ndim:  # On 64-bit Arm, resizing to a scalar crashes LiteRT.
+                    native.ResizeInputTensor(index, np.array(value.shape, np.int32), False, graph)
             native.AllocateTensors(graph)
             self._shapes[graph] = shapes
         for index, value in feed.items():

@@ -118,7 +118,7 @@ def test_a_slot_spends_no_levels_on_what_a_clamp_inside_discards():
     net = Program()
     x = net.dense(net.input(*ROW), weights=net.const(100 * np.eye(WIDTH)), bias=False)
     model, data = net.done(y=net.branch(net.flag(), clamped, clamped, x)[0])
-    result = quantized(model, "int8-static", data, io="int8")
+    result = quantized(model, "int8-static", data, io="int8", target="tflite-micro")
     assert operators(result, "IF")[0].inputs[1].form.span == pytest.approx((0, 6), abs=0.01)
 
 
