@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLE := examples/digits
+TESTS ?= tests/test_isolation.py tests/test_quantizer.py tests/graph tests/reference
 DESTINATIONS := tests/targets/test_destinations.py
 # The oldest Python that ptq takes. tflite-runtime has no wheel for a later one.
 OLD_PYTHON ?= python3.11
@@ -42,7 +43,7 @@ test-old: .venv/.installed-dev build/litert-2.14/.installed
 test-arm: .venv/.installed-dev build/arm/.installed
 	PTQ_ARM=build/arm $(BIN)/pytest -n auto tests/arm
 
-# Runs ptq itself on 64-bit Arm, which is slow. TESTS narrows it.
+# Runs ptq itself on 64-bit Arm, which is slow. No extra is installed there.
 test-on-arm: build/arm/.installed
 	$(abspath build/arm/root/bin/emulated) -m pytest -m 'not slow' $(TESTS)
 
@@ -80,7 +81,7 @@ build/arm/.installed: pyproject.toml tests/arm/counter.c tests/arm/python.sh | $
 	micromamba create --yes --quiet --prefix $(abspath $(@D))/root --channel conda-forge --platform linux-aarch64 \
 		python=3.11 'sysroot_linux-aarch64>=2.28' libstdcxx
 	$(BIN)/python -m pip install --quiet --target $(@D)/root/lib/python3.11/site-packages --upgrade --only-binary :all: \
-		--python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) --editable . pytest
+		--python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) --editable . pytest tflite
 	install tests/arm/python.sh $(@D)/root/bin/emulated
 	$(CC) -O2 -shared -fPIC -o $(@D)/counter.so tests/arm/counter.c
 	touch $@
