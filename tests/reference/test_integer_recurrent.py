@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 
 from ptq.graph import DType, Form, Tensor
@@ -74,6 +76,7 @@ def assert_streams(runtime, trial, model, calls):
     assert_follows(runtime, model, feeds)
 
 
+@pytest.mark.xfail(platform.machine() in ("aarch64", "arm64"), reason="LiteRT's differs on Arm")
 @pytest.mark.parametrize("runtime", [LITERT, MICRO])
 def test_lstm_equals_the_runtime_over_several_calls(runtime):
     for number in range(16):
