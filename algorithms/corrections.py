@@ -78,9 +78,9 @@ def corrected_weights(shared: SharedWeights) -> SharedWeights:
     e that the float weights W leave, the weights with the least squared error are
     W + E[e xT] E[x xT]^-1. Rounding these minimizes the error against the float model.
 
-    Without `sequential`, this returns `shared`.
+    Without `sequential`, and for a table, whose rows are read as they are, this returns `shared`.
     """
-    drift = shared.context.drift() if shared.context.drift else None
+    drift = shared.context.drift() if shared.context.drift and not shared.is_table else None
     if not drift or not drift.moments.count:
         return shared
     is_centered = bias_absorbs_mean(shared)

@@ -83,14 +83,14 @@ def hessian_of(shared: SharedWeights, products: Products, *, is_centered: bool) 
     `products` may hold only blocks along the diagonal, each as a group of its own.
     """
     drift = shared.context.drift
-    scratch, key = drift().scratch if drift else shared.scratch, (Hessian, is_centered)
+    least_damping = _TABLE_DAMPING if shared.is_table else 0
+    scratch = drift().scratch if drift else shared.scratch
+    key = Hessian, is_centered, least_damping
     if key not in scratch:
         moments, variation = shared.measured(Moments), shared.measured(Variation)
         assert moments is not None
         means = in_blocks(moments.mean[:, None], products.total.shape[-1])[:, 0]
         independent = variation.independent_rows if variation else moments.count
-        is_table = any(weights.is_lookup for _, weights in shared.readers)
-        least_damping = _TABLE_DAMPING if is_table else 0
         scratch[key] = Hessian(
             products.total,
             means if is_centered else None,

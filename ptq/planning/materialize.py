@@ -45,6 +45,8 @@ _MOST_PRODUCTS = 1 << 26
 """The most pairs of inputs of a sequential layer: 256 MB, of which several copies are made."""
 _ROUNDING_SHARE = 6
 """Rounding takes one part in so many of a sequential layer's time."""
+_LEAST_TABLE_SHARE = 0.05
+"""Of all weights, for a table to be rounded before the sequential layers."""
 
 
 class AlgorithmManager:
@@ -212,13 +214,16 @@ def _operands(layer: Layer, reads: dict[int, Form], written: Form) -> Iterator[O
 def can_be_sequential(model: Model, samples: Samples) -> set[Operator]:
     """Layers that the samples reach, and whose inputs do not depend on their own weights.
 
-    So a table that is also the head is rounded first, and the layers make up for its error.
+    A table that is also the head is rounded first, so that the layers make up for its error. The
+    head's inputs then take a run of their own, which a very small table is not worth.
     """
     fed = {model.entries[entry].subgraph for entry in samples.entries}
     found = [(g, w) for g in model.subgraphs for op in g.operators for w in weights_of(op)]
-    counts = Counter((graph, weights.tensor.buffer) for graph, weights in found)
+    counts = Counter((graph, w.tensor.buffer) for graph, w in found if not w.is_lookup)
     reused = {buffer for (_, buffer), count in counts.items() if count > 1}
-    reused |= {weights.tensor.buffer for _, weights in found if weights.is_lookup}
+    sizes = {weights.tensor.buffer: weights.tensor.size for _, weights in found}
+    least = _LEAST_TABLE_SHARE * sum(sizes.values())
+    reused |= {w.tensor.buffer for _, w in found if w.is_lookup and w.tensor.size >= least}
     return {
         weights.op
         for graph, weights in found
@@ -236,6 +241,14 @@ def in_sequence(
     materialize: Callable[[Layer, Context], Params],
 ) -> dict[Layer, Params]:
     """Materializes the layers in order, so that each makes up for the errors of those before."""
+    # A table that a sequential layer shares is rounded with it. Until then its rows count as exact.
+    followers = {
+        reader
+        for group in context.sharers.values()
+        for reader, weights in group
+        if weights.is_lookup and _sequential(group)
+    }
+    layers = [layer for layer in layers if layer not in followers]
     streams = Streams(model, samples, [layer.op for layer in layers if layer.weights])
     found: dict[Layer, Params] = {}
     memo = context.memo
@@ -254,7 +267,7 @@ def in_sequence(
         decoded = cache(_decoded)
         for reader in dict.fromkeys([layer, *(reader for reader, _ in group)]):
             found[reader] = found.get(reader) or materialize(reader, own)
-            if reader.weights:
+            if reader.weights and reader not in followers:
                 keys = {p.operand.position: _values_key(p) for p in found[reader] if _is_weights(p)}
                 streams.settle(reader.op, {at: decoded(*key) for at, key in keys.items()})
                 # A result holds only after the same weights, so each history has its own memo.
@@ -274,7 +287,8 @@ def _costs(layers: Iterable[Layer]) -> list[int]:
 
 def _sequential(group: list[tuple[Layer, Weights]]) -> list[Weights]:
     """The weights of the layers in the group, if all of those are sequential."""
-    return [w for _, w in group] if all(reader.is_sequential for reader, _ in group) else []
+    layers = [(reader, weights) for reader, weights in group if not weights.is_lookup]
+    return [w for _, w in layers] if all(reader.is_sequential for reader, _ in layers) else []
 
 
 def _is_weights(params: TensorTransformationParams) -> bool:

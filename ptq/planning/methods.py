@@ -40,6 +40,11 @@ class SharedWeights:
         """The weights as a layer multiplies by them, or else as a lookup reads them."""
         return next((w for _, w in self.readers if w.patches), self.readers[0][1])
 
+    @property
+    def is_table(self) -> bool:
+        """Whether a lookup reads them."""
+        return any(weights.is_lookup for _, weights in self.readers)
+
     def measured(self, kind: type[Kind]) -> Kind | None:
         """A measure of the inputs of all layers that read the same matrix, merged."""
         if self.context.drift and (name := _IN_DRIFT.get(kind)):
