@@ -52,6 +52,9 @@ class Start:
     ) -> Start:
         source_or_default = DEFAULT if source is None else source
         recipe = load_recipe(source_or_default, target=target, io=io, shape=shape)
+        if source is None:  # Any layer may get 4 bits, and those passes allow for it.
+            steps = load_recipe(_WEIGHT_METHODS[DType.INT4]).prepare
+            recipe = recipe.model_copy(update={"prepare": steps})
         return cls(recipe, has_methods=source is not None)
 
     def with_default_target(self, target: str) -> Start:
@@ -150,8 +153,9 @@ class Start:
             "strict": recipe.strict,
             "data": self._data(folder),
         }
-        if not self._is_built_in:
+        if not self._is_built_in or recipe.prepare != load_recipe(recipe.name).prepare:
             keys["prepare"] = list(map(spelled_out, recipe.prepare))
+        if not self._is_built_in:
             keys["ranges"] = {name: list(limits) for name, limits in recipe.ranges.items()}
         return {key: value for key, value in keys.items() if value}
 

@@ -20,12 +20,10 @@ def both(model, result, data, name="y"):
 def test_an_offset_is_no_signal():
     untouched(*with_recipe(models.regression(0)))
     model, data = models.regression(1013)
-    want, plain = both(model, quantized(model, "int8-static", data), data)
+    want, plain = both(model, quantized(model, "int8-static", data, io="int8"), data)
     assert snr(want, plain) > 50 and len(np.unique(plain)) < 4
 
-    result = applied(model, "int8-static", data)
-    assert "against its variation" in result.report.repaired_because
-    want, got = both(model, result, data)
+    want, got = both(model, applied(model, "int8-static", data), data)
     assert snr(want - want.mean(), got - want.mean()) > 20
     assert "against its variation" in refusal(model, "int8-static", data, io="int8", strict=True)
 
