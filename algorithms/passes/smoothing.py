@@ -209,7 +209,7 @@ class _Rescaling:
         return self.context.needs_integers(op) and not self.context.target.check(op, wide).runs
 
     def _peaks(self, tensor: Tensor) -> _Peaks | None:
-        if reaches := self.context.measurements.get(Request(Reaches, tensor)):
+        if (reaches := self.context.measurements.get(Request(Reaches, tensor))) and reaches.rows:
             first, second = reaches.distances.max(1)
             return _Peaks(first, second, reaches.rows)
         plain = self.context.measurements.get(Request(Peaks, tensor))
