@@ -50,7 +50,8 @@ _WORTH_DB = 1
 _SLIGHT = 10**-3
 """An operator with a lower sensitivity never counts as an outlier."""
 _STANDS_OUT = 10
-_MATTERS = 1 / 4
+_MATTERS = 1 / 6
+"""An outlier has at least this share of the noise that all operators would typically add."""
 _UNEVEN = 30
 """Features that differ by this factor leave the smallest under three bits of eight."""
 _NAMED = 5
