@@ -54,7 +54,9 @@ class EqualizeActivations(Pass):
             raise ValueError(f"weight_bits should be from 2 to 8, not {self.weight_bits!r}")
 
     def matches(self, model: Model, context: PassContext) -> bool:
-        return bool(_Graph(model, context.pinned).groups)
+        graph = _Graph(model, context.pinned)
+        # Without gates the activations gain little, and narrow weights would lose more.
+        return bool(graph.groups) and (graph.has_gates or self.weight_bits == 8)
 
     def requests(self, model: Model, context: PassContext) -> Iterator[Request[Measure]]:
         for group in _Graph(model, context.pinned).groups:
@@ -170,6 +172,7 @@ class _Graph:
         found = (gate_of(t, exposed) for t in model.tensors if t.is_float and t.producer)
         known = filter(None, map(KnownGate.of, filter(None, found)))
         self._gates: _Gates = {op: each for each in known for op in each.gate.ops}
+        self.has_gates = bool(self._gates)
         self._whole = _GatedGroups(model, pinned, self._gates)
         self._cut = _CutGroups(model, pinned, self._gates)
 

@@ -33,6 +33,19 @@ def test_the_rewritten_float_model_computes_the_same(gate):
     assert worst_snr(model, result.to_bytes(), unseen) > 60
 
 
+@pytest.mark.parametrize(("gate", "is_equalized"), [("hard_swish", True), ("relu", False)])
+def test_for_narrow_weights_only_a_network_with_gates_is_equalized(gate, is_equalized, monkeypatch):
+    monkeypatch.setitem(GATES, "relu", lambda net, x: net.op("RELU", [x]))
+    model, data, _ = block(gate)
+
+    def equalizes(bits):
+        recipe = extended("int8-static", prepare=[{"equalize_activations": {"weight_bits": bits}}])
+        return any("evened out" in note for note in quantized(model, recipe, data).report.notes)
+
+    assert equalizes(8)
+    assert equalizes(4) == is_equalized
+
+
 def test_even_channels_get_no_further_operator():
     model, data, _ = block(sizes=np.ones(CHANNELS, np.float32))
     plain, equalized = (quantized(model, r, data, **INTEGERS) for r in ("int8-static", EQUALIZED))
