@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import erf, pi, sqrt
+from math import erf, sqrt
 
 import numpy as np
 
@@ -28,15 +28,14 @@ from ptq.plugin import (
     scalar,
 )
 
+from .gates import GELU_CUBIC, GELU_LINEAR, QUICK_GELU_SLOPE, gelu_logit
 from .lookups import BalanceTables
 
-_SLOPE = 1.702
-_LINEAR, _CUBIC = 2 * sqrt(2 / pi), 0.044715
 _REACH = 5
 """Beyond this |x|, GELU's gate is 0 or 1. Clipping there keeps the cube's range small."""
 _X = np.concatenate([[-100, -20], np.linspace(-6, 6, 61), [20, 100]])
 _EXACT = _X * np.array([1 + erf(x / sqrt(2)) for x in _X]) / 2
-_BY_TANH = _X * (1 + np.tanh(_LINEAR / 2 * (_X + _CUBIC * _X**3))) / 2
+_BY_TANH = _X * (1 + np.tanh(GELU_LINEAR / 2 * (_X + GELU_CUBIC * _X**3))) / 2
 _NEVER_NEGATIVE = ("ABS", "EXP", "LOGISTIC", "RELU", "RELU6", "RSQRT", "SOFTMAX", "SQRT", "SQUARE")
 _KEEPS_SIGN = ("ADD", "DIV", "MEAN", "MUL", "REDUCE_MAX", "RESHAPE", "SUM", "TRANSPOSE")
 _TINY = 2.0**-80
@@ -89,11 +88,10 @@ class ApproximateGelu(Pass):
             return
         new, [x] = OpBuilder(op), op.operands
         if context.asked(op).activations is DType.INT8:
-            logit = new.binary("MUL", x, _SLOPE)
+            logit = new.binary("MUL", x, QUICK_GELU_SLOPE)
         else:
             cut = new.binary("MUL", x, 1 / _REACH, fused="RELU_N1_TO_1")
-            cubic = new.binary("MUL", new.binary("MUL", cut, cut), _LINEAR * _CUBIC * _REACH**3)
-            logit = new.binary("MUL", cut, new.binary("ADD", cubic, _LINEAR * _REACH))
+            logit = gelu_logit(new, cut, _REACH)
         new.binary("MUL", x, new.add("LOGISTIC", logit))
         yield new
 

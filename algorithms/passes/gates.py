@@ -19,8 +19,8 @@ from .channels import ChannelGroup, layer_weights
 _X = np.concatenate([[-100, -20], np.linspace(-8, 8, 81), [20, 100]])
 _TOLERANCE = 1e-3
 """Above the difference between GELU and its approximation with tanh."""
-_SLOPE = 1.702
-_LINEAR, _CUBIC = 2 * sqrt(2 / pi), 0.044715
+QUICK_GELU_SLOPE = 1.702
+GELU_LINEAR, GELU_CUBIC = 2 * sqrt(2 / pi), 0.044715
 _REACH = 4
 """Beyond this |x|, GELU's gate is 0 or 1."""
 
@@ -35,13 +35,18 @@ def _sigmoid(new: OpBuilder, u: Tensor, factors: Array) -> Tensor:
 
 
 def _steep_sigmoid(new: OpBuilder, u: Tensor, factors: Array) -> Tensor:
-    return _sigmoid(new, u, _SLOPE * factors)
+    return _sigmoid(new, u, QUICK_GELU_SLOPE * factors)
 
 
 def _gaussian(new: OpBuilder, u: Tensor, factors: Array) -> Tensor:
     cut = new.binary("MUL", u, new.constant(factors / _REACH), fused="RELU_N1_TO_1")
-    cubic = new.binary("MUL", new.binary("MUL", cut, cut), _LINEAR * _CUBIC * _REACH**3)
-    return new.add("LOGISTIC", new.binary("MUL", cut, new.binary("ADD", cubic, _LINEAR * _REACH)))
+    return new.add("LOGISTIC", gelu_logit(new, cut, _REACH))
+
+
+def gelu_logit(new: OpBuilder, cut: Tensor, reach: float) -> Tensor:
+    """Appends the logit of GELU by the tanh formula. `cut` is x / reach, within -1 and 1."""
+    cubic = new.binary("MUL", new.binary("MUL", cut, cut), GELU_LINEAR * GELU_CUBIC * reach**3)
+    return new.binary("MUL", cut, new.binary("ADD", cubic, GELU_LINEAR * reach))
 
 
 class Formula(NamedTuple):
@@ -57,8 +62,8 @@ class Formula(NamedTuple):
 _FORMULAS = (
     Formula(lambda x: np.clip(x / 3, -1, 1) + 1, _hard_sigmoid, 2),
     Formula(lambda x: 1 / (1 + np.exp(-x)), _sigmoid, 2),
-    Formula(lambda x: 1 / (1 + np.exp(-_SLOPE * x)), _steep_sigmoid, 2),
-    Formula(lambda x: 1 / (1 + np.exp(-_LINEAR * (x + _CUBIC * x**3))), _gaussian, 4),
+    Formula(lambda x: 1 / (1 + np.exp(-QUICK_GELU_SLOPE * x)), _steep_sigmoid, 2),
+    Formula(lambda x: 1 / (1 + np.exp(-GELU_LINEAR * (x + GELU_CUBIC * x**3))), _gaussian, 4),
 )
 """Hard-swish, swish, quick GELU and GELU."""
 

@@ -14,7 +14,8 @@ from ptq.graph import Array, Operator, Tensor
 _WHOLE_GATES = ("HARD_SWISH", "GELU")
 _MOST_OPERATORS = 16
 _NEGATIVES = -np.geomspace(1e4, 1e-2, 400)
-_OPEN = 1e4
+OPEN = 1e4
+"""An input for which any gate is open."""
 _SHUT = 0.01
 """A gate is shut where its output stays below this share of its dip."""
 _LEAK = 1e-4
@@ -40,11 +41,11 @@ class GatedActivation:
     @cached_property
     def shut_below(self) -> Array:
         """For each channel, the input below which the output is as good as 0; or minus infinity."""
-        found = self.outputs_for(np.append(_NEGATIVES, _OPEN))
+        found = self.outputs_for(np.append(_NEGATIVES, OPEN))
         if found is None or not np.isfinite(found).all():
             return np.array([-np.inf])
         when_open = np.abs(found[-1])
-        leaks = _LEAK * when_open / _OPEN * -_NEGATIVES[:, None]
+        leaks = _LEAK * when_open / OPEN * -_NEGATIVES[:, None]
         sizes = np.maximum(np.abs(found[:-1]) - leaks, 0)
         dips = sizes.max(0)
         shut = np.logical_and.accumulate(sizes <= _SHUT * dips).sum(0)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptq.analysis.gates import GatedActivation, gate_of
+from ptq.analysis.gates import OPEN, GatedActivation, gate_of
 from ptq.analysis.probing import probed
 from ptq.formats.reader import densified
 from ptq.graph import Array, Operator, Subgraph, Tensor
@@ -29,8 +29,6 @@ _LOOKAHEAD = 16
 _SAMPLED_VALUES = 4096
 """About this many values of a constant tell it from others of its shape."""
 _LEAST_GAIN = 0.01
-_OPEN = 1e4
-"""An input for which any gate is open."""
 _MARGIN = 0.8
 """An error must shrink to this share to count as smaller."""
 
@@ -257,7 +255,7 @@ def _followed(match: Match, allowed: Container[Tensor]) -> Gains:
 
 def _slope_ratio(gate: GatedActivation, match: Match) -> float:
     """How much steeper the open gate is than in the float model."""
-    x, y, values = match.original(gate.input), match.original(gate.output), np.array([_OPEN])
+    x, y, values = match.original(gate.input), match.original(gate.output), np.array([OPEN])
     ours, theirs = gate.outputs_for(values), probed(y, x, values) if x and y else None
     return 1 if ours is None or theirs is None else float(np.median(ours / theirs))
 
