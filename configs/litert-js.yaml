@@ -5,7 +5,6 @@ io: [float32, uint8]
 other_io: [int32, uint8]
 fixed_shapes: true
 kernels:
-  - {ops: DENSIFY, runs: false, why: LiteRT.js computes a model wrongly that has both sparse and integer weights}
   - ops: FULLY_CONNECTED
     mode: dynamic
     weights: int2

@@ -39,7 +39,16 @@ slow:
     why: XNNPACK takes it only if its second input has a zero point of 0
   - mode: static
     ops: UNIDIRECTIONAL_SEQUENCE_LSTM
-    why: the integer LSTM is for microcontrollers and NPUs; on a desktop CPU the dynamic mode is several times faster
+    why: the integer LSTM is for microcontrollers and NPUs; on x86, and on Arm unless its units are a multiple
+      of 32, the dynamic mode is up to several times faster
+  - mode: dynamic
+    ops: UNIDIRECTIONAL_SEQUENCE_LSTM
+    when: {weights_rows: {below: 32}, time_steps: {at_least: 16}}
+    why: with so few units, rounding its input and state at each step takes longer than the float layer
+  - mode: dynamic
+    ops: CONV_2D
+    when: {sparse_weights: true}
+    why: XNNPACK skips the zeros of pruned weights only in float, and only if the layers around do too
   - {mode: dynamic, ops: DEPTHWISE_CONV_2D, why: "XNNPACK takes it only in float or static int8"}
   - {mode: dynamic, ops: CONV_2D, weights: int4, why: &no_int4 XNNPACK takes no int4 convolution}
   - {mode: static, ops: DEPTHWISE_CONV_2D, weights: int4, why: *no_int4}
@@ -48,6 +57,11 @@ slow:
     weights: int4
     when: {row_count: {below: 4}}
     why: on so few pixels, unpacking its int4 weights on each call takes longer than the float layer
+  - mode: static
+    ops: CONV_2D
+    weights: int4
+    when: {io_size: {above: 1024}, term_count: {below: 56}}
+    why: XNNPACK takes no int4 convolution, and one with so few inputs is slower than float on a Cortex-A53
   - mode: static
     ops: FULLY_CONNECTED
     weights: int4

@@ -5,7 +5,6 @@ io: [float32, uint8]
 other_io: [bool, int32, int64, string, uint8]
 reads_metadata: true
 kernels:
-  - {ops: DENSIFY, runs: false, why: MediaPipe computes a model wrongly that has both sparse and integer weights}
   - {weights: [int4, int2], runs: false, why: MediaPipe loads no tensor of fewer than 8 bits}
   - ops: [CALL_ONCE, IF, STABLEHLO_CASE, STABLEHLO_COMPOSITE, WHILE]
     runs: false

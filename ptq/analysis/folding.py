@@ -118,6 +118,12 @@ def is_cheaper_computed(tensor: Tensor) -> bool:
     return own < as_values and shared <= as_values
 
 
+def is_widened_half(tensor: Tensor | None) -> bool:
+    """Whether the given file has a constant as float16 behind a DEQUANTIZE."""
+    op = tensor.producer if tensor and tensor.is_constant else None
+    return op is not None and op.kind == "DEQUANTIZE" and op.operands[0].dtype is DType.FLOAT16
+
+
 def sparse_source(tensor: Tensor) -> Tensor | None:
     """The sparse constant that a folded tensor is a conversion of."""
     while tensor.producer and tensor.is_constant and tensor.producer.kind in CONVERSIONS:

@@ -22,7 +22,7 @@ from ptq.ops.geometry import (
     sliced_ranges,
     summed_values,
 )
-from ptq.ops.precision import is_stored
+from ptq.ops.precision import is_stored, unconverted
 from ptq.ops.recurrent import activation_of, lstm_features
 from ptq.ops.table import Role, bias_of, spec_of
 from ptq.ops.weights import weights_of
@@ -198,6 +198,7 @@ NAMES: dict[str, Callable[[Operator], Any]] = {
 FLAGS: dict[str, Callable[[Operator], bool]] = {
     "biased": lambda op: bias_of(op) is not None,
     "computed_weights": lambda op: not all(map(is_stored, _second(op))),
+    "sparse_weights": lambda op: any(unconverted(t).sparsity for t in _second(op)),
     "computed_parameters": _has_computed_parameters,
     "second_zero_point": lambda op: any(t.form.zero_point.any() for t in _second(op)),
     "flattening": lambda op: _last_axes_differ(op.operands[:2]),

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from ptq.analysis import masks
-from ptq.analysis.folding import is_folded, maker_of, sparse_source, stored_bytes
+from ptq.analysis.folding import is_folded, is_widened_half, maker_of, sparse_source, stored_bytes
 from ptq.calibration import Measurements, Range, Request
 from ptq.calibration.calibrator import Kind
 from ptq.graph import DType, Model, Operator
 from ptq.graph.calls import traceable
 from ptq.ops import FLOAT_PRECISION, Precision, Weights, data_inputs, data_outputs, precision_of
+from ptq.ops.table import bias_of
 from ptq.planning.job import asked_of, candidates, float_weights, unquantizable
 from ptq.planning.ranges import Constants
 from ptq.recipe.matching import Settings
@@ -38,6 +39,8 @@ class Choice:
     """Why it does not get what was asked."""
     is_for_speed: bool = False
     """What was asked would run, but slowly."""
+    is_widened: bool = False
+    """It has int8 weights because narrower ones are slow."""
     is_prequantized: bool = False
     """It already has its precision in the given file, and stays as it is."""
     stays_sparse: bool = False
@@ -67,6 +70,7 @@ class Chooser:
         self._hidden = {op for g in model.subgraphs if g not in seen for op in g.operators}
         exposed = (t for graph in model.subgraphs for t in graph.inputs + graph.outputs)
         self._exposed_states = {tensor for tensor in exposed if tensor.is_variable}
+        self._has_sparse_weights = any(op.kind == "DENSIFY" for op in model.operators)
 
     def choose(self, settings: dict[Operator, Settings]) -> dict[Operator, Choice]:
         """A choice for each operator that has to do with floats."""
@@ -117,6 +121,8 @@ class Chooser:
                 return why
         if why := self.target.check(op, precision).refusal:
             return why
+        if self._has_sparse_weights and _mixes_float_types(op, precision):
+            return "beside sparse weights, many runtimes misread float16 ones with a float32 bias"
         can_avoid = precision.mode != "float" and not choice.settings.is_pinned
         if can_avoid and (why := self.target.caveat(op, precision)):
             return f"{why}; to insist, select it in a rule with `mode: {precision.mode}`"
@@ -146,6 +152,11 @@ class Chooser:
 
 def _has_activations(op: Operator) -> bool:
     return bool(data_outputs(op)) or any(not t.is_constant for t in data_inputs(op).values())
+
+
+def _mixes_float_types(op: Operator, precision: Precision) -> bool:
+    is_half = precision.weights is DType.FLOAT16 and op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D")
+    return is_half and not (is_widened_half(op.input(1)) and is_widened_half(bias_of(op)))
 
 
 def _out_of_range(weights: Weights, precision: Precision, peak: float) -> str | None:

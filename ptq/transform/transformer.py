@@ -11,7 +11,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq.analysis.folding import is_cheaper_computed, is_folded, maker_of, sparse_source
+from ptq.analysis.folding import (
+    is_cheaper_computed,
+    is_folded,
+    is_widened_half,
+    maker_of,
+    sparse_source,
+)
 from ptq.analysis.prequantized import is_conversion, signed
 from ptq.analysis.state import CACHE_UPDATE
 from ptq.analysis.structure import computes_in_integers
@@ -20,6 +26,7 @@ from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Su
 from ptq.graph.buffers import Computed
 from ptq.graph.calls import callees_of, keep_subgraphs
 from ptq.graph.forms import HALVES, PLAIN
+from ptq.ops.table import bias_of
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
 
@@ -186,7 +193,7 @@ class _Rewrite:
     def _constant(self, tensor: Tensor, form: Form, stored: Buffer | None) -> Tensor:
         new = self._new(tensor, form)
         if stored is None and form == tensor.form:
-            if (op := maker_of(tensor)) and is_cheaper_computed(tensor):
+            if (op := maker_of(tensor)) and (is_cheaper_computed(tensor) or _is_half_bias(tensor)):
                 return self._computed(op, tensor, new)
             new.buffer, new.sparsity = tensor.buffer, tensor.sparsity
         elif stored is None and tensor in self._plan.sparse and (old := sparse_source(tensor)):
@@ -227,6 +234,16 @@ class _Rewrite:
         self._owners[new] = tensor
         new.is_variable, new.variant_tensors = tensor.is_variable, tensor.variant_tensors
         return new
+
+
+def _is_half_bias(tensor: Tensor) -> bool:
+    """Whether a bias is float16 like its weights. Some runtimes misread a float32 one there."""
+    return is_widened_half(tensor) and any(
+        bias_of(op) is tensor
+        and is_widened_half(op.input(1))
+        and is_cheaper_computed(op.operands[1])
+        for op in tensor.readers
+    )
 
 
 def _integer_form(params: TensorTransformationParams | None) -> Form | None:

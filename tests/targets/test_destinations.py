@@ -4,6 +4,8 @@ from itertools import product
 
 import pytest
 
+from tests.pruned import pruned_cnn
+from tests.shortcuts import kinds, quantized
 from tests.targets import apps, destinations
 from tests.targets.destinations import agreement, is_fast, needs_gpu, needs_old
 from tests.targets.required import MODELS, RECIPES, STATIC, accepted
@@ -63,6 +65,25 @@ def test_mediapipe_computes_what_its_target_allows(key):
     _, data, planned = accepted(key, "mediapipe")
     for content, found in zip(planned, apps.run_on_mediapipe(planned, data), strict=True):
         assert agreement(content, data, found) > LEAST_DB, planned[content]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(apps.run_on_litert_js, marks=apps.needs_litert_js),
+        pytest.param(apps.run_on_mediapipe, marks=apps.needs_mediapipe),
+        pytest.param(destinations.run_on_old, marks=needs_old),
+    ],
+)
+def test_a_pruned_cnn_stays_sparse_and_right(run, dtype):
+    model, data = pruned_cnn(dtype)
+    recipes = "fp16", "int8-weight-only", "int8-dynamic", "int8-static"
+    results = [quantized(model, recipe, data) for recipe in recipes]
+    assert all("DENSIFY" in kinds(result) for result in results[:3])
+    contents = [result.to_bytes() for result in results]
+    for content, found in zip(contents, run(contents, data), strict=True):
+        assert agreement(content, data, found) > 30
 
 
 @needs_qnn

@@ -5,15 +5,16 @@ import zipfile
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 
 from ptq.formats import model_bytes, read_model
 from ptq.formats.reader import densified
-from ptq.graph import DType, Form, Tensor
+from ptq.graph import DType, Form
 from ptq.graph.buffers import Stored
+from ptq.ops.precision import unconverted
 from tests.builder import Net, small_cnn
 from tests.judges import worst_snr
-from tests.shortcuts import kinds, quantized
+from tests.pruned import pruned_cnn, sparse
+from tests.shortcuts import kinds, operators, quantized
 
 MODEL, DATA = small_cnn()
 RECIPES = ["fp16", "int8-weight-only", "int8-dynamic", "int8-static", "int16x8"]
@@ -44,33 +45,6 @@ def test_fake_quantized_weights_and_float16_biases_are_folded():
     assert worst_snr(model, result.to_bytes(), net.data) > 43
 
 
-def sparse(values, block=1):
-    """A matrix with its rows compressed, in blocks of one row by `block` columns."""
-    blocks = values.reshape(len(values), -1, block)
-    kept = blocks.any(2)
-
-    def vector(numbers):
-        return schema.Int32VectorT(values=np.asarray(numbers, np.int32))
-
-    rows = schema.DimensionMetadataT(format=0, denseSize=len(values))
-    columns = schema.DimensionMetadataT(
-        format=1,
-        arraySegmentsType=1,
-        arraySegments=vector([0, *np.cumsum(kept.sum(1))]),
-        arrayIndicesType=1,
-        arrayIndices=vector(np.nonzero(kept)[1]),
-    )
-    inner = [schema.DimensionMetadataT(format=0, denseSize=block)] * (block > 1)
-    tensor = Tensor.constant("sparse", blocks[kept].astype(np.float32))
-    tensor.shape = values.shape
-    tensor.sparsity = schema.SparsityParametersT(
-        traversalOrder=np.arange(2 + len(inner), dtype=np.int32),
-        blockMap=np.array([1], np.int32) if inner else None,
-        dimMetadata=[rows, columns, *inner],
-    )
-    return tensor
-
-
 def sparse_model(density, block=1):
     net = Net()
     values = net.normal(64, 128) * np.repeat(net.rng.random((64, 128 // block)) < density, block, 1)
@@ -93,6 +67,18 @@ def test_very_sparse_model_never_grows(recipe):
     result = quantized(model, recipe, data)
     assert len(result.to_bytes()) <= len(model) + 100
     assert worst_snr(model, result.to_bytes(), data) > 120
+
+
+@pytest.mark.parametrize("recipe", ["fp16", "int8-weight-only", "int8-dynamic"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_pruned_cnn_keeps_its_sparse_kernels_and_mixes_no_float_types(dtype, recipe):
+    model, data = pruned_cnn(dtype)
+    result = quantized(model, recipe, data)
+    assert kinds(result).count("DENSIFY") == 2 and len(result.to_bytes()) < 1.02 * len(model)
+    for op in operators(result, "CONV_2D") + operators(result, "DEPTHWISE_CONV_2D"):
+        weights, bias = (unconverted(tensor).dtype is DType.FLOAT16 for tensor in op.inputs[1:])
+        assert op.inputs[1].is_float and weights == bias
+    assert worst_snr(model, result.to_bytes(), data) > 35
 
 
 def with_metadata(**entries):
