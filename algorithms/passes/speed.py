@@ -160,6 +160,12 @@ class MatmulAsPointwise(Pass):
         new.reshape(y, result.open_shape)
         yield new
 
+    def status(self, op: Operator, context: PassContext) -> Status:
+        """With int8 activations, even a slow convolution over several rows is the faster one."""
+        status, is_int8 = context.status(op), context.asked(op).activations is DType.INT8
+        has_rows = op.kind == "CONV_2D" and op.operands[0].shape[1] > 1
+        return Status.FAST if status is Status.SLOW and is_int8 and has_rows else status
+
 
 class ScalingAsConvolution(Pass):
     """Writes a slow 1x1 depthwise layer as a convolution with diagonal weights."""

@@ -28,6 +28,8 @@ class Settings:
     """The file and the place of the last of these rules, for messages."""
     has_own_methods: bool = False
     """Whether a rule with `select` gave it an algorithm, or settings for activations."""
+    has_own_weights: bool = False
+    """Whether a rule with `select` gave its weights their type."""
 
     @property
     def is_named(self) -> bool:
@@ -45,6 +47,7 @@ class Settings:
             mode = "static" if rule.activations or mode == "static" else mode
             mode = "weight_only" if rule.weights and mode == "float" else mode
         sets_type = rule.mode or (rule.activations and "dtype" in rule.activations.given())
+        sets_width = rule.weights and "dtype" in rule.weights.given()
         return Settings(
             mode=mode,
             weights=weights,
@@ -55,6 +58,7 @@ class Settings:
             label=label,
             has_own_methods=self.has_own_methods
             or (rule.select is not None and bool(rule.activations or rule.algorithm)),
+            has_own_weights=rule.select is not None if sets_width else self.has_own_weights,
         )
 
 

@@ -119,13 +119,15 @@ class Space:
         }
 
     def pinned_changes(self, selection: Selection) -> Changes:
-        """The changes and, if there are any, the operators that a pass keeps in float.
+        """The changes and, if there are any, the operators that could change as a side effect.
 
-        On other samples that pass may find nothing to do, and they would turn into integers.
+        A pass that keeps some in float may find nothing to do on other samples. Layers that got
+        int8 weights for speed may no longer be worth it, beside the changed ones.
         """
         changes, choices = self.changes(selection), self.pipeline.choices
         kept = (choices[op] for op in self.pipeline.kept_float if op in self._main_ops)
         pins = {c: c.got for c in kept if c.asked.mode == "static" and c.got == FLOAT_PRECISION}
+        pins |= {c: c.got for c in choices.values() if c.is_widened and c.op in self._main_ops}
         return {**pins, **changes} if changes else {}
 
     def _option(self, starting: Option, level: Precision) -> Option | None:

@@ -31,6 +31,14 @@ def with_prelu(net):
     return x
 
 
+def tapering(net):
+    """Most of its work is in thin layers on a large image."""
+    x = net.conv(net.input(1, 64, 64, 3), 16, stride=2, activation="RELU")
+    for channels in (32, 16, 32, 16):
+        x = net.conv(x, channels, size=1, activation="RELU")
+    return net.conv(net.conv(x, 64, stride=8, activation="RELU"), 64, stride=2)
+
+
 def dense_on_tokens(net):
     x = net.input(1, 32, 128)
     for _ in range(4):
@@ -46,7 +54,7 @@ def family(build):
 
 
 @pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("build", [separable, with_prelu, dense_on_tokens])
+@pytest.mark.parametrize("build", [separable, tapering, with_prelu, dense_on_tokens])
 def test_results_are_right_and_take_no_more_instructions_than_float(build, cpu):
     models, data = family(build)
     original, *runs = run_on(cpu, [(model, {"x": data["x"][0]}) for model in models])

@@ -13,7 +13,9 @@ from ptq.targets.legality import findings
 from tests.builder import Net
 from tests.decoders import _rms_norm
 from tests.judges import outputs, snr, worst_snr
+from tests.recurrent_layers import lstm
 from tests.shortcuts import extended, kinds, operators, quantized
+from tests.targets.required import INT4_STATIC
 
 
 def mobile():
@@ -149,7 +151,7 @@ def test_an_int4_convolution_of_one_pixel_is_a_matrix_product(side, depth, strid
 @pytest.mark.parametrize(
     ("shape", "kind"),
     [
-        ((1, 8, 16), "CONV_2D"),
+        ((1, 8, 64), "CONV_2D"),
         ((4, 16), "CONV_2D"),
         ((1, 2, 3, 15), "CONV_2D"),
         ((1, 3, 16), "FULLY_CONNECTED"),
@@ -157,7 +159,7 @@ def test_an_int4_convolution_of_one_pixel_is_a_matrix_product(side, depth, strid
 )
 def test_a_static_int4_layer_on_several_rows_is_a_convolution(shape, kind):
     net = Net(count=8)
-    x = net.dense(net.input(*shape), 16, "RELU", bias=False)
+    x = net.dense(net.input(*shape), 64, "RELU", bias=False)
     for tensor in (x, y := net.dense(x, 8), net.inputs["x"]):
         tensor.shape_signature = (-1, *tensor.shape[1:])
     model = net.bytes(y=y)
@@ -165,9 +167,61 @@ def test_a_static_int4_layer_on_several_rows_is_a_convolution(shape, kind):
     recipe = extended("int8-static", {"weights": weights})
     result, plain = (quantized(model, recipe, net.data, target=t) for t in ("litert", "litert-lm"))
     assert [op.inputs[1].dtype.bits for op in operators(result, kind)] == [4, 4]
-    assert not slow(result) and len(operators(plain, "FULLY_CONNECTED")) == 2
+    assert slow(result) == ({"CONV_2D"} if kind == "CONV_2D" and shape[-1] < 64 else set())
+    assert len(operators(plain, "FULLY_CONNECTED")) == 2
     assert worst_snr(plain.to_bytes(), result.to_bytes(), net.data) > 35
     assert read_model(result.to_bytes()).entries[0].outputs["y"].open_shape == y.open_shape
+
+
+def tapering():
+    """Its second layer has a thirtieth of the weights, and does half the work."""
+    net = Net(count=8)
+    x = net.conv(net.conv(net.input(1, 32, 32, 1), 8, size=1), 32, size=1, activation="RELU")
+    return net.bytes(y=net.conv(x, 32, stride=8)), net.data
+
+
+def bits(result):
+    return [op.precision.weights.bits for op in result.report.operators]
+
+
+@pytest.mark.parametrize("recipe", ["int8-static", "int4-dynamic", "int4-weight-only"])
+def test_few_int4_weights_that_take_much_of_the_time_get_int8(recipe):
+    (model, data), int4 = tapering(), {"weights": {"dtype": "int4"}}
+    result = quantized(model, extended(recipe, int4), data)
+    assert bits(result) == [8, 8, 4] and "#1 CONV_2D" in str(result.report)
+    chosen = extended(recipe, int4, {"select": {"index": 1}} | int4)
+    kept = quantized(model, chosen, data)
+    assert bits(kept)[1:] == [4, 4] and len(result.to_bytes()) < 1.1 * len(kept.to_bytes())
+    assert worst_snr(model, result.to_bytes(), data) > worst_snr(model, kept.to_bytes(), data)
+
+
+@pytest.mark.parametrize("settings", [{"strict": True}, {"target": "cmsis-nn"}])
+def test_a_strict_recipe_and_a_microcontroller_keep_slow_int4_weights(settings):
+    model, data = tapering()
+    assert bits(quantized(model, INT4_STATIC, data, **settings)) == [4, 4, 4]
+
+
+def test_slow_int4_layers_stay_if_they_hold_many_of_the_weights():
+    x = (net := Net(count=8)).input(1, 16, 16, 16)
+    for _ in range(10):
+        x = net.conv(x, 16, size=1)
+    result = quantized(net.bytes(y=x), INT4_STATIC, net.data)
+    assert bits(result) == 10 * [4] and "Slow on litert, for 10 operators" in str(result.report)
+
+
+def test_a_repair_keeps_the_layers_that_were_widened_for_speed():
+    model, data = tapering()
+    result = Quantizer(model).quantize(INT4_STATIC | {"min_snr": 33}, data)
+    assert [repair.index for repair in result.report.repairs] == [2]
+    assert bits(result) == [8, 8, 8]
+
+
+@pytest.mark.parametrize(("units", "mode"), [(20, "weight_only"), (32, "dynamic")])
+def test_a_small_lstm_over_many_steps_computes_in_float(units, mode):
+    model = (net := Net(count=2)).bytes(y=lstm(net, net.input(1, 24, 24), units))
+    result = quantized(model, "int8-dynamic")
+    assert [op.precision.mode for op in result.report.operators] == [mode]
+    assert worst_snr(model, result.to_bytes(), net.data) > 35
 
 
 def test_a_layer_that_must_stay_float_does_so_as_a_convolution():

@@ -10,7 +10,7 @@ from ptq.analysis.aliases import Aliases
 from ptq.analysis.masks import find_masks
 from ptq.errors import RecipeError, listing
 from ptq.graph import DType, Operator, Tensor
-from ptq.ops import FLOAT_PRECISION, Precision, data_tensors, spec_of
+from ptq.ops import Precision, data_tensors, spec_of
 from ptq.planning.choose import Choice, Chooser
 from ptq.planning.io import ModelIO
 from ptq.planning.job import Job, candidates
@@ -28,8 +28,9 @@ from ptq.planning.review.hazards import (
 from ptq.planning.review.magnifiers import front_end_hazards
 from ptq.planning.review.normalizations import NormalizationHazards
 from ptq.planning.review.saturation import saturate_masks
+from ptq.planning.review.speed import avoid_slow_kernels
 from ptq.planning.subgraphs import SubgraphBoundary, SubgraphCalls
-from ptq.targets import Status, Target
+from ptq.targets import Target
 
 _UNROUNDED = ("weight_only", "float")
 _BYTES = (DType.INT8, DType.UINT8)
@@ -222,33 +223,3 @@ def _is_met(choice: Choice) -> bool:
     if choice.is_static and choice.is_lookup:
         return choice.got.weights is choice.asked.weights
     return choice.got == choice.asked
-
-
-def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) -> None:
-    """Lets operators compute in float where their integer kernel is slower."""
-    if job.recipe.strict or not job.target.slow:
-        return
-    ways = {choice: way for choice in choices if (way := _faster(choice, chooser))}
-    leaves_no_integers = all(choice in ways for choice in choices if choice.is_static)
-    for choice, way in ways.items():
-        if not (choice.is_static and (job.wants_integers or leaves_no_integers)):
-            choice.is_for_speed = not choice.reasons
-            choice.reasons = [*choice.reasons, job.target.check(choice.op, choice.got).why]
-            choice.got = way
-            if way.weights:
-                chooser.keep_if_smaller(choice)
-
-
-def _faster(choice: Choice, chooser: Chooser) -> Precision | None:
-    """The same weights with float compute. int16 is slow throughout, and asked for knowingly."""
-    op, got, target = choice.op, choice.got, chooser.target
-    if got.mode == "dynamic":
-        way = got._replace(mode="weight_only")
-    elif got.activations is DType.INT8 and not got.weights:
-        way = FLOAT_PRECISION
-    else:
-        return None
-    if choice.settings.is_named or target.check(op, got).status is not Status.SLOW:
-        return None
-    is_fast = chooser.against(choice, way) is None and target.check(op, way).status is Status.FAST
-    return way if is_fast else None
