@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXAMPLE := examples/digits
-TESTS ?= tests/test_isolation.py tests/test_quantizer.py tests/graph tests/reference
+TESTS ?= tests
 DESTINATIONS := tests/targets/test_destinations.py
 # The oldest Python that ptq takes. tflite-runtime has no wheel for a later one.
 OLD_PYTHON ?= python3.11

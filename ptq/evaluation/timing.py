@@ -130,7 +130,7 @@ def timed(
 ) -> Timing | None:
     """Times both models. None if the target's speeds are not LiteRT's, or a call cannot repeat."""
     timing = None
-    if target.has_speeds_of(load_target(None)):
+    if target.has_cpu_speeds:
         with suppress(RuntimeFailure, OutOfMemory):
             for found in isolated(_measured, original, result, samples[:1], by_operator):
                 timing = found

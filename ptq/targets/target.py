@@ -115,10 +115,10 @@ class Target(TargetKeys):
             if self.dynamic_is_weight_only and each.mode == "weight_only" and each.granularity:
                 yield each._replace(mode="dynamic")
 
-    def has_speeds_of(self, other: Target) -> bool:
-        """Whether the same operators are slow on both targets, however the reasons are worded."""
-        ours, theirs = ([e.model_copy(update={"why": ""}) for e in t.slow] for t in (self, other))
-        return ours == theirs
+    @property
+    def has_cpu_speeds(self) -> bool:
+        """Whether the same operators are slow here as on the default target, LiteRT on a CPU."""
+        return self.slow == load_target(None).slow
 
     def shares_scale(self, op: Operator) -> bool:
         """Whether all the operator's data must have one scale and zero point."""

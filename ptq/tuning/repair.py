@@ -24,7 +24,7 @@ from ptq.pipeline import Pipeline
 from ptq.planning.choose import Choice
 from ptq.planning.job import Cache, Job
 from ptq.reports.quantization import Repair
-from ptq.targets import Status, load_target
+from ptq.targets import Status
 from ptq.text import listed
 from ptq.tuning.search import Goal, Search, Trial
 from ptq.tuning.sensitivity import ORDINARY, Effort
@@ -102,8 +102,7 @@ class Repairer:
         self._fixed = selected_numbers(recipe, source.model, recipe.built_in_rules)
         is_all_integer = all(op.precision.mode == "static" for op in operators if op.precision)
         # A CPU runs float between integer inputs and outputs, and far faster than int16.
-        is_cpu = job.target.has_speeds_of(load_target(None))
-        promises_integers = _has_integer_io(job) and not is_cpu
+        promises_integers = _has_integer_io(job) and not job.target.has_cpu_speeds
         self._stays_integer = promises_integers and is_all_integer and recipe.min_snr is None
         self._has_float = job.target.cannot_dequantize(DType.INT8) is None
 
