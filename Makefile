@@ -8,7 +8,7 @@ OLD_PYTHON ?= python3.11
 # The newest Python for which LiteRT has a wheel.
 NEWEST_PYTHON ?= 3.14
 EXTRAS := .[onnx,cbor,dask,litert-lm]
-TESTERS := pytest pytest-xdist jsonschema litert-lm-api onnxruntime opencv-python-headless tflite
+TESTERS := pytest pytest-xdist jsonschema litert-lm-api 'mkdocs<2' onnxruntime opencv-python-headless tflite
 
 .PHONY: demo test test-quick test-tvm test-vela test-qnn test-gpu test-old test-mediapipe test-litert-js
 .PHONY: test-arm test-on-arm test-lowest test-newest lint docs site hooks
@@ -43,9 +43,9 @@ test-old: .venv/.installed-dev build/litert-2.14/.installed
 test-arm: .venv/.installed-dev build/arm/.installed
 	PTQ_ARM=build/arm $(BIN)/pytest -n auto tests/arm
 
-# Runs ptq itself on 64-bit Arm, which is slow. No extra is installed there.
+# Runs ptq itself on 64-bit Arm, which is slow.
 test-on-arm: build/arm/.installed
-	$(abspath build/arm/root/bin/emulated) -m pytest -m 'not slow' $(TESTS)
+	$(abspath build/arm/root/bin/emulated) -m pytest -n auto -m 'not slow' $(TESTS)
 
 test-mediapipe: .venv/.installed-dev build/mediapipe/.installed
 	PTQ_MEDIAPIPE_PYTHON=build/mediapipe/bin/python $(BIN)/pytest -n auto tests/apps $(DESTINATIONS) -k mediapipe
@@ -81,7 +81,8 @@ build/arm/.installed: pyproject.toml tests/arm/counter.c tests/arm/python.sh | $
 	micromamba create --yes --quiet --prefix $(abspath $(@D))/root --channel conda-forge --platform linux-aarch64 \
 		python=3.11 'sysroot_linux-aarch64>=2.28' libstdcxx
 	$(BIN)/python -m pip install --quiet --target $(@D)/root/lib/python3.11/site-packages --upgrade --only-binary :all: \
-		--python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) --editable . pytest tflite
+		--python-version 3.11 $(foreach glibc,17 27 28,--platform manylinux_2_$(glibc)_aarch64) \
+		--editable '$(EXTRAS)' $(TESTERS)
 	install tests/arm/python.sh $(@D)/root/bin/emulated
 	$(CC) -O2 -shared -fPIC -o $(@D)/counter.so tests/arm/counter.c
 	touch $@

@@ -1,6 +1,7 @@
 """Measures models with LiteRT alone, so that no fault of ptq's can hide another."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 DELEGATED = OpResolverType.AUTO
 UNDELEGATED = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+IS_OLD_LITERT = version("ai-edge-litert").startswith("2.3.")
+"""It is the one that litert-torch pins. Without the delegate, it gets dynamic int4 wrong."""
+_KERNELS = (DELEGATED,) if IS_OLD_LITERT else (DELEGATED, UNDELEGATED)
 SHARED = Path(os.environ.get("PTQ_SHARED", Path(__file__).parents[2] / "shared"))
 needs_zoo = pytest.mark.skipif(
     not (SHARED / "zoo").is_dir(), reason="needs the model zoo; set PTQ_SHARED to its parent folder"
@@ -45,7 +49,7 @@ def snr(want, got):
     return 10 * np.log10((np.square(want).sum() + 1e-30) / (noise + 1e-40))
 
 
-def worst_snr(model, quantized, data, kernels=(DELEGATED, UNDELEGATED)):
+def worst_snr(model, quantized, data, kernels=_KERNELS):
     """The SNR of the worst output, on the worse set of kernels."""
     want = outputs(model, data)
     return min(

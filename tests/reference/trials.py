@@ -1,6 +1,5 @@
 """Random one-operator models, and their comparison with the real runtimes."""
 
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
@@ -12,15 +11,13 @@ from ptq.graph.forms import PLAIN
 from ptq.reference import run_operator
 from ptq.runtime.backends import open_backend
 from ptq.runtime.litert import LiteRT
-from tests.judges import snr
+from tests.judges import IS_OLD_LITERT, snr
 
 INT8, INT16, UINT8 = DType.INT8, DType.INT16, DType.UINT8
 TWINS = {"litert-ref": "numpy", "undelegated": "numpy", "tflite-micro": "numpy-micro"}
 needs_micro = pytest.mark.skipif(not find_spec("tflite_micro"), reason="needs ptq[tflite-micro]")
 MICRO = pytest.param("tflite-micro", marks=needs_micro)
-needs_current_litert = pytest.mark.skipif(
-    version("ai-edge-litert").startswith("2.3."), reason="the reference follows LiteRT 2.4"
-)
+needs_current_litert = pytest.mark.skipif(IS_OLD_LITERT, reason="the reference follows LiteRT 2.4")
 
 
 class Trial:
