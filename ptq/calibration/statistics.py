@@ -23,7 +23,7 @@ from ptq.calibration.store import Key, Stage, Store
 from ptq.data import Samples
 from ptq.errors import DataError, Error
 from ptq.files import STATISTICS_FILE, PathLike, atomic_output
-from ptq.graph import Array, Buffer, Model
+from ptq.graph import Array, Buffer, Model, Tensor
 from ptq.graph.buffers import results
 from ptq.ops.weights import Patches
 
@@ -60,7 +60,7 @@ class Statistics:
             raise DataError(
                 "the statistics belong to different models; calibrate one model for all"
             )
-        stores = [part._store for part in parts]
+        stores = [part._store.named_like(self._store) for part in parts]
         stages = ({key.stage for key in store if Stage.must_match(key.stage)} for store in stores)
         if len(set(map(frozenset, stages))) > 1:
             raise DataError(
@@ -89,6 +89,7 @@ class Statistics:
                 "samples": self.samples,
                 "freezes_shared": self._freezes_shared,
                 "is_folded": self._is_folded,
+                "checksums": self._store.checksums,
                 "measures": _write_store(self._store, archive),
             }
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
@@ -109,6 +110,7 @@ class Statistics:
                 if header["version"] == 1:
                     header = _from_format_1(header)
                 store = _read_store(header["measures"], archive)
+                store.checksums = _read_checksums(header.get("checksums", {}))
                 passes = header["freezes_shared"], header.get("is_folded", False)
                 return cls(header["model"], header["samples"], store, (), *passes)
         except OSError as error:
@@ -148,9 +150,15 @@ def fingerprint(*buffers: Buffer) -> str:
     return digest.hexdigest()
 
 
+def checksum(constant: Tensor) -> float:
+    """The sum of a constant's magnitudes, which its last bits hardly change."""
+    return float(sum(results(constant.pieces(lambda values, _: np.abs(values).sum(dtype=float)))))
+
+
 def _merged(stores: list[Store]) -> Store:
     """Keeps only the measures that cover all samples of their subgraph."""
     merged = Store()
+    merged.checksums = {name: sums for store in stores for name, sums in store.checksums.items()}
     subgraphs = [{key.subgraph for key in store} for store in stores]
     for key in dict.fromkeys(key for store in stores for key in store):
         fed = [store for store, seen in zip(stores, subgraphs, strict=True) if key.subgraph in seen]
@@ -210,6 +218,12 @@ def _read_store(entries: list[_Json], archive: zipfile.ZipFile) -> Store:
         kind = BUILT_IN.get(entry["kind"])
         store.absorb(_key_of(entry), kind(**fields) if kind else Unbuilt([fields]))
     return store
+
+
+def _read_checksums(entries: _Json) -> dict[str, list[float]]:
+    if not all(map(Stage.has_digest, entries)):
+        raise ValueError
+    return {stage: list(map(float, sums)) for stage, sums in entries.items()}
 
 
 def _key_of(entry: _Json) -> Key:

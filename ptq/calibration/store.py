@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,9 @@ from ptq.files import Scratch
 from ptq.ops.weights import Patches
 
 _LARGE_BYTES = 1 << 20
+_DIGEST = re.compile(r":[0-9a-f]{16}")
+_LAST_BITS = 2e-6
+"""By how much of their size the same constants may differ between two CPUs."""
 
 
 class Stage(NamedTuple):
@@ -34,6 +38,10 @@ class Stage(NamedTuple):
         if self.before and subgraph < len(self.unchanged) and tensor < self.unchanged[subgraph]:
             return self.before.name_for(subgraph, tensor)
         return self.name
+
+    @staticmethod
+    def has_digest(name: str) -> bool:
+        return bool(_DIGEST.search(name))
 
     @staticmethod
     def must_match(name: str) -> bool:
@@ -59,6 +67,36 @@ class Store(Mapping[Key, Measure]):
     def __init__(self) -> None:
         self._measures: dict[Key, Measure | Path] = {}
         self._scratch: Scratch | None = None
+        self.checksums: dict[str, list[float]] = {}
+        """By the name of a stage that ends in a digest, the sum of each new constant's magnitudes.
+
+        CPUs differ in the last bits of powers and products, and then so do the digests.
+        """
+
+    def name_of(self, stage: str, checksums: list[float]) -> str:
+        """The name that a stage has here: that of one with nearly its constants, else its own."""
+        alike = (
+            name
+            for name, known in self.checksums.items()
+            if _undigested(name) == _undigested(stage) and len(known) == len(checksums)
+            if np.allclose(known, checksums, rtol=_LAST_BITS, atol=0, equal_nan=True)
+        )
+        return stage if stage in self.checksums else next(alike, stage)
+
+    def named_like(self, other: Store) -> Store:
+        """A view of these measures, in which stages have the names that the other store has."""
+        digests: dict[str, str] = {}
+
+        def renamed(stage: str) -> str:
+            return _DIGEST.sub(lambda found: digests.get(found[0], found[0]), stage)
+
+        for stage in sorted(self.checksums, key=len):  # A name holds those of earlier stages.
+            theirs = other.name_of(renamed(stage), self.checksums[stage])
+            digests[_DIGEST.findall(stage)[-1]] = _DIGEST.findall(theirs)[-1]
+        view = copy.copy(self)
+        view.checksums = {renamed(stage): sums for stage, sums in self.checksums.items()}
+        view._measures = {k._replace(stage=renamed(k.stage)): m for k, m in self._measures.items()}
+        return view
 
     def put(self, key: Key, measure: Measure) -> None:
         parts = Unbuilt.of(measure).parts
@@ -99,3 +137,8 @@ class Store(Mapping[Key, Measure]):
 
     def __len__(self) -> int:
         return len(self._measures)
+
+
+def _undigested(stage: str) -> str:
+    """The name of a stage without its last digest."""
+    return "".join(stage.rsplit(_DIGEST.findall(stage)[-1], 1))

@@ -11,8 +11,8 @@ import numpy as np
 from ptq import registry
 from ptq.analysis.folding import drop_folded, has_formula
 from ptq.calibration import Calibrator, Measure, Request, Stage
-from ptq.calibration.statistics import fingerprint
-from ptq.graph import Buffer, Model, Operator
+from ptq.calibration.statistics import checksum, fingerprint
+from ptq.graph import Model, Operator, Tensor
 from ptq.ops import weights_of
 from ptq.passes.base import Pass, PassContext, Rewrite, Rules
 from ptq.passes.standard import (
@@ -99,8 +99,10 @@ class PassManager:
             return before.noting(rewrite) if rewrite else before
         for graph in model.subgraphs:
             graph.link()
-        made = [t.buffer for t in model.tensors if t.buffer and t.buffer not in known]
+        made = [t for t in model.tensors if t.buffer and t.buffer not in known]
         stage = _stage_after(before, model, name, step, made, has_data=bool(requests))
+        if Stage.has_digest(stage.name.removeprefix(before.stage.name)):
+            stage = self._portable(stage, made)
         needs_measures = not step.keeps_activations or _adds_activations(model, stage)
         if step.is_optional and needs_measures and not self._calibrator.covers(stage):
             why = "the statistics were made without it; run `ptq calibrate` again to use it"
@@ -120,6 +122,17 @@ class PassManager:
             (*before.alternatives, before) if may_be_skipped else (),
         )
 
+    def _portable(self, stage: Stage, made: list[Tensor]) -> Stage:
+        """The stage as saved statistics name it, which another CPU may have made or may read."""
+        calibrator, store = self._calibrator, self._calibrator.store
+        if not (calibrator.is_saved or calibrator.is_partial):
+            return stage
+        checksums = [checksum(tensor) for tensor in made if tensor.is_float]
+        if calibrator.is_saved:
+            return stage._replace(name=store.name_of(stage.name, checksums))
+        store.checksums[stage.name] = checksums
+        return stage
+
 
 def _folded(model: Model) -> Prepared:
     """The model without its formulas. No activation changes, so statistics need no new stage."""
@@ -130,21 +143,20 @@ def _folded(model: Model) -> Prepared:
 
 
 def _stage_after(
-    before: Prepared, model: Model, name: str, step: Pass, made: list[Buffer], *, has_data: bool
+    before: Prepared, model: Model, name: str, step: Pass, made: list[Tensor], *, has_data: bool
 ) -> Stage:
     """The stage of the `model` that a pass left. Saved statistics depend on these names."""
     counts = tuple(len(graph.tensors) for graph in before.model.subgraphs)
     added = len(model.tensors) - sum(counts)
+    # What an optional pass makes without data follows from its name and options.
+    is_digested = has_data if step.is_optional else not step.keeps_activations
+    digest = f":{fingerprint(*(t.buffer for t in made if t.buffer))[:16]}" if is_digested else ""
     if step.keeps_activations:
-        # What it adds may follow from the samples.
-        digest = f":{fingerprint(*made)[:16]}" if has_data and step.is_optional else ""
         return Stage(f"{before.stage.name}/{name}+{added}{digest}", before.stage, counts)
     if step.is_optional:
-        # The last bits of constants may differ between machines, so a digest is only for data.
         options = repr(step) if is_dataclass(step) else name
-        digest = f":{fingerprint(*made)[:16]}" if has_data else ""
         return Stage(f"{before.stage.name}/{options}{digest}+{added}/")
-    return Stage(f"{before.stage.name}/{name}:{fingerprint(*made)[:16]}")
+    return Stage(f"{before.stage.name}/{name}{digest}")
 
 
 def _adds_activations(model: Model, stage: Stage) -> bool:

@@ -13,6 +13,9 @@ from tests.shortcuts import quantized, reasons
 
 SAVED = Path(__file__).parent / "saved"
 ACCURATE = "int16x8-accurate"
+HAS_AVX512 = {"X86_V4", "AVX512_SKX"} & {
+    *np.show_config("dicts")["SIMD Extensions"].get("found", ())
+}
 
 
 def case(name):
@@ -71,6 +74,7 @@ def test_a_measure_under_two_geometries_is_read_once(tmp_path):
     assert worst_snr(model, quantized(model, ACCURATE, statistics=old).to_bytes(), data) > 30
 
 
+@pytest.mark.skipif(not HAS_AVX512, reason="the file has a digest of powers that AVX-512 rounded")
 def test_statistics_from_before_folding_serve_a_model_with_computed_weights():
     model, data = case("computed")
     result = quantized(model, ACCURATE, statistics=SAVED / "computed.3529072.statistics")

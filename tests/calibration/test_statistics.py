@@ -7,6 +7,7 @@ import pytest
 import ptq
 from ptq import Quantizer, Statistics
 from ptq.calibration import calibrator
+from ptq_algorithms.passes.channels import ChannelGroup
 from tests.algorithms.test_prepare import outlier_channels
 from tests.builder import small_cnn
 from tests.judges import outputs, snr
@@ -101,3 +102,47 @@ def test_statistics_never_replace_their_model_or_data(tmp_path, name):
             statistics.save(tmp_path / name)
     assert (tmp_path / name).read_bytes() == before
     loaded.merge(b).save(tmp_path / "s")
+
+
+def on_another_cpu(monkeypatch, error):
+    """Makes the factors of the passes differ by this much, as another CPU's powers would."""
+    divide = ChannelGroup.divide
+    monkeypatch.setattr(ChannelGroup, "divide", lambda group, by: divide(group, by * (1 + error)))
+
+
+@pytest.mark.parametrize("passes", [["smooth"], ["equalize", "smooth"], ["equalize_activations"]])
+def test_statistics_serve_a_cpu_that_rounds_a_pass_otherwise(tmp_path, monkeypatch, passes):
+    model, data = outlier_channels()
+    recipe, path = {"extends": "int8-static", "prepare": passes}, tmp_path / "s"
+    Quantizer(model).calibrate(recipe, data).save(path)
+    here = quantized(model, recipe, statistics=path)
+    assert any(note.startswith(f"{passes[-1]}: evened") for note in here.report.notes)
+
+    on_another_cpu(monkeypatch, 2e-7)
+    own = Quantizer(model).calibrate(recipe, data)
+    assert own._store.checksums.keys().isdisjoint(Statistics.load(path)._store.checksums)
+    there = quantized(model, recipe, statistics=path)
+    assert there.report.notes == here.report.notes
+    assert snr(*(outputs(each.to_bytes(), data)["y"] for each in (here, there))) > 40
+
+
+def test_parts_from_cpus_that_round_a_pass_otherwise_merge(monkeypatch):
+    model, data = outlier_channels()
+    recipe = {"extends": "int8-static", "prepare": ["equalize", "balance"]}
+    whole = quantized(model, recipe, data)
+    first = Quantizer(model).calibrate(recipe, data["x"][:16])
+    on_another_cpu(monkeypatch, 2e-7)
+    second = Quantizer(model).calibrate(recipe, data["x"][16:])
+    assert first._store.checksums.keys().isdisjoint(second._store.checksums)
+    for parts in ([first, second], [second, first]):
+        merged = quantized(model, recipe, statistics=parts)
+        assert snr(*(outputs(each.to_bytes(), data)["y"] for each in (whole, merged))) > 40
+
+
+def test_statistics_do_not_serve_other_constants(monkeypatch):
+    model, data = outlier_channels()
+    recipe = {"extends": "int8-static", "prepare": ["smooth"]}
+    statistics = Quantizer(model).calibrate(recipe, data)
+    on_another_cpu(monkeypatch, 1e-3)
+    with pytest.raises(ptq.Error, match="the statistics lack the range"):
+        quantized(model, recipe, statistics=statistics)
