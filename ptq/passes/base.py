@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from ptq.analysis.aliases import shared_matrices
+from ptq.analysis.folding import sparse_source, stored_bytes
 from ptq.analysis.prequantized import untouchable
 from ptq.calibration import Measure, Measurements, Request
 from ptq.graph import Buffer, Editor, Model, Operator, Tensor
 from ptq.graph.editing import OpBuilder, pruning
-from ptq.ops import Precision
+from ptq.ops import Precision, weights_of
 from ptq.targets import Status, Target
 from ptq.text import listed
 
@@ -116,13 +117,21 @@ class PassContext:
 
     @cached_property
     def pinned(self) -> Collection[Tensor]:
-        """Tensors with a range from the recipe, or that are prequantized.
+        """Tensors with a range from the recipe, that are prequantized, or that should stay sparse.
 
         A pass that gives all readers of a matrix one changed copy may use this in place of `keep`.
         """
         kept = self._kept_names
         named = {t for t in self.model.tensors if t.name in kept or t.buffer in kept}
-        return named | untouchable(self.model, self.asked)
+        return named | untouchable(self.model, self.asked) | set(self._pruned())
+
+    def _pruned(self) -> Iterator[Tensor]:
+        """Sparse weights whose changed copy, which is dense, would take more room as asked."""
+        for weights in (each for op in self.model.operators for each in weights_of(op)):
+            if sparse_source(tensor := weights.tensor) and not self.rules_out_float(weights.op):
+                dtype = self.asked(weights.op).weights or tensor.dtype
+                if stored_bytes(tensor) < dtype.nbytes(tensor.size):
+                    yield tensor
 
     def _ask(self, question: Callable[[Rules], Answer]) -> Answer:
         answer = question(self._rules)

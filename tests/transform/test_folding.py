@@ -81,6 +81,15 @@ def test_a_pruned_cnn_keeps_its_sparse_kernels_and_mixes_no_float_types(dtype, r
     assert worst_snr(model, result.to_bytes(), data) > 35
 
 
+@pytest.mark.parametrize(("target", "count"), [("litert", 2), ("tflite-micro", 0)])
+def test_passes_rescale_pruned_weights_only_where_they_must_become_dense(target, count):
+    model, data = pruned_cnn("float16")
+    recipe = {"extends": "int8-static", "prepare": ["equalize"]}
+    result = quantized(model, recipe, data, target=target, io="int8")
+    assert kinds(result).count("DENSIFY") == count
+    assert worst_snr(model, result.to_bytes(), data) > 25
+
+
 def with_metadata(**entries):
     model = read_model(MODEL)
     model.metadata = [(name, Stored(content)) for name, content in entries.items()]
