@@ -1,6 +1,7 @@
 """Measures models with LiteRT alone, so that no fault of ptq's can hide another."""
 
 import os
+import platform
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 DELEGATED = OpResolverType.AUTO
 UNDELEGATED = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+IS_ARM = platform.machine() in ("aarch64", "arm64")
 IS_OLD_LITERT = version("ai-edge-litert").startswith("2.3.")
 """It is the one that litert-torch pins. Without the delegate, it gets dynamic int4 wrong."""
 _KERNELS = (DELEGATED,) if IS_OLD_LITERT else (DELEGATED, UNDELEGATED)
@@ -26,6 +28,8 @@ def outputs(model, data, kernels=DELEGATED):
     for key in interpreter.get_signature_list():
         runner = interpreter.get_signature_runner(key)
         inputs, results = runner.get_input_details(), runner.get_output_details()
+        if IS_ARM and not all(len(detail["shape"]) for detail in inputs.values()):
+            pytest.skip("on Arm, LiteRT's signature runner crashes on a scalar input")
         for i in range(len(data[next(iter(inputs))])):
             feed = {name: _stored(data[name][i], detail) for name, detail in inputs.items()}
             for name, value in runner(**feed).items():

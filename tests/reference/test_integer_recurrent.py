@@ -1,8 +1,7 @@
-import platform
-
 import pytest
 
 from ptq.graph import DType, Form, Tensor
+from tests.judges import IS_ARM
 from tests.reference.trials import INT8, INT16, MICRO, Trial, assert_follows, needs_current_litert
 
 BATCH, DEPTH, UNITS, STEPS = 2, 12, 19, 2
@@ -76,7 +75,7 @@ def assert_streams(runtime, trial, model, calls):
     assert_follows(runtime, model, feeds)
 
 
-@pytest.mark.xfail(platform.machine() in ("aarch64", "arm64"), reason="LiteRT's differs on Arm")
+@pytest.mark.xfail(IS_ARM, reason="LiteRT's differs on Arm")
 @pytest.mark.parametrize("runtime", [LITERT, MICRO])
 def test_lstm_equals_the_runtime_over_several_calls(runtime):
     for number in range(16):
