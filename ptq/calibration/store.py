@@ -17,8 +17,8 @@ from ptq.ops.weights import Patches
 
 _LARGE_BYTES = 1 << 20
 _DIGEST = re.compile(r":[0-9a-f]{16}")
-_LAST_BITS = 2e-6
-"""By how much of their size the same constants may differ between two CPUs."""
+_CPU_TOLERANCE = 1e-4
+"""How much checksums may differ between CPUs. A last bit can round one factor to the next level."""
 
 
 class Stage(NamedTuple):
@@ -79,7 +79,7 @@ class Store(Mapping[Key, Measure]):
             name
             for name, known in self.checksums.items()
             if _undigested(name) == _undigested(stage) and len(known) == len(checksums)
-            if np.allclose(known, checksums, rtol=_LAST_BITS, atol=0, equal_nan=True)
+            if np.allclose(known, checksums, rtol=_CPU_TOLERANCE, atol=0, equal_nan=True)
         )
         return stage if stage in self.checksums else next(alike, stage)
 

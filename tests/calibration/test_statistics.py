@@ -118,7 +118,7 @@ def test_statistics_serve_a_cpu_that_rounds_a_pass_otherwise(tmp_path, monkeypat
     here = quantized(model, recipe, statistics=path)
     assert any(note.startswith(f"{passes[-1]}: evened") for note in here.report.notes)
 
-    on_another_cpu(monkeypatch, 2e-7)
+    on_another_cpu(monkeypatch, 2e-6)
     own = Quantizer(model).calibrate(recipe, data)
     assert own._store.checksums.keys().isdisjoint(Statistics.load(path)._store.checksums)
     there = quantized(model, recipe, statistics=path)
