@@ -16,7 +16,7 @@ from ptq.targets import Status
 _WIDENED_SHARE = 1 / 8
 """The most of a model's weights that get 8 bits for speed."""
 _WORK_SHARE = 1 / 4
-"""The least of its multiplications that they must do. With fewer, it still beats float."""
+"""The least of its multiplications that they must do. With fewer, it mostly beats float."""
 
 
 def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) -> None:
