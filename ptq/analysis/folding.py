@@ -23,7 +23,7 @@ from ptq.graph.buffers import Computed, spilled
 from ptq.graph.calls import CONTROL, called_by, variables_of
 from ptq.graph.forms import HALVES
 from ptq.ops.levels import Levels
-from ptq.ops.table import CONVERSIONS
+from ptq.ops.table import CONVERSIONS, bias_of
 from ptq.reference import run_operator
 from ptq.reference.interpreter import find_kernel
 
@@ -118,8 +118,12 @@ def is_cheaper_computed(tensor: Tensor) -> bool:
     return own < as_values and shared <= as_values
 
 
-def is_widened_half(tensor: Tensor | None) -> bool:
-    """Whether the given file has a constant as float16 behind a DEQUANTIZE."""
+def has_half_constants(layer: Operator) -> bool:
+    """Whether the given file has both a layer's weights and its bias as float16."""
+    return _is_widened_half(layer.input(1)) and _is_widened_half(bias_of(layer))
+
+
+def _is_widened_half(tensor: Tensor | None) -> bool:
     op = tensor.producer if tensor and tensor.is_constant else None
     return op is not None and op.kind == "DEQUANTIZE" and op.operands[0].dtype is DType.FLOAT16
 

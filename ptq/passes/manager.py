@@ -125,7 +125,8 @@ class PassManager:
     def _portable(self, stage: Stage, made: list[Tensor]) -> Stage:
         """The stage as saved statistics name it, which another CPU may have made or may read."""
         calibrator, store = self._calibrator, self._calibrator.store
-        if not (calibrator.is_saved or calibrator.is_partial):
+        is_needed = calibrator.is_partial or (calibrator.is_saved and store.checksums)
+        if not is_needed or stage.name in store.checksums:
             return stage
         checksums = [checksum(tensor) for tensor in made if tensor.is_float]
         if calibrator.is_saved:

@@ -7,13 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from ptq.analysis import masks
-from ptq.analysis.folding import is_folded, is_widened_half, maker_of, sparse_source, stored_bytes
+from ptq.analysis.folding import (
+    has_half_constants,
+    is_folded,
+    maker_of,
+    sparse_source,
+    stored_bytes,
+)
 from ptq.calibration import Measurements, Range, Request
 from ptq.calibration.calibrator import Kind
 from ptq.graph import DType, Model, Operator
 from ptq.graph.calls import traceable
 from ptq.ops import FLOAT_PRECISION, Precision, Weights, data_inputs, data_outputs, precision_of
-from ptq.ops.table import bias_of
 from ptq.planning.job import asked_of, candidates, float_weights, unquantizable
 from ptq.planning.ranges import Constants
 from ptq.recipe.matching import Settings
@@ -156,7 +161,7 @@ def _has_activations(op: Operator) -> bool:
 
 def _mixes_float_types(op: Operator, precision: Precision) -> bool:
     is_half = precision.weights is DType.FLOAT16 and op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D")
-    return is_half and not (is_widened_half(op.input(1)) and is_widened_half(bias_of(op)))
+    return is_half and not has_half_constants(op)
 
 
 def _out_of_range(weights: Weights, precision: Precision, peak: float) -> str | None:

@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from ptq.analysis.folding import (
+    has_half_constants,
     is_cheaper_computed,
     is_folded,
-    is_widened_half,
     maker_of,
     sparse_source,
 )
@@ -26,7 +26,7 @@ from ptq.graph import FLOAT, Buffer, DType, Form, Model, Operator, Signature, Su
 from ptq.graph.buffers import Computed
 from ptq.graph.calls import callees_of, keep_subgraphs
 from ptq.graph.forms import HALVES, PLAIN
-from ptq.ops.table import bias_of
+from ptq.ops import bias_of
 from ptq.ops.versions import select_kernel
 from ptq.planning.algorithm import Plan, TensorTransformationParams, Transformation
 
@@ -238,10 +238,8 @@ class _Rewrite:
 
 def _is_half_bias(tensor: Tensor) -> bool:
     """Whether a bias is float16 like its weights. Some runtimes misread a float32 one there."""
-    return is_widened_half(tensor) and any(
-        bias_of(op) is tensor
-        and is_widened_half(op.input(1))
-        and is_cheaper_computed(op.operands[1])
+    return any(
+        bias_of(op) is tensor and has_half_constants(op) and is_cheaper_computed(op.operands[1])
         for op in tensor.readers
     )
 

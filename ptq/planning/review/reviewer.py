@@ -85,7 +85,7 @@ class Reviewer:
         has_integers = self.model_io.inputs or any(choice.is_static for choice in choices.values())
         if has_integers:
             self._avoid_hazards(keep_float, exactness)
-        avoid_slow_kernels(choices.values(), self.chooser, job)
+        avoid_slow_kernels(aliases.model, choices.values(), self.chooser, job)
         if has_integers:
             self._spare_floats(exactness, [*self.model_io.inputs, *prequantized])
         enforce(choices.values(), job.recipe.strict, job.target)

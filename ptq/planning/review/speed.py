@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import accumulate
 
-from ptq.graph import DType
+from ptq.analysis.aliases import shared_matrices
+from ptq.graph import DType, Model
 from ptq.ops import FLOAT_PRECISION, Precision
 from ptq.ops.weights import multiplications
 from ptq.planning.choose import Choice, Chooser
@@ -19,12 +19,14 @@ _WORK_SHARE = 1 / 4
 """The least of its multiplications that they must do. With fewer, it mostly beats float."""
 
 
-def avoid_slow_kernels(choices: Collection[Choice], chooser: Chooser, job: Job) -> None:
+def avoid_slow_kernels(
+    model: Model, choices: Collection[Choice], chooser: Chooser, job: Job
+) -> None:
     """Gives slow operators int8 weights for narrower ones, or lets them compute in float."""
     if job.recipe.strict or not job.target.slow:
         return
     if not job.target.microcontroller:  # There, flash is what runs out.
-        for choice, wider in _widened(choices, chooser).items():
+        for choice, wider in _widened(model, choices, chooser).items():
             _switch(choice, wider, chooser)
             choice.is_widened = not choice.is_prequantized
     ways = {choice: way for choice in choices if (way := _in_float(choice, chooser))}
@@ -42,7 +44,9 @@ def _switch(choice: Choice, way: Precision, chooser: Chooser) -> None:
         chooser.keep_if_smaller(choice)
 
 
-def _widened(choices: Collection[Choice], chooser: Chooser) -> dict[Choice, Precision]:
+def _widened(
+    model: Model, choices: Collection[Choice], chooser: Chooser
+) -> dict[Choice, Precision]:
     """The int8 precisions of slow narrow layers, if few weights do much of the work.
 
     Those are a CNN's first layers, which slide small kernels over large images.
@@ -50,20 +54,20 @@ def _widened(choices: Collection[Choice], chooser: Chooser) -> dict[Choice, Prec
     layers = [choice for choice in choices if choice.is_layer]
     if not any(map(_is_narrow, layers)):
         return {}
-    ways = {c: way for c in _busiest(layers) if (way := _with_int8_weights(c, chooser))}
+    ways = {c: way for c in _busiest(model, layers) if (way := _with_int8_weights(c, chooser))}
     work, all_work = (sum(multiplications(c.op) for c in each) for each in (ways, layers))
     return ways if work >= _WORK_SHARE * all_work else {}
 
 
-def _busiest(layers: Collection[Choice]) -> Iterator[Choice]:
+def _busiest(model: Model, layers: Collection[Choice]) -> Iterator[Choice]:
     """The layers that use their weights most often, up to `_WIDENED_SHARE` of all weights."""
     sizes = {layer: sum(each.tensor.size for each in layer.weights) for layer in layers}
-    readers = Counter(each.tensor.buffer for layer in layers for each in layer.weights)
+    shared = shared_matrices(model)
     most = _WIDENED_SHARE * sum(sizes.values())
     in_order = sorted(layers, key=lambda c: multiplications(c.op) / sizes[c], reverse=True)
     for layer, total in zip(in_order, accumulate(map(sizes.__getitem__, in_order)), strict=True):
         # Shared weights would be stored twice.
-        if total <= most and all(readers[each.tensor.buffer] == 1 for each in layer.weights):
+        if total <= most and shared.isdisjoint(each.tensor.buffer for each in layer.weights):
             yield layer
 
 
